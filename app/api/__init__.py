@@ -1,0 +1,1 @@
+"""HTTP: routes, encodings, errors and access. No arithmetic."""

@@ -1,0 +1,67 @@
+"""A request's way to the engine and back."""
+
+from collections.abc import Awaitable, Callable, Coroutine, Mapping
+from typing import Any
+
+import numpy as np
+from fastapi.routing import APIRoute
+from starlette.requests import Request
+from starlette.responses import Response
+
+from paramserver._wire import JSON, Message
+
+from ..engine import Call, Engine, RetryKey
+from ..tables.base import Result
+from . import encoding
+
+# Work per byte, in the scheduler's unit of one updated value.
+_JSON_COST, _BINARY_BYTES_PER_COST = 4, 32
+# A float32 takes up to this many bytes as JSON, its comma included.
+_JSON_VALUE_SIZE = 16
+
+
+class DirectRoute(APIRoute):
+    """Documented like any route, but called without FastAPI's per-request dependency solving."""
+
+    def get_route_handler(self) -> Callable[[Request], Coroutine[Any, Any, Response]]:
+        endpoint: Callable[..., Awaitable[Response]] = self.endpoint
+
+        async def handle(request: Request) -> Response:
+            return await endpoint(request, **request.path_params)
+
+        return handle
+
+
+class Exchanges:
+    def __init__(self, engine: Engine, limits: Mapping[str, int]) -> None:
+        self.engine = engine
+        self.limits = limits
+
+    async def run(
+        self,
+        request: Request,
+        parse: Callable[[Message], list[Call]],
+        present: Callable[[list[Result]], Message] = lambda results: results[0],
+    ) -> Response:
+        """Decode the request, have `parse` make calls of it, run them, and encode the reply."""
+        sent = encoding.request_type(request)
+        wanted = encoding.reply_type(request, sent)
+        header = request.headers.get("idempotency-key")
+        key = None if header is None else RetryKey.parse(header)
+        body = await encoding.read_body(request, sent, self.limits)
+
+        compute = self.engine.scheduler.compute
+        cost = len(body) * _JSON_COST if sent == JSON else len(body) // _BINARY_BYTES_PER_COST
+        calls = await compute(lambda: parse(encoding.decode(body, sent)), cost)
+        max_values = self.limits["max_reply_size"] // (_JSON_VALUE_SIZE if wanted == JSON else 4)
+        results, replayed = await self.engine.execute(calls, key, max_values)
+
+        message = present(results) | ({"replayed": True} if replayed else {})
+        cost = _count_values(results) * _JSON_VALUE_SIZE if wanted == JSON else 0
+        pieces = await compute(lambda: encoding.encode(message, wanted), cost)
+        return encoding.PiecesResponse(pieces, wanted, 201 if message.get("created") else 200)
+
+
+def _count_values(results: list[Result]) -> int:
+    values = (value for result in results for value in result.values())
+    return sum(value.size for value in values if isinstance(value, np.ndarray))

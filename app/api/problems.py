@@ -1,0 +1,45 @@
+"""Errors as RFC 9457 problem documents."""
+
+from http import HTTPStatus
+from typing import Any
+
+import orjson
+from fastapi import FastAPI, Request, Response
+from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect
+
+from ..tables.refusals import Refusal, quoted
+
+MEDIA_TYPE = "application/problem+json"
+
+
+def problem(refusal: Refusal, headers: dict[str, str] | None = None) -> Response:
+    document = {
+        "type": "about:blank",
+        "title": HTTPStatus(refusal.status).phrase,
+        "status": refusal.status,
+        "code": refusal.code,
+        "detail": refusal.detail,
+        **refusal.facts,
+    }
+    return Response(orjson.dumps(document), refusal.status, headers, MEDIA_TYPE)
+
+
+def add_handlers(app: FastAPI) -> None:
+    @app.exception_handler(Refusal)
+    async def refused(request: Request, refusal: Refusal) -> Response:
+        return problem(refusal)
+
+    @app.exception_handler(HTTPException)
+    async def no_route(request: Request, error: HTTPException) -> Response:
+        code = "method_not_allowed" if error.status_code == 405 else "not_found"
+        detail = f"there is no route {request.method} {quoted(request.scope['path'])}; see /docs"
+        return problem(Refusal(code, detail), dict(error.headers or {}))
+
+    @app.exception_handler(ClientDisconnect)
+    async def hung_up(request: Request, error: ClientDisconnect) -> Response:
+        return problem(Refusal("malformed_body", "the connection closed before the body ended"))
+
+    @app.exception_handler(Exception)
+    async def crashed(request: Request, error: Any) -> Response:
+        return problem(Refusal("internal_error", "a fault in the server; its log has the cause"))

@@ -1,0 +1,105 @@
+"""The OpenAPI document's bodies, derived from the operations and configs themselves."""
+
+from typing import Any
+
+from fastapi import FastAPI
+from pydantic import BaseModel, create_model
+from pydantic.json_schema import models_json_schema
+
+from paramserver._wire import JSON, SAFETENSORS
+
+from ..tables.base import KINDS, OPERATIONS, Operation
+from . import problems
+
+Schema = dict[str, Any]
+
+_REF = "#/components/schemas/{model}"
+_BINARY = {"schema": {"type": "string", "contentMediaType": SAFETENSORS}}
+_RETRY_KEY = {
+    "name": "Idempotency-Key",
+    "in": "header",
+    "description": "`<client>:<n>`. A write resent with the same key is applied once.",
+    "schema": {"type": "string"},
+}
+
+
+class Problem(BaseModel):
+    title: str
+    status: int
+    code: str
+    detail: str
+
+
+def of_operation(operation: type[Operation[Any]]) -> Schema:
+    reply = _ref(f"{operation.__name__}Reply")
+    return _body(_ref(operation.__name__), operation.example, operation.writes) | {
+        "responses": {"200": {"content": {JSON: {"schema": reply}, SAFETENSORS: _BINARY}}}
+    }
+
+
+def of_batch() -> Schema:
+    entry = {
+        "type": "object",
+        "description": "A table, an operation, and that operation's fields.",
+        "required": ["table", "op"],
+        "properties": {"table": {"type": "string"}, "op": {"enum": list(OPERATIONS)}},
+    }
+    ops = {"type": "array", "items": entry}
+    example = {"ops": [{"table": "items", "op": "pull_sparse", "ids": [7]}]}
+    return _body({"type": "object", "required": ["ops"], "properties": {"ops": ops}}, example)
+
+
+def of_create() -> Schema:
+    example = {"name": "items", "kind": "sparse", "dim": 2, "optimizer": {"type": "sgd", "lr": 0.1}}
+    return _body({"anyOf": [_ref(config.__name__) for config in KINDS.classes.values()]}, example)
+
+
+def of_patch() -> Schema:
+    return _body({"type": "object"}, {"optimizer": {"lr": 0.01}})
+
+
+def add_components(app: FastAPI) -> None:
+    """Have the document define what the routes refer to. It is built when first asked for."""
+    generate = app.openapi
+
+    def openapi() -> Schema:
+        if app.openapi_schema is None:
+            app.openapi_schema = _completed(generate())
+        return app.openapi_schema
+
+    app.openapi = openapi  # type: ignore[method-assign]
+
+
+def _completed(document: Schema) -> Schema:
+    replies = [
+        create_model(
+            f"{operation.__name__}Reply",
+            **{name: (kind, ...) for name, kind in (operation.reply | {"epoch": str}).items()},  # type: ignore[call-overload]
+        )
+        for operation in OPERATIONS.values()
+    ]
+    models = [Problem, *KINDS.classes.values(), *OPERATIONS.values(), *replies]
+    _, definitions = models_json_schema([(cls, "validation") for cls in models], ref_template=_REF)
+    document["components"] = {
+        "schemas": definitions["$defs"],
+        "securitySchemes": {"token": {"type": "http", "scheme": "bearer"}},
+    }
+    document["security"] = [{"token": []}, {}]
+    refused = {
+        "description": "Refused",
+        "content": {problems.MEDIA_TYPE: {"schema": _ref("Problem")}},
+    }
+    for methods in document["paths"].values():
+        for route in methods.values():
+            route["responses"].pop("422", None)
+            route["responses"]["default"] = refused
+    return document
+
+
+def _ref(name: str) -> Schema:
+    return {"$ref": _REF.format(model=name)}
+
+
+def _body(schema: Schema, example: Schema, writes: bool = True) -> Schema:
+    content = {JSON: {"schema": schema, "example": example}, SAFETENSORS: _BINARY}
+    return {"requestBody": {"content": content}, "parameters": [_RETRY_KEY] if writes else []}

@@ -1,0 +1,32 @@
+"""Routes about the server itself."""
+
+from typing import Any
+
+from fastapi import FastAPI
+
+from ..settings import Settings
+from ..tables.base import KINDS
+from ..tables.optimizers import OPTIMIZERS
+
+
+def add_routes(app: FastAPI, settings: Settings) -> None:
+    @app.get("/healthz", tags=["service"])
+    async def alive() -> dict[str, str]:
+        """The process answers."""
+        return {"status": "ok"}
+
+    @app.get("/readyz", tags=["service"])
+    async def ready() -> dict[str, str]:
+        """The server takes requests."""
+        return {"status": "ready"}
+
+    @app.get("/v1/info", tags=["service"])
+    async def info() -> dict[str, Any]:
+        """The version, the limits, and what tables can be made of."""
+        return {
+            "version": app.version,
+            "limits": settings.limits,
+            "peers": [],
+            "kinds": sorted(KINDS.classes),
+            "optimizers": sorted(OPTIMIZERS.classes),
+        }

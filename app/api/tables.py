@@ -1,0 +1,50 @@
+"""Routes that create, list, describe, change and drop tables."""
+
+from fastapi import FastAPI, Request, Response
+
+from paramserver._wire import Message
+
+from ..engine import Call
+from ..engine.calls import context
+from ..engine.catalog import Create, Drop, Patch, parse_config
+from ..tables.refusals import Refusal
+from . import schema
+from .exchange import Exchanges
+
+
+def _parse_create(message: Message) -> list[Call]:
+    try:
+        config = parse_config(message)
+    except Refusal as refusal:
+        name = message.get("name")
+        raise (refusal.within(context(name, "create")) if name else refusal) from None
+    return [Call(config.name, Create.model_construct(config=config))]
+
+
+def add_routes(app: FastAPI, exchanges: Exchanges) -> None:
+    catalog = exchanges.engine.catalog
+
+    @app.post("/v1/tables", tags=["tables"], status_code=201, openapi_extra=schema.of_create())
+    async def create_table(request: Request) -> Response:
+        """Create a table. If it was created with the same config, the answer is 200."""
+        return await exchanges.run(request, _parse_create)
+
+    @app.get("/v1/tables", tags=["tables"])
+    async def list_tables() -> Message:
+        """Every table's config and stats."""
+        return {"tables": [catalog[name].describe() for name in sorted(catalog.tables)]}
+
+    @app.get("/v1/tables/{name}", tags=["tables"])
+    async def describe_table(name: str) -> Message:
+        """A table's config, with the defaults filled in, and its stats."""
+        return catalog[name].describe()
+
+    @app.patch("/v1/tables/{name}", tags=["tables"], openapi_extra=schema.of_patch())
+    async def patch_table(request: Request, name: str) -> Response:
+        """Change what is safe to change on a live table. Its state is kept."""
+        return await exchanges.run(request, lambda changes: [Call(name, Patch(changes=changes))])
+
+    @app.delete("/v1/tables/{name}", tags=["tables"])
+    async def drop_table(request: Request, name: str) -> Response:
+        """Remove a table and all that it holds."""
+        return await exchanges.run(request, lambda _: [Call(name, Drop(name=name))])

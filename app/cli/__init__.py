@@ -1,0 +1,39 @@
+"""The `paramserver` command. Commands import the server late, so that `--help` is quick."""
+
+from importlib.metadata import version
+from typing import Annotated
+
+import typer
+
+import paramserver as ps
+
+from .demo import demo
+from .failure import Failure
+from .serve import serve
+
+cli = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+cli.command()(serve)
+cli.command()(demo)
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        typer.echo(f"paramserver {version('paramserver')}")
+        raise typer.Exit
+
+
+@cli.callback()
+def _options(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, help="Print the version.")
+    ] = False,
+) -> None:
+    """A parameter server that speaks plain HTTP."""
+
+
+def main() -> None:
+    try:
+        cli(prog_name="paramserver")
+    except (Failure, ps.Error) as error:
+        typer.echo(f"error: {error}", err=True)
+        raise SystemExit(1) from None

@@ -1,0 +1,129 @@
+"""The tables of a server, and the operations that create, change and drop them."""
+
+import secrets
+from typing import Annotated, Any
+
+import orjson
+from pydantic import Field, SerializeAsAny, ValidationError
+
+from ..tables.base import KINDS, Operation, Plan, Result, Table, TableConfig, differences
+from ..tables.model import explain
+from ..tables.refusals import Refusal, invalid, quoted
+
+
+class Catalog:
+    def __init__(self, max_memory: int) -> None:
+        self.tables: dict[str, Table[Any]] = {}
+        self.max_memory = max_memory
+
+    def __getitem__(self, name: str) -> Table[Any]:
+        if name not in self.tables:
+            names = sorted(self.tables)
+            listed = ", ".join(names[:20]) + (", ..." if len(names) > 20 else "")
+            known = f"the tables are {listed}" if names else "there are none yet"
+            detail = f"there is no table {quoted(name)} ({known}); create it with POST /v1/tables"
+            raise Refusal("table_not_found", detail)
+        return self.tables[name]
+
+    def check_room(self, config: TableConfig) -> None:
+        needed = config.bytes_needed()
+        if needed > self.max_memory:
+            raise Refusal(
+                "table_too_large",
+                f"at this size it needs {needed:,} bytes of memory, with optimizer state, and "
+                f"the server has {self.max_memory:,}; make it smaller, or use a sparse table",
+            )
+        free = self.max_memory - sum(table.stats()["bytes"] for table in self.tables.values())
+        if needed > max(0, free):
+            raise Refusal(
+                "out_of_memory",
+                f"at this size it needs {needed:,} bytes of memory, and {max(0, free):,} are "
+                "free; drop another table, or make this one smaller",
+            )
+
+
+def parse_config(fields: object) -> TableConfig:
+    try:
+        return KINDS.choose(fields)
+    except ValidationError as error:
+        raise explain(error) from None
+    except ValueError as error:
+        raise invalid(str(error)) from None
+
+
+def new_epoch() -> str:
+    return secrets.token_hex(8)
+
+
+class Create(Operation[Catalog]):
+    op = "create"
+    target = Catalog
+    writes = True
+
+    config: Annotated[SerializeAsAny[TableConfig], KINDS.validator()]
+    epoch: str = Field(default_factory=new_epoch)
+
+    def check(self, catalog: Catalog) -> None:
+        existing = catalog.tables.get(self.config.name)
+        if existing is None:
+            catalog.check_room(self.config)
+            return
+        for path, old, new in differences(existing.created_with, self.config):
+            raise Refusal(
+                "config_conflict",
+                f"it exists with {path} = {orjson.dumps(old).decode()}, not "
+                f"{orjson.dumps(new).decode()}; send the same config, use another name, or drop it",
+                field=path,
+            )
+
+    def plan(self, catalog: Catalog) -> Plan:
+        name = self.config.name
+        created = name not in catalog.tables
+        if created:
+            catalog.tables[name] = self.config.build(self.epoch, catalog.tables)
+        table = catalog.tables[name]
+        plan = table.reset() if created else Plan()
+        plan.result = lambda: table.describe() | {"created": created}
+        return plan
+
+
+class Drop(Operation[Catalog]):
+    op = "drop"
+    target = Catalog
+    writes = True
+
+    name: str
+
+    def check(self, catalog: Catalog) -> None:
+        catalog[self.name]
+
+    def plan(self, catalog: Catalog) -> Plan:
+        del catalog.tables[self.name]
+        return Plan(result=lambda: {"dropped": self.name})
+
+
+class Patch(Operation[Table[Any]]):
+    op = "patch"
+    target = Table
+    writes = True
+
+    changes: dict[str, Any]
+
+    def check(self, table: Table[Any]) -> None:
+        table.check_patch(self._patched(table))
+
+    def plan(self, table: Table[Any]) -> Plan:
+        table.config = self._patched(table)
+        return Plan(result=table.describe)
+
+    def _patched(self, table: Table[Any]) -> TableConfig:
+        return parse_config(_merge(table.config.model_dump(mode="json"), self.changes))
+
+
+def _merge(old: Result, changes: Result) -> Result:
+    merged = dict(old)
+    for key, new in changes.items():
+        both = isinstance(new, dict) and isinstance(old.get(key), dict)
+        same_type = both and new.get("type", old[key].get("type")) == old[key].get("type")
+        merged[key] = _merge(old[key], new) if same_type else new
+    return merged

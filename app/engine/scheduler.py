@@ -1,0 +1,71 @@
+"""Runs plans under their shards' locks, in the order in which they were submitted."""
+
+import asyncio
+import os
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, TypeVar
+
+from ..tables.base import Plan, Result, Step
+
+T = TypeVar("T")
+
+# About a millisecond of work. Below it, a hop to a thread costs more than it frees.
+THREAD_COST = 200_000
+
+
+class Scheduler:
+    def __init__(self) -> None:
+        self._threads = ThreadPoolExecutor(os.cpu_count(), thread_name_prefix="shard")
+        self._running: set[asyncio.Future[Any]] = set()
+
+    async def submit(self, plans: Sequence[Plan]) -> asyncio.Future[list[Result]]:
+        """Take a place in every shard's queue, without yielding to the event loop.
+
+        The plans then run to their end, whether or not anyone awaits the returned future.
+        """
+        loop = asyncio.get_running_loop()
+        small = sum(plan.cost for plan in plans) < THREAD_COST
+        if small and not any(step.shard.queued for plan in plans for step in plan.steps):
+            done: asyncio.Future[list[Result]] = loop.create_future()
+            for plan in plans:
+                for step in plan.steps:
+                    async with step.shard.lock:  # free, so it does not yield
+                        step.run()
+            done.set_result([plan.result() for plan in plans])
+            return done
+
+        # Tasks start in the order they are made, and a lock serves its waiters in order.
+        tasks: list[asyncio.Task[None]] = []
+        for plan in plans:
+            for number, step in enumerate(plan.steps):
+                step.shard.queued += 1
+                after = tasks[-1] if plan.in_turn and number else None
+                tasks.append(loop.create_task(self._run(step, plan.cost, after)))
+        done = loop.create_task(self._finish(plans, tasks))
+        self._running.add(done)
+        done.add_done_callback(self._running.discard)
+        return done
+
+    async def drain(self) -> None:
+        """Wait for everything submitted so far."""
+        if self._running:
+            await asyncio.wait(self._running)
+
+    async def compute(self, work: Callable[[], T], cost: int) -> T:
+        if cost < THREAD_COST:
+            return work()
+        return await asyncio.get_running_loop().run_in_executor(self._threads, work)
+
+    async def _run(self, step: Step, cost: int, after: asyncio.Task[None] | None) -> None:
+        try:
+            async with step.shard.lock:
+                if after is not None:
+                    await after
+                await self.compute(step.run, cost)
+        finally:
+            step.shard.queued -= 1
+
+    async def _finish(self, plans: Sequence[Plan], tasks: list[asyncio.Task[None]]) -> list[Result]:
+        await asyncio.gather(*tasks)
+        return [await self.compute(plan.result, plan.result_cost) for plan in plans]

@@ -1,0 +1,146 @@
+"""What every kind of table is made of: a config, shards, and operations that plan work on them.
+
+A table's own attributes change only on the event loop, at the moment a write is committed.
+Its shards change later, in the steps of that write's plan, each under its shard's lock.
+"""
+
+import asyncio
+from abc import abstractmethod
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar, Generic, NamedTuple, Self, TypeVar
+
+import xxhash
+
+from .model import Model, Name
+from .refusals import invalid
+from .registry import Registry
+
+Result = dict[str, Any]
+
+
+class Shard:
+    """A part of a table's state, and the lock that guards it."""
+
+    def __init__(self) -> None:
+        self.lock = asyncio.Lock()
+        self.queued = 0
+
+
+class Step(NamedTuple):
+    shard: Shard
+    run: Callable[[], object]
+
+
+@dataclass(slots=True)
+class Plan:
+    """The work that an operation leaves to do once it is committed. It cannot be refused."""
+
+    steps: Sequence[Step] = ()
+    result: Callable[[], Result] = dict  # called after the steps
+    cost: int = 0  # roughly, the values touched; costly plans run in threads
+    result_cost: int = 0
+    in_turn: bool = False  # whether each step needs the one before it to have finished
+
+
+class TableConfig(Model):
+    name: Name
+    kind: str
+
+    @abstractmethod
+    def build(self, epoch: str, tables: Mapping[str, "Table[Any]"]) -> "Table[Any]":
+        """The table, which is usable once its `reset` plan has run."""
+
+    def bytes_needed(self) -> int:
+        """The memory that the table takes from the start."""
+        return 0
+
+
+KINDS: Registry[TableConfig] = Registry("kind", tag="kind")
+ConfigT = TypeVar("ConfigT", bound=TableConfig)
+
+
+class Table(Generic[ConfigT]):
+    def __init__(self, config: ConfigT, epoch: str, tables: Mapping[str, "Table[Any]"]) -> None:
+        self.name = config.name
+        self.config = config
+        self.created_with = config
+        self.epoch = epoch
+        self.version = 0
+        self.tables = tables
+
+    def reset(self) -> Plan:
+        """Put the table in its first state."""
+        return Plan()
+
+    def next_epoch(self) -> None:
+        # Derived, not drawn, so that replaying the log gives the same one.
+        self.epoch = xxhash.xxh64_hexdigest(self.epoch.encode())
+
+    def check_patch(self, config: ConfigT) -> None:
+        """Refuse a new config unless the live table can take it."""
+        refuse_changes(self.config, config, allowed=())
+
+    def stats(self) -> Result:
+        return {"rows": 0, "bytes": 0, "version": self.version, "epoch": self.epoch}
+
+    def describe(self) -> Result:
+        return {"config": self.config.model_dump(mode="json"), "stats": self.stats()}
+
+
+TargetT = TypeVar("TargetT")
+
+
+class Operation(Model, Generic[TargetT]):
+    """One thing to do to a table. Routes, schemas and batches are derived from its fields."""
+
+    op: ClassVar[str]
+    target: ClassVar[type]  # the tables that have this operation
+    writes: ClassVar[bool] = False
+    reply: ClassVar[dict[str, Any]] = {}  # the result's fields and their types, for OpenAPI
+    example: ClassVar[dict[str, Any]] = {}
+
+    def check(self, table: TargetT) -> None:
+        """Raise a `Refusal` if this does not fit the table. Changes nothing."""
+
+    def trimmed(self, table: TargetT, max_values: int) -> Self:
+        """This operation, asking for a smaller page if it reads pages and must."""
+        return self
+
+    def values_read(self, table: TargetT) -> int:
+        """How many values it may gather for its reply."""
+        return 0
+
+    @abstractmethod
+    def plan(self, table: TargetT) -> Plan:
+        """Update the table's own attributes, and say what its shards must do."""
+
+
+OPERATIONS: dict[str, type[Operation[Any]]] = {}
+OperationT = TypeVar("OperationT", bound=type[Operation[Any]])
+
+
+def public(operation: OperationT) -> OperationT:
+    """Give an operation its route, and allow it in batches."""
+    OPERATIONS[operation.op] = operation
+    return operation
+
+
+def differences(old: Any, new: Any, path: str = "") -> list[tuple[str, Any, Any]]:
+    """Each field in which two configs differ: its path, and its old and new value."""
+    if isinstance(old, Model):
+        old, new = old.model_dump(mode="json"), new.model_dump(mode="json")
+    if not (isinstance(old, dict) and isinstance(new, dict)):
+        return [] if old == new else [(path, old, new)]
+    return [
+        difference
+        for key in old | new
+        for difference in differences(old.get(key), new.get(key), f"{path}.{key}".lstrip("."))
+    ]
+
+
+def refuse_changes(old: TableConfig, new: TableConfig, allowed: Sequence[str]) -> None:
+    for path, _, _ in differences(old, new):
+        if not any(f"{path}.".startswith(f"{field}.") for field in allowed):
+            remedy = f"only {', '.join(allowed)} can" if allowed else "create a new table instead"
+            raise invalid(f"{path} cannot change on a live table; {remedy}")

@@ -1,0 +1,70 @@
+"""The dense table and its config."""
+
+import math
+from collections.abc import Mapping
+from functools import partial
+from itertools import pairwise
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import Field, model_validator
+
+from ..base import KINDS, Plan, Result, Step, Table
+from ..initializers import Constant
+from ..model import Count, Model
+from ..trainable import AnyInitializer, Trainable, TrainableConfig
+from .shard import DenseShard
+
+_SMALLEST_SHARD = 65_536
+
+
+class Shape(Model):
+    name: str = Field(min_length=1, max_length=256)
+    shape: list[Count] = Field(max_length=16)
+
+
+@KINDS.register
+class DenseConfig(TrainableConfig):
+    kind: Literal["dense"] = "dense"
+    size: Count | None = None
+    shapes: Annotated[list[Shape], Field(min_length=1)] | None = None
+    initializer: AnyInitializer = Constant()
+
+    @model_validator(mode="after")
+    def _has_one_size(self) -> Self:
+        if self.size is None and self.shapes is None:
+            raise ValueError("give either `size` or `shapes`")
+        if self.size not in (None, self.length):
+            raise ValueError(f"size is {self.size} but shapes hold {self.length}; give only one")
+        if self.shapes and len({entry.name for entry in self.shapes}) < len(self.shapes):
+            raise ValueError("shapes: two entries have the same name")
+        return self
+
+    @property
+    def length(self) -> int:
+        return sum(math.prod(entry.shape) for entry in self.shapes or ()) or self.size or 0
+
+    def bytes_needed(self) -> int:
+        widths = [slot.width(self.length) for slot in self.optimizer.slots().values()]
+        return 4 * (self.length + sum(widths))
+
+    def build(self, epoch: str, tables: Mapping[str, Table[Any]]) -> "DenseTable":
+        return DenseTable(self, epoch, tables)
+
+
+class DenseTable(Trainable[DenseConfig]):
+    def __init__(self, config: DenseConfig, epoch: str, tables: Mapping[str, Table[Any]]) -> None:
+        super().__init__(config, epoch, tables)
+        self.size = config.length
+        count = min(config.shards, math.ceil(self.size / _SMALLEST_SHARD))
+        if config.optimizer.needs_whole_rows():
+            count = 1
+        bounds = [self.size * n // count for n in range(count + 1)]
+        self.shards = [DenseShard(*span, config.optimizer) for span in pairwise(bounds)]
+
+    def reset(self) -> Plan:
+        initializer = self.config.initializer
+        steps = [Step(shard, partial(shard.reset, self.name, initializer)) for shard in self.shards]
+        return Plan(steps, cost=4 * self.size)
+
+    def stats(self) -> Result:
+        return super().stats() | {"rows": self.size, "bytes": self.config.bytes_needed()}

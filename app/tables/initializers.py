@@ -1,0 +1,98 @@
+"""First values of weights. Each depends on nothing but the seed, the id and the column.
+
+The arithmetic is in float64, since float32 `log` and `cos` differ between CPUs.
+"""
+
+from abc import abstractmethod
+from typing import Annotated, Literal, Self
+
+import numpy as np
+import xxhash
+from pydantic import Field, model_validator
+
+from .arrays import F32, F64, U64
+from .model import Model, NonNegative, Number
+from .registry import Registry
+from .rows.hashing import uniforms
+
+
+class Initializer(Model):
+    type: str
+
+    @abstractmethod
+    def rows(self, table: str, ids: U64, width: int) -> F32:
+        """The first values of these ids in the table of this name."""
+
+
+INITIALIZERS: Registry[Initializer] = Registry("initializer")
+
+
+@INITIALIZERS.register
+class Constant(Initializer):
+    type: Literal["constant"] = "constant"
+    value: Number = 0.0
+
+    def rows(self, table: str, ids: U64, width: int) -> F32:
+        return np.full((len(ids), width), self.value, np.float32)
+
+
+class _Random(Initializer):
+    seed: Annotated[int, Field(ge=0, lt=2**64)] | None = None
+
+    def uniforms(self, table: str, ids: U64, width: int, draw: int = 0) -> F64:
+        """Numbers in (0, 1). Each `draw` is independent of the others."""
+        seed = xxhash.xxh64_intdigest(table.encode()) if self.seed is None else self.seed
+        numbers: F64 = uniforms(seed, draw, ids, width)
+        return numbers
+
+
+@INITIALIZERS.register
+class Uniform(_Random):
+    type: Literal["uniform"] = "uniform"
+    low: Number = -0.01
+    high: Number = 0.01
+
+    @model_validator(mode="after")
+    def _in_order(self) -> Self:
+        if self.low > self.high:
+            raise ValueError(f"low ({self.low}) is above high ({self.high}); swap them")
+        return self
+
+    def rows(self, table: str, ids: U64, width: int) -> F32:
+        numbers = self.uniforms(table, ids, width)
+        return (self.low + (self.high - self.low) * numbers).astype(np.float32)
+
+
+class _Gaussian(_Random):
+    mean: Number = 0.0
+    std: NonNegative = 1.0
+
+    def rows(self, table: str, ids: U64, width: int) -> F32:
+        return (self.mean + self.std * self.deviations(table, ids, width)).astype(np.float32)
+
+    def deviations(self, table: str, ids: U64, width: int) -> F64:
+        return self.box_muller(table, ids, width, attempt=0)
+
+    def box_muller(self, table: str, ids: U64, width: int, attempt: int) -> F64:
+        radius = np.sqrt(-2 * np.log(self.uniforms(table, ids, width, 2 * attempt)))
+        return radius * np.cos(2 * np.pi * self.uniforms(table, ids, width, 2 * attempt + 1))
+
+
+@INITIALIZERS.register
+class Normal(_Gaussian):
+    type: Literal["normal"] = "normal"
+
+
+@INITIALIZERS.register
+class TruncatedNormal(_Gaussian):
+    """A normal distribution, drawn again wherever it falls over 2 `std` from the mean."""
+
+    type: Literal["truncated_normal"] = "truncated_normal"
+
+    def deviations(self, table: str, ids: U64, width: int) -> F64:
+        values, attempt = np.full((len(ids), width), np.inf), 0
+        while len(rows := np.flatnonzero((np.abs(values) > 2).any(axis=1))):
+            fresh = self.box_muller(table, ids[rows], width, attempt)
+            values[rows] = np.where(np.abs(values[rows]) > 2, fresh, values[rows])
+            attempt += 1
+        return values

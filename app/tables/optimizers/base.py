@@ -1,0 +1,89 @@
+"""An optimizer is its options, the state it declares, and one update rule."""
+
+from abc import abstractmethod
+from dataclasses import dataclass
+from typing import Annotated, Any
+
+import numpy as np
+from numpy.typing import NDArray
+from pydantic import Field
+
+from ..arrays import F32
+from ..model import Model, NonNegative
+from ..registry import Registry
+
+State = dict[str, NDArray[Any]]
+Decay = Annotated[float, Field(ge=0, lt=1)]
+
+LARGEST = float(np.finfo(np.float32).max)
+_SMALLEST = float(np.finfo(np.float32).tiny)
+
+
+@dataclass(frozen=True)
+class Slot:
+    """An array of state, with a value for each weight or, if `per_row`, one for each row."""
+
+    initial: float = 0.0
+    per_row: bool = False
+    dtype: type[np.float32 | np.uint32] = np.float32
+
+    def width(self, dim: int) -> int:
+        return 1 if self.per_row else dim
+
+
+STEP_COUNT = Slot(per_row=True, dtype=np.uint32)
+
+
+class Optimizer(Model):
+    type: str
+    lr: NonNegative = 1e-3
+
+    def slots(self) -> dict[str, Slot]:
+        """The state that the rule keeps with these options."""
+        return {}
+
+    def needs_whole_rows(self) -> bool:
+        """Whether a weight's update depends on the rest of its row."""
+        return any(slot.per_row and slot != STEP_COUNT for slot in self.slots().values())
+
+    @abstractmethod
+    def update(self, weights: F32, grads: F32, state: State, lr: float) -> None:
+        """Step `weights` and `state` in place, leaving `grads` alone. All are (rows, width)."""
+
+    def step(self, weights: F32, grads: F32, state: State, factor: float = 1.0) -> None:
+        """`update`, saturating whatever overflows."""
+        faults: list[str] = []
+        with np.errstate(all="call", under="ignore", call=lambda fault, _: faults.append(fault)):
+            self.update(weights, grads, state, self.lr * factor)
+        if faults:
+            for array in (weights, *state.values()):
+                np.nan_to_num(array, copy=False)
+
+
+OPTIMIZERS: Registry[Optimizer] = Registry("optimizer")
+
+
+class TorchRule(Optimizer):
+    """The options that every rule of `torch.optim` has."""
+
+    weight_decay: NonNegative = 0.0
+    maximize: bool = False
+
+    def descent(self, weights: F32, grads: F32, penalize: bool = True) -> F32:
+        """The gradient to follow: negated to maximize, plus the L2 penalty's."""
+        if self.maximize:
+            grads = -grads
+        if penalize and self.weight_decay:
+            grads = np.clip(grads + self.weight_decay * weights, -LARGEST, LARGEST)
+        return grads
+
+
+def advance(steps: NDArray[np.uint32]) -> NDArray[np.float64]:
+    """Count one more step, stopping rather than wrapping to 0, and return the counts."""
+    steps += steps < np.iinfo(np.uint32).max
+    return steps.astype(np.float64)
+
+
+def nonzero(eps: float) -> float:
+    """An epsilon that keeps 0 / 0 out of the weights, even when the option is 0."""
+    return max(eps, _SMALLEST)

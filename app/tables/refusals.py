@@ -1,0 +1,52 @@
+"""Why a request is refused."""
+
+from typing import Any
+
+# Programs rely on these codes; docs/api.md explains each.
+STATUSES = {
+    "malformed_body": 400,
+    "invalid_key": 400,
+    "unauthorized": 401,
+    "foreign_origin": 403,
+    "not_found": 404,
+    "table_not_found": 404,
+    "unknown_operation": 404,
+    "method_not_allowed": 405,
+    "config_conflict": 409,
+    "stale_cursor": 409,
+    "stale_key": 409,
+    "key_reused": 409,
+    "body_too_large": 413,
+    "reply_too_large": 413,
+    "unsupported_media_type": 415,
+    "invalid_input": 422,
+    "unsupported_operation": 422,
+    "table_too_large": 422,
+    "internal_error": 500,
+    "not_ready": 503,
+    "out_of_memory": 507,
+}
+
+
+class Refusal(Exception):
+    """Raised before anything changes. `detail` says what is wrong and what to do about it."""
+
+    def __init__(self, code: str, detail: str, **facts: Any) -> None:
+        super().__init__(detail)
+        self.code = code
+        self.status = STATUSES[code]
+        self.detail = detail
+        self.facts = facts
+
+    def within(self, context: str) -> "Refusal":
+        return Refusal(self.code, f"{context}: {self.detail}", **self.facts)
+
+
+def invalid(detail: str) -> Refusal:
+    return Refusal("invalid_input", detail)
+
+
+def quoted(value: object) -> str:
+    """Something a caller sent, short and escaped enough to go in a message."""
+    text = repr(value[:80] if isinstance(value, str | list) else value)
+    return text if len(text) <= 80 else f"{text[:77]}..."

@@ -1,0 +1,43 @@
+"""Classes found by name: table kinds, operations, optimizers, initializers."""
+
+import functools
+import operator
+from typing import Generic, TypeVar
+
+from pydantic import BeforeValidator
+
+from .model import Model
+from .refusals import quoted
+
+M = TypeVar("M", bound=Model)
+C = TypeVar("C", bound=type)
+
+
+class Registry(Generic[M]):
+    """Models that are told apart by one field, whose default is the model's name."""
+
+    def __init__(self, noun: str, tag: str = "type") -> None:
+        self.noun = noun
+        self.tag = tag
+        self.classes: dict[str, type[M]] = {}
+
+    def register(self, cls: C) -> C:
+        name = cls.model_fields[self.tag].default  # type: ignore[attr-defined]
+        if self.classes.setdefault(name, cls) is not cls:
+            raise ValueError(f"two {self.noun}s are named {name!r}")
+        return cls
+
+    def choose(self, fields: object) -> M:
+        """Validate `fields` with the class they name."""
+        if not isinstance(fields, dict):
+            raise ValueError(f'give an object such as {{"{self.tag}": "{min(self.classes)}"}}')
+        name = fields.get(self.tag)
+        if not isinstance(name, str) or name not in self.classes:
+            fault = f"unknown {self.noun} {quoted(name)}" if name else f"`{self.tag}` is missing"
+            raise ValueError(f"{fault}; the known ones are {', '.join(sorted(self.classes))}")
+        return self.classes[name].model_validate(fields)
+
+    def validator(self) -> BeforeValidator:
+        """For a field that holds any of the classes registered so far."""
+        union = functools.reduce(operator.or_, self.classes.values())
+        return BeforeValidator(self.choose, json_schema_input_type=union)

@@ -1,0 +1,69 @@
+"""How kernels are compiled, and the raw memory access that numba does not offer."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numba
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.extending import intrinsic
+
+Kernel = Callable[..., Any]
+
+u32, u64, i64, f32 = types.uint32, types.uint64, types.int64, types.float32
+
+
+def reads(dtype: Any, ndim: int = 1) -> Any:
+    return types.Array(dtype, ndim, "C", readonly=True)
+
+
+def writes(dtype: Any, ndim: int = 1) -> Any:
+    return types.Array(dtype, ndim, "C")
+
+
+def kernel(*arguments: Any) -> Callable[[Kernel], Kernel]:
+    """Compile at import for exactly these types, so that no request waits for the compiler."""
+    decorator: Callable[[Kernel], Kernel] = numba.njit([arguments], cache=True, nogil=True)
+    return decorator
+
+
+def inlined(function: Kernel) -> Kernel:
+    """A helper for kernels."""
+    compiled: Kernel = numba.njit(inline="always")(function)
+    return compiled
+
+
+def _pointer(builder: Any, address: Any, bits: int = 8) -> Any:
+    return builder.inttoptr(address, ir.IntType(bits).as_pointer())
+
+
+def _load(typing_context: Any, address: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        return builder.load(_pointer(builder, arguments[0], 64))
+
+    return u64(i64), generate
+
+
+def _copy(typing_context: Any, target: Any, source: Any, size: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
+        target, source = (_pointer(builder, address) for address in arguments[:2])
+        cgutils.raw_memcpy(builder, target, source, arguments[2], 1)
+
+    return types.void(i64, i64, i64), generate
+
+
+def _prefetch(typing_context: Any, address: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
+        pointer, word = _pointer(builder, arguments[0]), ir.IntType(32)
+        kind = ir.FunctionType(ir.VoidType(), [pointer.type, word, word, word])
+        function = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
+        for_reading, every_cache, data = word(0), word(3), word(1)
+        builder.call(function, [pointer, for_reading, every_cache, data])
+
+    return types.void(i64), generate
+
+
+load: Kernel = intrinsic(_load)
+copy: Kernel = intrinsic(_copy)
+prefetch: Kernel = intrinsic(_prefetch)

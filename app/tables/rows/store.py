@@ -1,0 +1,78 @@
+"""A map from id to record, which reuses the records of removed ids."""
+
+from collections.abc import Iterator, Mapping
+
+import numpy as np
+
+from ..arrays import I64, U64
+from .index import Index
+from .records import Column, Records
+
+_SWEEP = 65_536
+
+
+class RowStore(Records):
+    """Every record starts with its `id` and the `stamp` of its last write, which is 0 if free."""
+
+    def __init__(self, columns: Mapping[str, Column]) -> None:
+        super().__init__({"id": Column(np.uint64), "stamp": Column(np.int64), **columns})
+        self._index = Index()
+        self.extent = 0  # No row at or above this was ever used.
+        self._free = np.empty(0, np.int64)
+        self._free_count = 0
+
+    def __len__(self) -> int:
+        return self.extent - self._free_count
+
+    @property
+    def nbytes(self) -> int:
+        return self.extent * self.record_size + self._index.nbytes + self._free.nbytes
+
+    def find(self, ids: U64, reach: int = 8) -> I64:
+        """Each id's row, or -1. The first `reach` bytes of those rows are fetched on the way."""
+        return self._index.find(self.layout, ids, reach)
+
+    def ids(self, rows: I64) -> U64:
+        return self.read("id", rows).reshape(-1)
+
+    def stamps(self, rows: I64) -> I64:
+        return self.read("stamp", rows).reshape(-1)
+
+    def add(self, ids: U64, stamp: int) -> I64:
+        """Rows for distinct new ids. The caller must write every other column."""
+        reused = min(len(ids), self._free_count)
+        extent = self.extent + len(ids) - reused
+        self.reserve(extent)
+        if extent > self._index.capacity:
+            self._grow_index(extent)
+        self._free_count -= reused
+        rows = np.concatenate(
+            [self._free[self._free_count :][:reused], np.arange(self.extent, extent)]
+        )
+        self.extent = extent
+        self.write("id", rows, ids.reshape(-1, 1))
+        self.fill("stamp", rows, stamp)
+        self._index.insert(ids, rows)
+        return rows
+
+    def remove(self, rows: I64) -> None:
+        """Free distinct rows that are in use."""
+        self._index.remove(self.layout, rows)
+        self.fill("stamp", rows, 0)
+        count = self._free_count + len(rows)
+        if count > len(self._free):
+            self._free = np.resize(self._free, 2 * count)
+        self._free[self._free_count : count] = rows
+        self._free_count = count
+
+    def sweep(self, start: int = 0, after: int = 0, chunk: int = _SWEEP) -> Iterator[I64]:
+        """In chunks, the rows from `start` on that were last written after this stamp."""
+        for first in range(start, self.extent, chunk):
+            rows = np.arange(first, min(first + chunk, self.extent))
+            yield rows[self.stamps(rows) > after]
+
+    def _grow_index(self, extent: int) -> None:
+        index = Index(extent)
+        for rows in self.sweep():
+            index.insert(self.ids(rows), rows)
+        self._index = index

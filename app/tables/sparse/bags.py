@@ -1,0 +1,67 @@
+"""Ids grouped into bags, each of which is pulled and pushed as one pooled row."""
+
+from typing import Literal, Self
+
+import numpy as np
+from pydantic import Field, model_validator
+
+from ..arrays import F32, I64, Ids, Integers, Vector, check_boundaries, check_magnitudes
+from ..model import Model
+from ..rows.sums import sum_rows
+
+
+class Bags(Model):
+    """Ids, and how they pool. Without `offsets`, each id stands alone."""
+
+    ids: Ids
+    offsets: Integers | None = Field(None, description="n + 1 boundaries in `ids` for n bags.")
+    combiner: Literal["sum", "mean", "sqrtn"] = "sum"
+    weights: Vector | None = Field(None, description="One for each id, with the `sum` combiner.")
+
+    @model_validator(mode="after")
+    def _bags_fit_ids(self) -> Self:
+        if self.offsets is not None:
+            check_boundaries("offsets", self.offsets, len(self.ids))
+        elif self.weights is not None or self.combiner != "sum":
+            raise ValueError("`weights` and `combiner` apply to bags; give `offsets` too")
+        if self.weights is not None:
+            if self.combiner != "sum":
+                raise ValueError(f"`weights` go with the combiner sum, not {self.combiner}")
+            if len(self.weights) != len(self.ids):
+                raise ValueError(
+                    f"{len(self.weights)} weights for {len(self.ids)} ids; give one each"
+                )
+            check_magnitudes("weights", self.weights, self.ids)
+        return self
+
+    @property
+    def row_count(self) -> int:
+        """How many rows a pull returns and a push takes."""
+        return len(self.ids) if self.offsets is None else len(self.offsets) - 1
+
+    def pool(self, rows: F32, padding_id: int | None) -> F32:
+        """From a row for each id to a row for each bag."""
+        if self.offsets is None:
+            return rows
+        bags = self._bag_of_each_id(self.offsets)
+        sums = sum_rows(self.row_count, bags, rows, np.arange(len(bags)), self.weights)
+        if self.combiner != "sum":
+            sums /= self._divisors(bags, padding_id)[:, None]
+        return sums
+
+    def spread(self, padding_id: int | None) -> tuple[I64 | None, F32 | None]:
+        """For each id, the row of the gradient that it takes, and the scale. None: its own, 1."""
+        if self.offsets is None:
+            return None, None
+        bags = self._bag_of_each_id(self.offsets)
+        if self.combiner == "sum":
+            return bags, self.weights
+        return bags, (1 / self._divisors(bags, padding_id))[bags]
+
+    def _bag_of_each_id(self, offsets: I64) -> I64:
+        return np.repeat(np.arange(self.row_count), np.diff(offsets))
+
+    def _divisors(self, bags: I64, padding_id: int | None) -> F32:
+        counted = bags if padding_id is None else bags[self.ids != np.uint64(padding_id)]
+        sizes = np.maximum(np.bincount(counted, minlength=self.row_count), 1)
+        return (np.sqrt(sizes) if self.combiner == "sqrtn" else sizes).astype(np.float32)

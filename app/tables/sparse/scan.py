@@ -1,0 +1,107 @@
+"""Reading a whole table, a page at a time."""
+
+import re
+from functools import partial
+from typing import Self
+
+import numpy as np
+from pydantic import Field
+
+from ..arrays import F32, I64, U64, Ids, Matrix
+from ..base import Operation, Plan, Result, Step, public
+from ..model import Count
+from ..refusals import Refusal, invalid
+from .shard import SparseShard
+from .table import SparseTable
+
+_DEFAULT_PAGE_VALUES = 1 << 18
+
+
+class Paged(Operation[SparseTable]):
+    target = SparseTable
+
+    cursor: str | None = Field(None, description="From the reply before.")
+    limit: Count | None = Field(None, description="The most rows in the page.")
+
+    def page_size(self, table: SparseTable) -> int:
+        return self.limit or max(1, _DEFAULT_PAGE_VALUES // table.dim)
+
+    def trimmed(self, table: SparseTable, max_values: int) -> Self:
+        fitting = max(1, max_values // (table.dim + 2))
+        return self.model_copy(update={"limit": min(self.page_size(table), fitting)})
+
+    def values_read(self, table: SparseTable) -> int:
+        return min(self.page_size(table), table.row_count()) * (table.dim + 2)
+
+    def read_cursor(self, table: SparseTable, numbers: int) -> tuple[str, list[int]]:
+        """The arrangement of rows that the cursor was made in, and its numbers."""
+        match = re.fullmatch(rf"(\w+)-(\w+)((?:-[0-9]{{1,16}}){{{numbers}}})", self.cursor or "")
+        if match is None:
+            raise invalid(f"cursor is not one that `{self.op}` returned; pass it on unchanged")
+        if match[1] != table.epoch:
+            raise stale("the table was cleared, loaded or created anew")
+        return match[2], [int(number) for number in match[3][1:].split("-")]
+
+
+def stale(reason: str) -> Refusal:
+    return Refusal("stale_cursor", f"{reason} since this cursor; start again without one")
+
+
+def cursor_text(epoch: str, arrangement: str, *numbers: int) -> str:
+    return "-".join([epoch, arrangement, *map(str, numbers)])
+
+
+class Page:
+    """Rows collected from one shard after another, until there is no more room."""
+
+    def __init__(self, room: int, dim: int) -> None:
+        self.room = room
+        self._ids: list[U64] = [np.empty(0, np.uint64)]
+        self._values: list[F32] = [np.empty((0, dim), np.float32)]
+
+    def take(self, shard: SparseShard, rows: I64) -> int | None:
+        """Add the rows that fit. Returns the first that does not, if any."""
+        taken, left = rows[: self.room], rows[self.room :]
+        self._ids.append(shard.rows.ids(taken))
+        self._values.append(shard.rows.read("weights", taken))
+        self.room -= len(taken)
+        return int(left[0]) if len(left) else None
+
+    def arrays(self) -> Result:
+        return {"ids": np.concatenate(self._ids), "values": np.concatenate(self._values)}
+
+
+@public
+class Scan(Paged):
+    """List rows, until `cursor` is null. A row that is present throughout appears exactly once."""
+
+    op = "scan"
+    reply = {"ids": Ids, "values": Matrix, "cursor": str | None}
+    example = {"limit": 100}
+
+    def check(self, table: SparseTable) -> None:
+        if self.cursor is not None and self.read_cursor(table, 2)[0] != table.arrangement:
+            raise stale("the server restarted")
+
+    def plan(self, table: SparseTable) -> Plan:
+        first_shard, first_row = self._start
+        page, epoch = Page(self.page_size(table), table.dim), table.epoch
+        cursor = None
+
+        def scan(number: int, shard: SparseShard) -> None:
+            nonlocal cursor
+            start = first_row if number == first_shard else 0
+            for rows in shard.rows.sweep(start, chunk=max(1024, page.room + 1)):
+                if cursor is not None:
+                    return
+                if (row := page.take(shard, rows)) is not None:
+                    cursor = cursor_text(epoch, table.arrangement, number, row)
+
+        shards = list(enumerate(table.shards))[first_shard:]
+        steps = [Step(shard, partial(scan, number, shard)) for number, shard in shards]
+        cost = self.values_read(table)
+        return Plan(steps, lambda: page.arrays() | {"cursor": cursor}, cost, cost, in_turn=True)
+
+    @property
+    def _start(self) -> list[int]:
+        return [int(number) for number in (self.cursor or "0-0").split("-")[-2:]]

@@ -1,0 +1,42 @@
+"""The sparse table."""
+
+import secrets
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from ..arrays import I64, U64
+from ..base import Plan, Result, Step, Table
+from ..rows.hashing import partition
+from ..trainable import Trainable
+from .config import SparseConfig
+from .shard import SparseShard
+
+
+class SparseTable(Trainable[SparseConfig]):
+    def __init__(self, config: SparseConfig, epoch: str, tables: Mapping[str, Table[Any]]) -> None:
+        super().__init__(config, epoch, tables)
+        self.dim = config.dim
+        self.shards = [SparseShard(config) for _ in range(config.shards)]
+        # Names this arrangement of rows in memory, which is what a scan's cursor points into.
+        self.arrangement = secrets.token_hex(4)
+
+    def reset(self) -> Plan:
+        return Plan([Step(shard, shard.reset) for shard in self.shards], cost=self.row_count())
+
+    def row_count(self) -> int:
+        return sum(len(shard.rows) for shard in self.shards)
+
+    def stats(self) -> Result:
+        size = sum(shard.rows.nbytes for shard in self.shards)
+        return super().stats() | {"rows": self.row_count(), "bytes": size}
+
+    def split(self, ids: U64) -> list[tuple[SparseShard, I64]]:
+        """Each shard that has some of `ids`, and their positions. Padding goes to no shard."""
+        positions, bounds = partition(ids, len(self.shards))
+        bounds = bounds.tolist()
+        parts = [positions[bounds[n] : bounds[n + 1]] for n in range(len(self.shards))]
+        if self.config.padding_id is not None:
+            parts = [part[ids[part] != np.uint64(self.config.padding_id)] for part in parts]
+        return [(shard, part) for shard, part in zip(self.shards, parts, strict=True) if len(part)]

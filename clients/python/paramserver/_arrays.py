@@ -1,0 +1,89 @@
+"""From what callers pass to the arrays that go on the wire."""
+
+import operator
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+import xxhash
+from numpy.typing import ArrayLike, NDArray
+
+from ._errors import InvalidInput
+
+Ids = NDArray[np.uint64]
+Floats = NDArray[np.float32]
+
+# Squared, this still fits a float32.
+MAX_MAGNITUDE = 1e15
+
+
+def hash_ids(strings: Iterable[Any] | str, namespace: str = "") -> Ids:
+    """Ids for text keys, in the shape of `strings`: XXH64 of each key's UTF-8 bytes.
+
+    The seed is 0 without a namespace, and otherwise the namespace's own XXH64 with seed 0.
+    """
+    seed = xxhash.xxh64_intdigest(namespace.encode()) if namespace else 0
+    shaped = isinstance(strings, str | bytes) or hasattr(strings, "__array__")
+    keys = np.asarray(strings if shaped else list(strings), dtype=object)
+    digests = (xxhash.xxh64_intdigest(_utf8(key), seed) for key in keys.flat)
+    return np.fromiter(digests, np.uint64, keys.size).reshape(keys.shape)
+
+
+def _utf8(key: object) -> bytes:
+    if isinstance(key, str):
+        return key.encode()
+    if isinstance(key, bytes):
+        return key
+    raise InvalidInput(f"hash_ids takes strings, not {key!r}; convert it with str()")
+
+
+def as_ids(ids: ArrayLike) -> Ids:
+    array = as_array(ids, "ids")
+    if array.dtype.kind in "iu" or array.size == 0:
+        return array.view(np.uint64) if array.dtype == np.int64 else array.astype("u8", copy=False)
+    # numpy reads [2**63, -1] as floats, so go back to the caller's own integers.
+    exact = np.asarray(ids, dtype=object)
+    return np.fromiter(map(_as_id, exact.flat), np.uint64, exact.size).reshape(exact.shape)
+
+
+def _as_id(value: Any) -> int:
+    if isinstance(value, bool) or not hasattr(value, "__index__"):
+        remedy = "use hash_ids for text" if isinstance(value, str) else "floats lose digits"
+        raise InvalidInput(f"ids must be integers, not {value!r}: {remedy}")
+    number = operator.index(value)
+    if not -(2**63) <= number < 2**64:
+        raise InvalidInput(f"id {number} does not fit in 64 bits")
+    return number % 2**64
+
+
+def as_floats(values: ArrayLike, name: str) -> Floats:
+    array = as_array(values, name)
+    if array.dtype == np.float32:
+        return array
+    if array.dtype.kind not in "fiu":
+        raise InvalidInput(f"{name} must be numbers, not {array.dtype}")
+    # What overflows becomes an infinity, which the server refuses by position.
+    with np.errstate(over="ignore"):
+        return array.astype(np.float32)
+
+
+def as_integers(values: ArrayLike, name: str) -> NDArray[np.int64]:
+    array = as_array(values, name)
+    if array.ndim != 1 or (array.size and array.dtype.kind not in "iu"):
+        raise InvalidInput(f"{name} must be a flat list of integers")
+    return array.astype(np.int64, copy=False)
+
+
+def as_array(values: ArrayLike, name: str) -> NDArray[Any]:
+    try:
+        return np.asarray(values)
+    except ValueError:
+        raise InvalidInput(f"{name} is ragged: give every row the same length") from None
+
+
+def first_unfit(values: NDArray[np.floating[Any]]) -> tuple[int, ...] | None:
+    """The position of the first NaN, infinity or magnitude over the limit."""
+    if values.size == 0 or (values.min() >= -MAX_MAGNITUDE and values.max() <= MAX_MAGNITUDE):
+        return None
+    fits = np.abs(values) <= MAX_MAGNITUDE
+    return tuple(map(int, np.unravel_index(fits.argmin(), values.shape)))

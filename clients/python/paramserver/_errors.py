@@ -1,0 +1,72 @@
+"""What a call can raise. Everything is an `Error`."""
+
+from collections.abc import Mapping
+from typing import Any
+
+
+class Error(Exception):
+    """A failed call. `problem` is the server's problem document, if it sent one."""
+
+    def __init__(self, detail: str, problem: Mapping[str, Any] | None = None) -> None:
+        super().__init__(detail)
+        self.detail = detail
+        self.problem = dict(problem or {})
+
+    @property
+    def code(self) -> str | None:
+        """The server's stable name for the error, such as `table_not_found`."""
+        return self.problem.get("code")
+
+    @property
+    def status(self) -> int | None:
+        """The HTTP status, or None if the server did not answer."""
+        return self.problem.get("status")
+
+
+class InvalidInput(Error, ValueError):
+    """The arguments are wrong. Nothing changed."""
+
+
+class Unauthorized(Error):
+    """The token is missing or wrong."""
+
+
+class NotFound(Error):
+    """There is no such table."""
+
+
+class Conflict(Error):
+    """The call does not fit the server's state. Nothing changed."""
+
+
+class TooLarge(Error):
+    """The request or its reply is past one of the server's limits. Nothing changed."""
+
+
+class OutOfSpace(Error):
+    """The server has no room for the write. Nothing changed."""
+
+
+class Unavailable(Error):
+    """No answer came before the deadline. A write may or may not have been applied."""
+
+
+class EpochWarning(UserWarning):
+    """A table in use was cleared, loaded or created anew by someone else."""
+
+
+_BY_STATUS: dict[int, type[Error]] = {
+    400: InvalidInput,
+    401: Unauthorized,
+    403: Unauthorized,
+    404: NotFound,
+    409: Conflict,
+    413: TooLarge,
+    415: InvalidInput,
+    422: InvalidInput,
+    507: OutOfSpace,
+}
+
+
+def from_problem(problem: Mapping[str, Any]) -> Error:
+    return _BY_STATUS.get(problem["status"], Error)(problem["detail"], problem)

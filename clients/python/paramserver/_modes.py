@@ -1,0 +1,110 @@
+"""One core for the blocking client and the async one.
+
+The core is written once, as coroutines that reach the network only through a `Mode`. `Blocking`
+never suspends, so a coroutine that uses it runs to its end in a single step, with no event loop.
+"""
+
+import asyncio
+import functools
+import time
+from collections.abc import Callable, Coroutine
+from typing import Any, Concatenate, Generic, ParamSpec, Protocol, Self, TypeVar, overload
+
+import httpx
+
+from . import _wire
+from ._transport import KEEP_ALIVE_SECONDS, SOCKET_OPTIONS, ArrayTransport, Pieces
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+
+class Blocking:
+    def __init__(self, transport: httpx.BaseTransport | None) -> None:
+        self._transport = transport or ArrayTransport()
+
+    @staticmethod
+    def drive(work: Coroutine[Any, Any, T]) -> T:
+        try:
+            work.send(None)
+        except StopIteration as finished:
+            result: T = finished.value
+            return result
+        raise RuntimeError("a blocking call tried to suspend")
+
+    async def send(self, request: httpx.Request) -> tuple[httpx.Response, _wire.Buffer]:
+        response = self._transport.handle_request(request)
+        if isinstance(response.stream, Pieces):
+            return response, response.stream.buffers[0]
+        try:
+            return response, _own(response.read())
+        finally:
+            response.close()
+
+    async def sleep(self, seconds: float) -> None:
+        time.sleep(seconds)  # noqa: ASYNC251
+
+    async def close(self) -> None:
+        self._transport.close()
+
+
+class Awaiting:
+    def __init__(self, transport: httpx.AsyncBaseTransport | None) -> None:
+        # No cap on connections: calls waiting at a barrier would starve the ones that end it.
+        self._transport = transport or httpx.AsyncHTTPTransport(
+            limits=httpx.Limits(max_connections=None, keepalive_expiry=KEEP_ALIVE_SECONDS),
+            socket_options=SOCKET_OPTIONS,
+        )
+
+    @staticmethod
+    def drive(work: Coroutine[Any, Any, T]) -> Coroutine[Any, Any, T]:
+        return work
+
+    async def send(self, request: httpx.Request) -> tuple[httpx.Response, _wire.Buffer]:
+        response = await self._transport.handle_async_request(request)
+        try:
+            return response, _own(await response.aread())
+        finally:
+            await response.aclose()
+
+    async def sleep(self, seconds: float) -> None:
+        await asyncio.sleep(seconds)
+
+    async def close(self) -> None:
+        await self._transport.aclose()
+
+
+def _own(body: bytes) -> memoryview:
+    """A writable copy, since callers change the arrays they pull."""
+    return memoryview(bytearray(body))
+
+
+Mode = TypeVar("Mode", Blocking, Awaiting)
+Mode_co = TypeVar("Mode_co", covariant=True)
+
+
+class HasMode(Protocol[Mode_co]):
+    @property
+    def _mode(self) -> type[Mode_co]: ...
+
+
+class call(Generic[P, T]):
+    """Makes a coroutine method block on a `Client`'s objects, and stay async on the others'."""
+
+    def __init__(self, method: Callable[Concatenate[Any, P], Coroutine[Any, Any, T]]) -> None:
+        @functools.wraps(method)
+        def driven(owner: Any, /, *args: P.args, **kwargs: P.kwargs) -> Any:
+            return owner._mode.drive(method(owner, *args, **kwargs))
+
+        self._driven = driven
+
+    @overload
+    def __get__(self, owner: None, cls: type) -> Self: ...
+    @overload
+    def __get__(self, owner: HasMode[Blocking], cls: type) -> Callable[P, T]: ...
+    @overload
+    def __get__(
+        self, owner: HasMode[Awaiting], cls: type
+    ) -> Callable[P, Coroutine[Any, Any, T]]: ...
+    def __get__(self, owner: Any, cls: type) -> Any:
+        return self._driven.__get__(owner, cls)

@@ -1,0 +1,189 @@
+"""The handle of a sparse table."""
+
+import math
+from operator import itemgetter
+from typing import Literal, NamedTuple
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from ._arrays import Floats, Ids, as_floats, as_ids, as_integers
+from ._errors import InvalidInput
+from ._modes import Mode, call
+from ._table import Op, TrainableTable, nothing
+from ._wire import Message
+
+Combiner = Literal["sum", "mean", "sqrtn"]
+
+
+class Page(NamedTuple):
+    """Some of a table's rows. `cursor` fetches the next page, and is None after the last."""
+
+    ids: Ids
+    values: Floats
+    cursor: str | None
+
+
+class SparseTable(TrainableTable[Mode]):
+    """Rows of `dim` weights, found by 64-bit id.
+
+    With `offsets` (n + 1 boundaries into flat `ids`), `pull` and `push` work on n pooled bags.
+    """
+
+    @property
+    def dim(self) -> int:
+        dim: int = self.config["dim"]
+        return dim
+
+    @call
+    async def pull(
+        self,
+        ids: ArrayLike,
+        *,
+        training: bool = True,
+        offsets: ArrayLike | None = None,
+        combiner: Combiner | None = None,
+        weights: ArrayLike | None = None,
+    ) -> Floats:
+        """Rows in the shape `ids.shape + (dim,)`, or one row for each bag.
+
+        An unknown id gives the value it will start from, or zeros with `training=False`.
+        """
+        op = self._pull(ids, training=training, offsets=offsets, combiner=combiner, weights=weights)
+        fields = op.fields
+        step = await self._per_request(8 if offsets is None else 20, 4 * self.dim)
+        if max(len(fields["ids"]), len(fields.get("offsets", ())) - 1) <= step:
+            return await self._run(op)
+        parts = _split_ids(fields, step) if offsets is None else _split_bags(fields, step)
+        rows = [await self._run(Op(op.name, part, itemgetter("values"))) for part in parts]
+        return op.read({"values": np.concatenate(rows)})
+
+    @call
+    async def push(
+        self,
+        ids: ArrayLike,
+        grads: ArrayLike,
+        *,
+        offsets: ArrayLike | None = None,
+        combiner: Combiner | None = None,
+        weights: ArrayLike | None = None,
+    ) -> None:
+        """Step each id once, with the sum of its gradients. New ids get a row."""
+        await self._run(self._push(ids, grads, offsets=offsets, combiner=combiner, weights=weights))
+
+    @call
+    async def assign(self, ids: ArrayLike, values: ArrayLike, *, if_unset: bool = False) -> bool:
+        """Set rows and keep the optimizer's state. Returns whether they were set.
+
+        With `if_unset`, a table that was already written is left alone.
+        """
+        op = self._assign(ids, values, if_unset=if_unset)
+        step = await self._per_request(8 + 4 * self.dim, 0)
+        if len(op.fields["ids"]) <= step:
+            return await self._run(op)
+        self._check_before_splitting(op.fields["values"])
+        applied = False
+        for n, part in enumerate(_split_ids(op.fields, step)):
+            applied |= await self._run(Op(op.name, part | {"start": n * step}, op.read, True))
+        return applied
+
+    @call
+    async def delete(self, ids: ArrayLike) -> int:
+        """Remove rows with their state. Returns how many there were."""
+        return await self._run(self._delete(ids))
+
+    @call
+    async def scan(self, cursor: str | None = None, limit: int | None = None) -> Page:
+        """One page of rows. A row that is present throughout appears in exactly one page."""
+        fields = {"cursor": cursor, "limit": limit}
+        return Page(*await self._run(Op("scan", fields, itemgetter(*Page._fields))))
+
+    def _pull(
+        self,
+        ids: ArrayLike,
+        *,
+        training: bool = True,
+        offsets: ArrayLike | None = None,
+        combiner: Combiner | None = None,
+        weights: ArrayLike | None = None,
+    ) -> Op[Floats]:
+        fields, shape = self._bags(ids, offsets, combiner, weights)
+        if not training:
+            fields["training"] = False
+        return Op("pull_sparse", fields, lambda reply: reply["values"].reshape(shape))
+
+    def _push(
+        self,
+        ids: ArrayLike,
+        grads: ArrayLike,
+        *,
+        offsets: ArrayLike | None = None,
+        combiner: Combiner | None = None,
+        weights: ArrayLike | None = None,
+    ) -> Op[None]:
+        fields, shape = self._bags(ids, offsets, combiner, weights)
+        fields["grads"] = self._rows(grads, "grads", shape)
+        return Op("push_sparse", fields, nothing, writes=True)
+
+    def _assign(self, ids: ArrayLike, values: ArrayLike, *, if_unset: bool = False) -> Op[bool]:
+        fields, shape = self._bags(ids, None, None, None)
+        fields |= {"values": self._rows(values, "values", shape), "if_unset": if_unset}
+        return Op("push_sparse_param", fields, itemgetter("applied"), writes=True)
+
+    def _delete(self, ids: ArrayLike) -> Op[int]:
+        return Op("delete", {"ids": as_ids(ids).reshape(-1)}, itemgetter("deleted"), writes=True)
+
+    def _bags(
+        self,
+        ids: ArrayLike,
+        offsets: ArrayLike | None,
+        combiner: Combiner | None,
+        weights: ArrayLike | None,
+    ) -> tuple[Message, tuple[int, ...]]:
+        """The fields that say which rows are meant, and the shape of those rows."""
+        array = as_ids(ids)
+        fields: Message = {"ids": array.reshape(-1)}
+        shape = array.shape
+        if offsets is not None:
+            fields["offsets"] = as_integers(offsets, "offsets")
+            shape = (max(0, len(fields["offsets"]) - 1),)
+        if combiner is not None:
+            fields["combiner"] = combiner
+        if weights is not None:
+            fields["weights"] = as_floats(weights, "weights").reshape(-1)
+        return fields, (*shape, self.dim)
+
+    def _rows(self, values: ArrayLike, name: str, shape: tuple[int, ...]) -> Floats:
+        array = as_floats(values, name)
+        flat = (math.prod(shape[:-1]), self.dim)
+        if array.shape not in (shape, flat) and (array.size or flat[0]):
+            raise InvalidInput(
+                f"table {self.name!r}: {name} has the shape {array.shape}, but should have "
+                f"{shape}: one row of dim {self.dim} for each id or bag"
+            )
+        return array.reshape(flat)
+
+
+def _split_ids(fields: Message, step: int) -> list[Message]:
+    arrays = [name for name, value in fields.items() if isinstance(value, np.ndarray)]
+    return [
+        fields | {name: fields[name][start : start + step] for name in arrays}
+        for start in range(0, len(fields["ids"]), step)
+    ]
+
+
+def _split_bags(fields: Message, step: int) -> list[Message]:
+    """Parts of at most `step` ids and bags, cut between bags. A larger bag goes alone."""
+    offsets, count = fields["offsets"], len(fields["ids"])
+    rising = len(offsets) > 1 and offsets[0] == 0 and (np.diff(offsets) >= 0).all()
+    if not rising or offsets[-1] != count or len(fields.get("weights", fields["ids"])) != count:
+        raise InvalidInput(f"offsets must rise from 0 to {count}, and weights have one per id")
+    parts, first = [], 0
+    while first < len(offsets) - 1:
+        fitting = int(np.searchsorted(offsets, offsets[first] + step, side="right")) - 1
+        last = max(first + 1, min(fitting, first + step))
+        span = slice(offsets[first], offsets[last])
+        part = {name: fields[name][span] for name in ("ids", "weights") if name in fields}
+        parts.append(fields | part | {"offsets": offsets[first : last + 1] - offsets[first]})
+        first = last
+    return parts

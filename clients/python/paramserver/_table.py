@@ -1,0 +1,119 @@
+"""What handles of every kind share."""
+
+import warnings
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, Generic, TypeVar
+from urllib.parse import quote
+
+from ._arrays import MAX_MAGNITUDE, Floats, first_unfit
+from ._errors import EpochWarning, InvalidInput
+from ._modes import Mode, call
+from ._session import Session
+from ._wire import Message
+
+T = TypeVar("T")
+
+# Room for the header and the JSON fields, when a call is split to fit the server's limits.
+_HEADER_ROOM = 512
+
+
+@dataclass
+class Op(Generic[T]):
+    """An operation ready to send, alone or in a batch, and how to read its reply."""
+
+    name: str
+    fields: Message
+    read: Callable[[Message], T]
+    writes: bool = False
+
+
+def nothing(reply: Message) -> None:
+    return None
+
+
+def table_path(name: str) -> str:
+    if not isinstance(name, str) or not name.strip(".") or "/" in name:
+        raise InvalidInput(f"{name!r} is not a table's name")
+    return f"/v1/tables/{quote(name)}"
+
+
+class Table(Generic[Mode]):
+    """A table on the server. `config` is its config when this handle last asked."""
+
+    def __init__(self, session: Session[Mode], description: Message, worker: int | None) -> None:
+        self._session: Session[Mode] = session
+        self._mode: type[Mode] = session.mode
+        self._worker = worker
+        self._epoch: str = description["stats"]["epoch"]
+        self.config: Message = description["config"]
+        self.name: str = self.config["name"]
+        self._path = table_path(self.name)
+
+    def __repr__(self) -> str:
+        return f"<{type(self).__name__} {self.name!r} at {self._session.url}>"
+
+    @call
+    async def stats(self) -> Message:
+        """`rows`, `bytes`, `version`, `epoch` and whatever else this kind reports."""
+        description = await self._session.request("GET", self._path)
+        self.config = description["config"]
+        stats: Message = description["stats"]
+        return stats
+
+    @call
+    async def update(self, **changes: Any) -> None:
+        """Change the config of the live table, as in `update(optimizer={"lr": 0.01})`."""
+        description = await self._session.request("PATCH", self._path, changes, writes=True)
+        self.config = description["config"]
+
+    @call
+    async def drop(self) -> None:
+        """Remove the table from the server."""
+        await self._session.request("DELETE", self._path, writes=True)
+
+    async def _run(self, op: Op[T], extra_seconds: float = 0.0) -> T:
+        reply = await self._session.request(
+            "POST",
+            f"{self._path}/{op.name}",
+            op.fields,
+            writes=op.writes,
+            binary=True,
+            extra_seconds=extra_seconds,
+        )
+        return self._read(op, reply)
+
+    def _read(self, op: Op[T], reply: Message) -> T:
+        known, self._epoch = self._epoch, reply["epoch"]
+        if known != self._epoch and op.name != "clear":
+            warnings.warn(
+                f"table {self.name!r} was cleared, loaded or created anew while in use",
+                EpochWarning,
+                stacklevel=2,
+            )
+        return op.read(reply)
+
+    async def _per_request(self, sent: int, received: int) -> int:
+        """How many items fit in one request, if each takes this many bytes out and back."""
+        limits = await self._session.limits()
+        out = (limits["max_body_size"] - _HEADER_ROOM) // sent if sent else 2**63
+        back = limits["max_reply_size"] // received if received else 2**63
+        return max(1, min(out, back))
+
+
+class TrainableTable(Table[Mode]):
+    """A table of weights."""
+
+    @call
+    async def clear(self) -> None:
+        """Return to the state at creation: initial weights, and no optimizer state."""
+        await self._run(Op("clear", {}, nothing, writes=True))
+
+    def _check_before_splitting(self, values: Floats) -> None:
+        """Refuse here what the server would refuse only after taking the earlier parts."""
+        position = first_unfit(values)
+        if position is not None:
+            raise InvalidInput(
+                f"table {self.name!r}: values{list(position)} is {values[position]}; "
+                f"send finite numbers within ±{MAX_MAGNITUDE:g}"
+            )
