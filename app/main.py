@@ -6,6 +6,7 @@ from fastapi import FastAPI
 from fastapi_offline import FastAPIOffline
 
 from .api import operations, problems, schema, service, tables
+from .api.entrance import Entrance
 from .api.exchange import Exchanges
 from .api.guard import Guard
 from .engine import Engine
@@ -26,11 +27,10 @@ def create_app(settings: Settings | None = None) -> FastAPI:
         swagger_ui_parameters={"validatorUrl": None},
     )
     exchanges = Exchanges(engine, settings.limits)
-    # Routes are tried in order, so the busiest come first.
     operations.add_routes(app, exchanges)
     tables.add_routes(app, exchanges)
     service.add_routes(app, settings)
     problems.add_handlers(app)
     schema.add_components(app)
-    app.add_middleware(Guard, settings=settings)
+    app.add_middleware(Entrance, guard=Guard(settings), exchanges=exchanges)
     return app

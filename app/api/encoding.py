@@ -6,7 +6,6 @@ from typing import Any
 import numpy as np
 import orjson
 import pydantic_core
-from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
@@ -19,7 +18,32 @@ from ..tables.refusals import Refusal, invalid, quoted
 _ROUNDS_TWICE = np.uint32(0x15AE43FD).view(np.float32)
 
 
-def request_type(request: Request) -> str:
+BODY_SINK = "paramserver.body_sink"
+
+
+class BodySink:
+    """Where `ArrayProtocol` puts the rest of a body, once it is given a buffer."""
+
+    buffer: memoryview | None = None
+
+    def add(self, chunk: bytes) -> None:
+        assert self.buffer is not None
+        self.buffer[: len(chunk)] = chunk
+        self.buffer = self.buffer[len(chunk) :]
+
+
+class Incoming:
+    """A request's headers, and the means to read its body."""
+
+    def __init__(self, scope: Scope, receive: Receive) -> None:
+        self.headers = {
+            name.decode("latin-1"): value.decode("latin-1") for name, value in scope["headers"]
+        }
+        self.receive = receive
+        self.sink: BodySink = scope.get("state", {}).get(BODY_SINK) or BodySink()
+
+
+def request_type(request: Incoming) -> str:
     media_type = request.headers.get("content-type", "").partition(";")[0].strip().lower()
     if media_type in (JSON, SAFETENSORS):
         return media_type
@@ -33,10 +57,12 @@ def request_type(request: Request) -> str:
     )
 
 
-def reply_type(request: Request, sent: str) -> str:
+def reply_type(request: Incoming, sent: str) -> str:
     """The encoding that `Accept` prefers, or else the request's."""
+    if "accept" not in request.headers:
+        return sent
     qualities = {}
-    for choice in request.headers.get("accept", "").lower().replace(" ", "").split(","):
+    for choice in request.headers["accept"].lower().replace(" ", "").split(","):
         media_type, _, quality = choice.partition(";q=")
         try:
             qualities[media_type.partition(";")[0]] = float(quality or 1)
@@ -46,7 +72,7 @@ def reply_type(request: Request, sent: str) -> str:
     return max((sent, JSON, SAFETENSORS), key=lambda offer: qualities.get(offer, anything))
 
 
-async def read_body(request: Request, media_type: str, limits: Mapping[str, int]) -> Buffer:
+async def read_body(request: Incoming, media_type: str, limits: Mapping[str, int]) -> Buffer:
     """The body in one aligned buffer, so that its tensors can be used where they lie."""
     limit = limits["max_json_size" if media_type == JSON else "max_body_size"]
     declared = request.headers.get("content-length")
@@ -57,12 +83,15 @@ async def read_body(request: Request, media_type: str, limits: Mapping[str, int]
     while more:
         event = await request.receive()
         if event["type"] == "http.disconnect":
-            raise ClientDisconnect
+            raise Refusal("malformed_body", "the connection closed before the body ended")
         chunk, more = event.get("body", b""), event.get("more_body", False)
         if size + len(chunk) > limit:
             raise _too_large(limit, limits)
         body[size : size + len(chunk)] = chunk
         size += len(chunk)
+        if more and isinstance(body, memoryview) and request.sink.buffer is None:
+            request.sink.buffer = body[size:]
+    request.sink.buffer = None  # An idle connection would keep the body alive.
     return memoryview(body)
 
 

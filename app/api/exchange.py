@@ -1,11 +1,8 @@
 """A request's way to the engine and back."""
 
-from collections.abc import Awaitable, Callable, Coroutine, Mapping
-from typing import Any
+from collections.abc import Callable, Mapping
 
 import numpy as np
-from fastapi.routing import APIRoute
-from starlette.requests import Request
 from starlette.responses import Response
 
 from paramserver._wire import JSON, Message
@@ -13,23 +10,12 @@ from paramserver._wire import JSON, Message
 from ..engine import Call, Engine, RetryKey
 from ..tables.base import Result
 from . import encoding
+from .encoding import Incoming
 
 # Work per byte, in the scheduler's unit of one updated value.
 _JSON_COST, _BINARY_BYTES_PER_COST = 4, 32
 # A float32 takes up to this many bytes as JSON, its comma included.
 _JSON_VALUE_SIZE = 16
-
-
-class DirectRoute(APIRoute):
-    """Documented like any route, but called without FastAPI's per-request dependency solving."""
-
-    def get_route_handler(self) -> Callable[[Request], Coroutine[Any, Any, Response]]:
-        endpoint: Callable[..., Awaitable[Response]] = self.endpoint
-
-        async def handle(request: Request) -> Response:
-            return await endpoint(request, **request.path_params)
-
-        return handle
 
 
 class Exchanges:
@@ -39,7 +25,7 @@ class Exchanges:
 
     async def run(
         self,
-        request: Request,
+        request: Incoming,
         parse: Callable[[Message], list[Call]],
         present: Callable[[list[Result]], Message] = lambda results: results[0],
     ) -> Response:

@@ -1,5 +1,6 @@
 """A route for each operation, and one for batches."""
 
+import re
 from collections.abc import Awaitable, Callable
 from typing import Any
 
@@ -8,46 +9,51 @@ from fastapi import FastAPI, Request, Response
 from ..engine.calls import parse_batch, parse_call
 from ..tables.base import OPERATIONS
 from . import schema
-from .exchange import DirectRoute, Exchanges
+from .encoding import Incoming
+from .exchange import Exchanges
+
+_OPERATION_PATH = re.compile(r"/v1/tables/([^/]+)/([^/]+)")
 
 
-def add_routes(app: FastAPI, exchanges: Exchanges) -> None:
-    def post(path: str, endpoint: Callable[..., Awaitable[Response]], **docs: Any) -> None:
-        app.router.add_api_route(
-            path,
-            endpoint,
-            methods=["POST"],
-            route_class_override=DirectRoute,
-            tags=["operations"],
-            **docs,
-        )
-
-    async def batch(request: Request) -> Response:
-        """Run operations in order, over any tables. All are checked before any is applied."""
-        return await exchanges.run(
+def dispatch(exchanges: Exchanges, request: Incoming, path: str) -> Awaitable[Response] | None:
+    """The answer to a POST, if `path` is one of these routes."""
+    if path == "/v1/batch":
+        return exchanges.run(
             request,
             lambda message: parse_batch(message, exchanges.limits["max_batch_ops"]),
             lambda results: {"results": results},
         )
+    if match := _OPERATION_PATH.fullmatch(path):
+        return exchanges.run(request, lambda fields: [parse_call(match[1], match[2], fields)])
+    return None
 
-    async def any_operation(request: Request, name: str, op: str) -> Response:
-        return await exchanges.run(request, lambda fields: [parse_call(name, op, fields)])
 
-    def endpoint_for(op: str) -> Callable[..., Awaitable[Response]]:
+def add_routes(app: FastAPI, exchanges: Exchanges) -> None:
+    """Declare the routes to FastAPI. `Entrance` normally dispatches them before it sees them."""
+
+    async def answer(request: Request, path: str) -> Response:
+        pending = dispatch(exchanges, Incoming(request.scope, request.receive), path)
+        assert pending is not None
+        return await pending
+
+    async def batch(request: Request) -> Response:
+        """Run operations in order, over any tables. All are checked before any is applied."""
+        return await answer(request, "/v1/batch")
+
+    def endpoint_for(op: str) -> Callable[..., Any]:
         async def endpoint(request: Request, name: str) -> Response:
-            return await any_operation(request, name, op)
+            return await answer(request, f"/v1/tables/{name}/{op}")
 
         return endpoint
 
-    post("/v1/batch", batch, operation_id="batch", openapi_extra=schema.of_batch())
-    # This one serves them all, with one match, and can list the known ones when it is none of them.
-    post("/v1/tables/{name}/{op}", any_operation, include_in_schema=False)
+    tags: list[Any] = ["operations"]
+    app.post("/v1/batch", tags=tags, operation_id="batch", openapi_extra=schema.of_batch())(batch)
     for op, operation in OPERATIONS.items():
-        post(
+        app.post(
             f"/v1/tables/{{name}}/{op}",
-            endpoint_for(op),
+            tags=tags,
             operation_id=op,
             summary=op,
             description=operation.__doc__,
             openapi_extra=schema.of_operation(operation),
-        )
+        )(endpoint_for(op))

@@ -6,7 +6,6 @@ from typing import Any
 import orjson
 from fastapi import FastAPI, Request, Response
 from starlette.exceptions import HTTPException
-from starlette.requests import ClientDisconnect
 
 from ..tables.refusals import Refusal, quoted
 
@@ -22,6 +21,7 @@ def problem(refusal: Refusal, headers: dict[str, str] | None = None) -> Response
         "detail": refusal.detail,
         **refusal.facts,
     }
+    headers = {"WWW-Authenticate": "Bearer"} if refusal.status == 401 else headers
     return Response(orjson.dumps(document), refusal.status, headers, MEDIA_TYPE)
 
 
@@ -35,10 +35,6 @@ def add_handlers(app: FastAPI) -> None:
         code = "method_not_allowed" if error.status_code == 405 else "not_found"
         detail = f"there is no route {request.method} {quoted(request.scope['path'])}; see /docs"
         return problem(Refusal(code, detail), dict(error.headers or {}))
-
-    @app.exception_handler(ClientDisconnect)
-    async def hung_up(request: Request, error: ClientDisconnect) -> Response:
-        return problem(Refusal("malformed_body", "the connection closed before the body ended"))
 
     @app.exception_handler(Exception)
     async def crashed(request: Request, error: Any) -> Response:

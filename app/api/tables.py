@@ -1,5 +1,7 @@
 """Routes that create, list, describe, change and drop tables."""
 
+from collections.abc import Callable
+
 from fastapi import FastAPI, Request, Response
 
 from paramserver._wire import Message
@@ -9,6 +11,7 @@ from ..engine.calls import context
 from ..engine.catalog import Create, Drop, Patch, parse_config
 from ..tables.refusals import Refusal
 from . import schema
+from .encoding import Incoming
 from .exchange import Exchanges
 
 
@@ -24,10 +27,13 @@ def _parse_create(message: Message) -> list[Call]:
 def add_routes(app: FastAPI, exchanges: Exchanges) -> None:
     catalog = exchanges.engine.catalog
 
+    async def run(request: Request, parse: Callable[[Message], list[Call]]) -> Response:
+        return await exchanges.run(Incoming(request.scope, request.receive), parse)
+
     @app.post("/v1/tables", tags=["tables"], status_code=201, openapi_extra=schema.of_create())
     async def create_table(request: Request) -> Response:
         """Create a table. If it was created with the same config, the answer is 200."""
-        return await exchanges.run(request, _parse_create)
+        return await run(request, _parse_create)
 
     @app.get("/v1/tables", tags=["tables"])
     async def list_tables() -> Message:
@@ -42,9 +48,9 @@ def add_routes(app: FastAPI, exchanges: Exchanges) -> None:
     @app.patch("/v1/tables/{name}", tags=["tables"], openapi_extra=schema.of_patch())
     async def patch_table(request: Request, name: str) -> Response:
         """Change what is safe to change on a live table. Its state is kept."""
-        return await exchanges.run(request, lambda changes: [Call(name, Patch(changes=changes))])
+        return await run(request, lambda changes: [Call(name, Patch(changes=changes))])
 
     @app.delete("/v1/tables/{name}", tags=["tables"])
     async def drop_table(request: Request, name: str) -> Response:
         """Remove a table and all that it holds."""
-        return await exchanges.run(request, lambda _: [Call(name, Drop(name=name))])
+        return await run(request, lambda _: [Call(name, Drop(name=name))])

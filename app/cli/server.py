@@ -10,6 +10,7 @@ from types import FrameType
 import uvicorn
 
 from ..api.guard import is_loopback
+from ..api.protocol import ArrayProtocol
 from ..main import create_app
 from ..settings import Settings
 from .failure import Failure
@@ -39,7 +40,7 @@ class _Server(uvicorn.Server):
 def run(settings: Settings, until_stdin_closes: bool) -> None:
     config = uvicorn.Config(
         create_app(settings),
-        http="httptools",
+        http=ArrayProtocol,
         ws="none",
         log_level="warning",
         access_log=False,

@@ -14,13 +14,13 @@ AnyInitializer = Annotated[SerializeAsAny[Initializer], INITIALIZERS.validator()
 AnyOptimizer = Annotated[SerializeAsAny[Optimizer], OPTIMIZERS.validator()]
 
 # Updates go through memory in blocks of this many values, whose temporaries stay in cache.
-BLOCK_VALUES = 16_384
+BLOCK_VALUES = 65_536
 
 
 class TrainableConfig(TableConfig):
     optimizer: AnyOptimizer
     mode: Literal["async"] = "async"
-    shards: int = Field(4, ge=1, le=256, description="Parts that can be worked on at once.")
+    shards: int = Field(2, ge=1, le=256, description="Parts that can be worked on at once.")
 
 
 ConfigT = TypeVar("ConfigT", bound=TrainableConfig)

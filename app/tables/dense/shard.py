@@ -41,7 +41,7 @@ class DenseShard(Shard):
     def step(self, grads: F32, optimizer: Optimizer, factor: float) -> None:
         """One update with this shard's own section of the gradient."""
         size = self.stop - self.start
-        block = size if optimizer.needs_whole_rows() else 4 * BLOCK_VALUES
+        block = size if optimizer.needs_whole_rows() else BLOCK_VALUES
         for first in range(0, size, block):
             span, last = slice(first, first + block), first + block >= size
             # Every block starts from the same per-row state, and the last one's change is kept.

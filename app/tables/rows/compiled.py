@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 import numba
+import numpy as np
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
@@ -22,15 +23,20 @@ def writes(dtype: Any, ndim: int = 1) -> Any:
     return types.Array(dtype, ndim, "C")
 
 
-def kernel(*arguments: Any) -> Callable[[Kernel], Kernel]:
-    """Compile at import for exactly these types, so that no request waits for the compiler."""
-    decorator: Callable[[Kernel], Kernel] = numba.njit([arguments], cache=True, nogil=True)
+def kernel(*arguments: Any, allocates: bool = True) -> Callable[[Kernel], Kernel]:
+    """Compile at import for exactly these types, so that no request waits for the compiler.
+
+    A kernel that makes no arrays is spared counting references to those it is given.
+    """
+    decorator: Callable[[Kernel], Kernel] = numba.njit(
+        [arguments], cache=True, nogil=True, _nrt=allocates
+    )
     return decorator
 
 
 def inlined(function: Kernel) -> Kernel:
     """A helper for kernels."""
-    compiled: Kernel = numba.njit(inline="always")(function)
+    compiled: Kernel = numba.njit(forceinline=True, _nrt=False)(function)
     return compiled
 
 
@@ -67,3 +73,9 @@ def _prefetch(typing_context: Any, address: Any) -> Any:
 load: Kernel = intrinsic(_load)
 copy: Kernel = intrinsic(_copy)
 prefetch: Kernel = intrinsic(_prefetch)
+
+
+@inlined
+def unsigned(index: int) -> Any:
+    """An index that numba need not check for counting from the end."""
+    return np.uint64(index)

@@ -1,12 +1,13 @@
 """Everything that is derived from an id's bits: its shard, its repeats, its random numbers."""
 
 import secrets
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
 
 from ..arrays import F64, I64, U64
-from .compiled import i64, inlined, kernel, reads, u64
+from .compiled import i64, inlined, kernel, reads, u32, u64, writes
 
 # Hash tables are salted, so that no list of ids is slow everywhere. No result depends on this.
 SALT = secrets.randbits(63)
@@ -34,43 +35,50 @@ def uniforms(seed: int, draw: int, ids: U64, width: int) -> F64:
     return numbers
 
 
-@kernel(reads(u64), i64)
-def partition(ids: U64, shards: int) -> tuple[I64, I64]:
-    """The positions of `ids` grouped by shard, in their order, and the groups' boundaries."""
-    owners = np.empty(len(ids), np.uint8)
-    bounds = np.zeros(shards + 1, np.int64)
-    for n in range(len(ids)):
-        # The high half: the low half chooses the server.
-        owners[n] = ((mix(ids[n]) >> np.uint64(32)) * np.uint64(shards)) >> np.uint64(32)
-        bounds[owners[n] + 1] += 1
-    bounds = np.cumsum(bounds)
-    cursors, positions = bounds.copy(), np.empty(len(ids), np.int64)
-    for n in range(len(ids)):
-        positions[cursors[owners[n]]] = n
-        cursors[owners[n]] += 1
-    return positions, bounds
+@inlined
+def _shard_of(id_: int, shards: int) -> Any:
+    # From the high half of the bits: the low half is for choosing a server.
+    return ((mix(id_) >> np.uint64(32)) * np.uint64(shards)) >> np.uint64(32)
 
 
-@kernel(reads(u64), u64)
-def _distinct(ids: U64, salt: int) -> tuple[U64, I64]:
-    size = 16
-    while size < 4 * len(ids):
-        size *= 2
-    seen = np.zeros(size, np.uint32)
-    unique, groups, count = np.empty(len(ids), np.uint64), np.empty(len(ids), np.int64), 0
+@kernel(reads(u64), writes(u64), writes(i64), writes(i64), allocates=False)
+def _partition(ids: U64, grouped: U64, places: I64, ends: I64) -> None:
+    for id_ in ids:
+        ends[_shard_of(id_, len(ends))] += 1
+    start = 0
+    for shard in range(len(ends)):
+        ends[shard], start = start, start + ends[shard]
     for n in range(len(ids)):
-        slot = np.int64(mix(ids[n] ^ salt)) & (size - 1)
+        shard = _shard_of(ids[n], len(ends))
+        place = np.uint64(ends[shard])
+        grouped[place], places[place], ends[shard] = ids[n], n, np.int64(place) + 1
+
+
+def partition(ids: U64, shards: int) -> list[tuple[U64, I64]]:
+    """For each shard, its ids in their order, and their places in `ids`."""
+    grouped, places = np.empty_like(ids), np.empty(len(ids), np.int64)
+    ends = np.zeros(shards, np.int64)
+    _partition(ids, grouped, places, ends)
+    return [(grouped[start:end], places[start:end]) for start, end in pairwise([0, *ends.tolist()])]
+
+
+@kernel(reads(u64), u64, writes(u32), writes(u64), writes(i64), allocates=False)
+def _distinct(ids: U64, salt: int, seen: Any, unique: U64, groups: I64) -> int:
+    mask, count = np.uint64(len(seen) - 1), 0
+    for n in range(len(ids)):
+        slot = mix(ids[n] ^ salt) & mask
         while seen[slot] and unique[seen[slot] - 1] != ids[n]:
-            slot = (slot + 1) & (size - 1)
+            slot = (slot + np.uint64(1)) & mask
         if not seen[slot]:
             unique[count] = ids[n]
             count += 1
             seen[slot] = count
         groups[n] = seen[slot] - 1
-    return unique[:count], groups
+    return count
 
 
 def distinct(ids: U64) -> tuple[U64, I64]:
     """Each id once, in order of first appearance, and where each of `ids` is among those."""
-    found: tuple[U64, I64] = _distinct(ids, SALT)
-    return found
+    seen = np.zeros(4 << len(ids).bit_length(), np.uint32)
+    unique, groups = np.empty_like(ids), np.empty(len(ids), np.int64)
+    return unique[: _distinct(ids, SALT, seen, unique, groups)], groups

@@ -11,15 +11,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..arrays import I64, U64
-from .compiled import i64, inlined, kernel, load, prefetch, reads, u32, u64, writes
+from .compiled import i64, inlined, kernel, load, prefetch, reads, u32, u64, unsigned, writes
 from .hashing import SALT, mix
-from .records import address, fetch
+from .records import LOOK_AHEAD, Words, address, fetch, reach, unpack
 
 Slots = NDArray[np.uint32]
 
 _FULLEST = 2 / 3
-# Ids are looked up this many at a time, so that their cache misses overlap.
-_GROUP = 32
 
 
 @inlined
@@ -36,40 +34,62 @@ def _tag(hashed: Any, mask: int) -> Any:
 def _candidate(slots: Slots, slot: int, tag: int) -> Any:
     """The first slot from here that is empty or has this tag."""
     mask = len(slots) - 1
-    while slots[slot] and slots[slot] & ~mask != tag:
+    while slots[unsigned(slot)] & ~mask != tag and slots[unsigned(slot)]:
         slot = (slot + 1) & mask
     return slot
 
 
-@kernel(reads(u32), u64, reads(i64), reads(u64), i64)
-def _find(slots: Slots, salt: int, layout: I64, ids: U64, reach: int) -> I64:
-    mask, base = len(slots) - 1, np.int64(slots.ctypes.data)
-    rows = np.empty(len(ids), np.int64)
-    tags = np.empty(_GROUP, np.int64)
-    for first in range(0, len(ids), _GROUP):
-        last = min(first + _GROUP, len(ids))
-        for n in range(first, last):
-            hashed = mix(ids[n] ^ salt)
-            rows[n], tags[n - first] = _home(hashed, mask), _tag(hashed, mask)
-            prefetch(base + 4 * rows[n])
-        for n in range(first, last):
-            rows[n] = _candidate(slots, rows[n], tags[n - first])
-            if slots[rows[n]]:
-                fetch(address(layout, (slots[rows[n]] & mask) - 1), reach)
-        for n in range(first, last):
-            slot = rows[n]
-            while slots[slot] and load(address(layout, (slots[slot] & mask) - 1)) != ids[n]:
-                slot = _candidate(slots, (slot + 1) & mask, tags[n - first])
-            rows[n] = (slots[slot] & mask) - 1
-    return rows
+@inlined
+def _row(slots: Slots, slot: int) -> Any:
+    return (slots[unsigned(slot)] & (len(slots) - 1)) - 1
 
 
-@kernel(writes(u32), u64, reads(u64), reads(i64))
+@inlined
+def _probe(slots: Slots, salt: int, layout: I64, id_: int) -> Any:
+    mask, hashed = len(slots) - 1, mix(id_ ^ salt)
+    slot = _candidate(slots, _home(hashed, mask), _tag(hashed, mask))
+    while _row(slots, slot) >= 0 and load(address(layout, _row(slots, slot))) != id_:
+        slot = _candidate(slots, (slot + 1) & mask, _tag(hashed, mask))
+    return _row(slots, slot)
+
+
+@kernel(
+    *(reads(u32), u64, reads(i64), reads(u64), writes(i64), reads(i64, 2), writes(u32), reads(i64)),
+    allocates=False,
+)
+def _find(
+    slots: Slots, salt: int, layout: I64, ids: U64, rows: I64, spans: I64, words: Words, places: I64
+) -> int:
+    """Two passes, each fetching ahead: guess every row from the slots, then check and copy it."""
+    mask, count, missing = len(slots) - 1, len(ids), 0
+    for n in range(count):
+        rows[n] = np.int64(mix(ids[n] ^ salt))
+    for n in range(count):
+        far = np.uint64(rows[unsigned(min(n + 2 * LOOK_AHEAD, count - 1))])
+        prefetch(np.int64(slots.ctypes.data) + 4 * _home(far, mask))
+        hashed = np.uint64(rows[n])
+        rows[n] = _row(slots, _candidate(slots, _home(hashed, mask), _tag(hashed, mask)))
+
+    size, slab = reach(spans), np.int64(words.ctypes.data)
+    for n in range(count):
+        ahead = rows[unsigned(min(n + LOOK_AHEAD, count - 1))]
+        if ahead >= 0:
+            fetch(address(layout, ahead), size)
+        if rows[n] >= 0 and load(address(layout, rows[n])) != ids[n]:
+            rows[n] = _probe(slots, salt, layout, ids[n])
+        if rows[n] < 0:
+            missing += 1
+        else:
+            unpack(address(layout, rows[n]), spans, slab, count, places[n] if len(places) else n)
+    return missing
+
+
+@kernel(writes(u32), u64, reads(u64), reads(i64), allocates=False)
 def _insert(slots: Slots, salt: int, ids: U64, rows: I64) -> None:
     mask, base = len(slots) - 1, np.int64(slots.ctypes.data)
     for n in range(len(ids)):
-        if n + _GROUP < len(ids):
-            prefetch(base + 4 * _home(mix(ids[n + _GROUP] ^ salt), mask))
+        if n + LOOK_AHEAD < len(ids):
+            prefetch(base + 4 * _home(mix(ids[n + LOOK_AHEAD] ^ salt), mask))
         hashed = mix(ids[n] ^ salt)
         slot = _home(hashed, mask)
         while slots[slot]:
@@ -77,7 +97,7 @@ def _insert(slots: Slots, salt: int, ids: U64, rows: I64) -> None:
         slots[slot] = _tag(hashed, mask) | (rows[n] + 1)
 
 
-@kernel(writes(u32), u64, reads(i64), reads(i64))
+@kernel(writes(u32), u64, reads(i64), reads(i64), allocates=False)
 def _remove(slots: Slots, salt: int, layout: I64, rows: I64) -> None:
     mask = len(slots) - 1
     for row in rows:
@@ -102,9 +122,10 @@ class Index:
         self.capacity = int(len(self._slots) * _FULLEST)
         self.nbytes = self._slots.nbytes
 
-    def find(self, layout: I64, ids: U64, reach: int) -> I64:
-        rows: I64 = _find(self._slots, SALT, layout, ids, reach)
-        return rows
+    def find(self, layout: I64, ids: U64, spans: I64, words: Words, places: I64) -> tuple[I64, int]:
+        """Each id's row or -1, and how many are -1. Columns of the rows found go to `words`."""
+        rows = np.empty(len(ids), np.int64)
+        return rows, _find(self._slots, SALT, layout, ids, rows, spans, words, places)
 
     def insert(self, ids: U64, rows: I64) -> None:
         """Add distinct ids that are not there yet."""

@@ -1,14 +1,17 @@
 """A map from id to record, which reuses the records of removed ids."""
 
 from collections.abc import Iterator, Mapping
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from ..arrays import I64, U64
 from .index import Index
-from .records import Column, Records
+from .records import IN_ORDER, Column, Records, Slab
 
 _SWEEP = 65_536
+_NONE = np.empty(0, np.int64)
 
 
 class RowStore(Records):
@@ -28,15 +31,23 @@ class RowStore(Records):
     def nbytes(self) -> int:
         return self.extent * self.record_size + self._index.nbytes + self._free.nbytes
 
-    def find(self, ids: U64, reach: int = 8) -> I64:
-        """Each id's row, or -1. The first `reach` bytes of those rows are fetched on the way."""
-        return self._index.find(self.layout, ids, reach)
+    def find(self, ids: U64, *names: str) -> tuple[I64, Slab, I64]:
+        """Each id's row or -1, these columns of those that are found, and where the others are."""
+        slab = self.slab(len(ids), *names)
+        rows, missing = self._index.find(self.layout, ids, slab.spans, slab.words, IN_ORDER)
+        return rows, slab, np.flatnonzero(rows < 0) if missing else _NONE
+
+    def find_into(self, ids: U64, name: str, out: NDArray[Any], places: I64) -> I64:
+        """Put one column of each id's row at its place in `out`. Returns where unknown ids are."""
+        words = out.reshape(-1).view(np.uint32)
+        rows, missing = self._index.find(self.layout, ids, self.spans(name), words, places)
+        return np.flatnonzero(rows < 0) if missing else _NONE
 
     def ids(self, rows: I64) -> U64:
-        return self.read("id", rows).reshape(-1)
+        return self.read(rows, "id")["id"].reshape(-1)
 
     def stamps(self, rows: I64) -> I64:
-        return self.read("stamp", rows).reshape(-1)
+        return self.read(rows, "stamp")["stamp"].reshape(-1)
 
     def add(self, ids: U64, stamp: int) -> I64:
         """Rows for distinct new ids. The caller must write every other column."""
@@ -50,15 +61,14 @@ class RowStore(Records):
             [self._free[self._free_count :][:reused], np.arange(self.extent, extent)]
         )
         self.extent = extent
-        self.write("id", rows, ids.reshape(-1, 1))
-        self.fill("stamp", rows, stamp)
+        self.set(rows, id=ids[:, None], stamp=stamp)
         self._index.insert(ids, rows)
         return rows
 
     def remove(self, rows: I64) -> None:
         """Free distinct rows that are in use."""
         self._index.remove(self.layout, rows)
-        self.fill("stamp", rows, 0)
+        self.set(rows, stamp=0)
         count = self._free_count + len(rows)
         if count > len(self._free):
             self._free = np.resize(self._free, 2 * count)

@@ -6,8 +6,8 @@ from typing import Self
 import numpy as np
 from pydantic import Field, model_validator
 
-from ..arrays import F32, I64, Ids, Matrix, check_magnitudes
-from ..base import Operation, Plan, Step, public
+from ..arrays import F32, I64, U64, Ids, Matrix, check_magnitudes
+from ..base import Operation, Plan, public
 from ..model import Index
 from ..refusals import invalid
 from ..rows.hashing import distinct
@@ -46,10 +46,7 @@ class PullSparse(Bags, Operation[SparseTable]):
         padding_id = table.config.padding_id
         allocate = np.empty if padding_id is None else np.zeros
         rows = allocate((len(self.ids), table.dim), np.float32)
-        steps = [
-            Step(shard, partial(shard.pull, self.ids[places], places, rows, self.training))
-            for shard, places in table.split(self.ids)
-        ]
+        steps = table.steps(self.ids, partial(SparseShard.pull, out=rows, training=self.training))
         cost = (self.values_read(table) + 8 * len(self.ids)) // 2
         pooling = 0 if self.offsets is None else cost
         return Plan(steps, lambda: {"values": self.pool(rows, padding_id)}, cost, pooling)
@@ -81,8 +78,8 @@ class PushSparse(Bags, Operation[SparseTable]):
         optimizer, stamp = table.config.optimizer, table.version
         bags, scales = self.spread(table.config.padding_id)
 
-        def push(shard: SparseShard, places: I64) -> None:
-            ids, groups = distinct(self.ids[places])
+        def push(shard: SparseShard, own: U64, places: I64) -> None:
+            ids, groups = distinct(own)
             sources = places if bags is None else bags[places]
             if len(ids) == len(places) and scales is None:
                 grads = self.grads.take(sources, axis=0)
@@ -91,8 +88,7 @@ class PushSparse(Bags, Operation[SparseTable]):
                 grads = sum_rows(len(ids), groups, self.grads, sources, own_scales)
             shard.step(ids, grads, optimizer, 1.0, stamp)
 
-        steps = [Step(shard, partial(push, shard, part)) for shard, part in table.split(self.ids)]
-        return Plan(steps, cost=len(self.ids) * (table.dim + 8))
+        return Plan(table.steps(self.ids, push), cost=len(self.ids) * (table.dim + 8))
 
 
 @public
@@ -122,10 +118,8 @@ class PushSparseParam(Operation[SparseTable]):
     def plan(self, table: SparseTable) -> Plan:
         if not table.takes(self.if_unset, self.start, len(self.ids)):
             return Plan(result=partial(applied, False))
-        steps = [
-            Step(shard, partial(shard.assign, self.ids[places], places, self.values, table.version))
-            for shard, places in table.split(self.ids)
-        ]
+        assign = partial(SparseShard.assign, values=self.values, stamp=table.version)
+        steps = table.steps(self.ids, assign)
         return Plan(steps, partial(applied, True), cost=len(self.ids) * (table.dim + 8))
 
 
@@ -144,8 +138,5 @@ class Delete(Operation[SparseTable]):
     def plan(self, table: SparseTable) -> Plan:
         counts: list[int] = []
 
-        def delete(shard: SparseShard, places: I64) -> None:
-            counts.append(shard.delete(self.ids[places]))
-
-        steps = [Step(shard, partial(delete, shard, part)) for shard, part in table.split(self.ids)]
+        steps = table.steps(self.ids, lambda shard, ids, _: counts.append(shard.delete(ids)))
         return Plan(steps, lambda: {"deleted": sum(counts)}, cost=16 * len(self.ids))

@@ -62,8 +62,9 @@ class Page:
     def take(self, shard: SparseShard, rows: I64) -> int | None:
         """Add the rows that fit. Returns the first that does not, if any."""
         taken, left = rows[: self.room], rows[self.room :]
-        self._ids.append(shard.rows.ids(taken))
-        self._values.append(shard.rows.read("weights", taken))
+        slab = shard.rows.read(taken, "id", "weights")
+        self._ids.append(slab["id"].reshape(-1))
+        self._values.append(slab["weights"])
         self.room -= len(taken)
         return int(left[0]) if len(left) else None
 

@@ -8,7 +8,7 @@ from ..arrays import F32, I64, U64
 from ..base import Shard
 from ..optimizers import Optimizer
 from ..rows.hashing import distinct
-from ..rows.records import Column
+from ..rows.records import Column, Slab
 from ..rows.store import RowStore
 from ..trainable import BLOCK_VALUES
 from .config import SparseConfig
@@ -29,47 +29,44 @@ class SparseShard(Shard):
 
     def pull(self, ids: U64, places: I64, out: F32, training: bool) -> None:
         """Put the row of each id at its place in `out`."""
-        for block in self._blocks(len(ids)):
-            rows = self.rows.find(ids[block], reach=16 + 4 * self._config.dim)
-            self.rows.read_into("weights", rows, out, places[block])
-            if rows.min() < 0:
-                unknown = np.flatnonzero(rows < 0)
-                first_values = self._first_values(ids[block][unknown]) if training else 0
-                out[places[block][unknown]] = first_values
+        unknown = self.rows.find_into(ids, "weights", out, places)
+        for block in self._blocks(len(unknown)):
+            out[places[unknown[block]]] = self._first_values(ids[unknown[block]]) if training else 0
 
     def step(self, ids: U64, grads: F32, optimizer: Optimizer, factor: float, stamp: int) -> None:
         """One update for each of these distinct ids."""
         for block in self._blocks(len(ids)):
-            rows = self._find_or_create(ids[block], stamp)
-            weights = self.rows.read("weights", rows)
-            state = {name: self.rows.read(name, rows) for name in self._slots}
-            optimizer.step(weights, grads[block], state, factor)
-            for name, values in {"weights": weights, **state}.items():
-                self.rows.write(name, rows, values)
+            rows, slab = self._find_or_create(ids[block], stamp)
+            state = {name: slab[name] for name in self._slots}
+            optimizer.step(slab["weights"], grads[block], state, factor)
+            self.rows.write(rows, slab)
 
     def assign(self, ids: U64, places: I64, values: F32, stamp: int) -> None:
         """Set each id's row to the one at its place in `values`. The last of a repeated id wins."""
         for block in self._blocks(len(ids)):
             unique, groups = distinct(ids[block])
-            rows = self._find_or_create(unique, stamp)
-            self.rows.write("weights", rows[groups], values.take(places[block], axis=0))
+            last = np.zeros(len(unique), np.int64)
+            np.maximum.at(last, groups, places[block])
+            rows, slab = self._find_or_create(unique, stamp)
+            slab["weights"][:] = values.take(last, axis=0)
+            self.rows.write(rows, slab)
 
     def delete(self, ids: U64) -> int:
-        rows = self.rows.find(distinct(ids)[0])
+        rows, _, _ = self.rows.find(distinct(ids)[0])
         rows = rows[rows >= 0]
         self.rows.remove(rows)
         return len(rows)
 
-    def _find_or_create(self, ids: U64, stamp: int) -> I64:
-        rows = self.rows.find(ids, reach=self.rows.record_size)
-        if rows.min() < 0:
-            unknown = np.flatnonzero(rows < 0)
-            rows[unknown] = new = self.rows.add(ids[unknown], stamp)
-            self.rows.write("weights", new, self._first_values(ids[unknown]))
+    def _find_or_create(self, ids: U64, stamp: int) -> tuple[I64, Slab]:
+        """The rows of distinct ids, and their contents, which the caller must write back."""
+        rows, slab, unknown = self.rows.find(ids, "stamp", "weights", *self._slots)
+        if len(unknown):
+            rows[unknown] = self.rows.add(ids[unknown], stamp)
+            slab["weights"][unknown] = self._first_values(ids[unknown])
             for name, slot in self._slots.items():
-                self.rows.fill(name, new, slot.initial)
-        self.rows.fill("stamp", rows, stamp)
-        return rows
+                slab[name][unknown] = slot.initial
+        slab["stamp"].fill(stamp)
+        return rows, slab
 
     def _first_values(self, ids: U64) -> F32:
         return self._config.initializer.rows(self._config.name, ids, self._config.dim)

@@ -1,7 +1,8 @@
 """The sparse table."""
 
 import secrets
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -32,11 +33,16 @@ class SparseTable(Trainable[SparseConfig]):
         size = sum(shard.rows.nbytes for shard in self.shards)
         return super().stats() | {"rows": self.row_count(), "bytes": size}
 
-    def split(self, ids: U64) -> list[tuple[SparseShard, I64]]:
-        """Each shard that has some of `ids`, and their positions. Padding goes to no shard."""
-        positions, bounds = partition(ids, len(self.shards))
-        bounds = bounds.tolist()
-        parts = [positions[bounds[n] : bounds[n + 1]] for n in range(len(self.shards))]
-        if self.config.padding_id is not None:
-            parts = [part[ids[part] != np.uint64(self.config.padding_id)] for part in parts]
-        return [(shard, part) for shard, part in zip(self.shards, parts, strict=True) if len(part)]
+    def steps(self, ids: U64, work: Callable[[SparseShard, U64, I64], object]) -> list[Step]:
+        """`work` for each shard that has some of `ids`, given those and their places in `ids`.
+
+        Padding goes to no shard.
+        """
+        steps = []
+        for shard, (own, places) in zip(self.shards, partition(ids, len(self.shards)), strict=True):
+            if self.config.padding_id is not None:
+                kept = own != np.uint64(self.config.padding_id)
+                own, places = own[kept], places[kept]
+            if len(own):
+                steps.append(Step(shard, partial(work, shard, own, places)))
+        return steps

@@ -1,12 +1,12 @@
 """An httpx transport that moves arrays between socket and numpy without copying them."""
 
-import http.client
 import socket
 import ssl
 import time
 from collections.abc import AsyncIterator, Iterator, Sequence
-from typing import cast
+from typing import NoReturn, cast
 
+import httptools
 import httpx
 
 from . import _wire
@@ -15,11 +15,17 @@ from . import _wire
 KEEP_ALIVE_SECONDS = 30.0
 
 # A host that vanishes sends nothing. Probes turn that silence into an error we can retry.
-SOCKET_OPTIONS = [(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)] + [
+SOCKET_OPTIONS = [
+    (socket.IPPROTO_TCP, socket.TCP_NODELAY, 1),
+    (socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1),
+] + [
     (socket.IPPROTO_TCP, getattr(socket, name), value)
     for name, value in [("TCP_KEEPIDLE", 5), ("TCP_KEEPINTVL", 2), ("TCP_KEEPCNT", 5)]
     if hasattr(socket, name)
 ]
+
+_MOST_PIECES_A_CALL = 512
+_FIRST_READ = 8192
 
 
 class Pieces(httpx.SyncByteStream, httpx.AsyncByteStream):
@@ -37,28 +43,33 @@ class Pieces(httpx.SyncByteStream, httpx.AsyncByteStream):
 
 
 class ArrayTransport(httpx.BaseTransport):
-    """Keeps `http.client` connections alive, and reads each reply into one aligned buffer."""
+    """Sends a request in one system call, and reads its reply into one aligned buffer."""
 
     def __init__(self) -> None:
         # Appending and popping are atomic, so threads share these lists without a lock.
-        self._idle: dict[bytes, list[tuple[float, http.client.HTTPConnection]]] = {}
+        self._idle: dict[bytes, list[tuple[float, socket.socket]]] = {}
         self._tls: ssl.SSLContext | None = None
 
     def handle_request(self, request: httpx.Request) -> httpx.Response:
         idle = self._idle.setdefault(request.url.netloc, [])
         connection = _take_fresh(idle) or self._connect(request)
         try:
-            response = _exchange(connection, request)
+            if connection.gettimeout() != (timeout := request.extensions["timeout"]["read"]):
+                connection.settimeout(timeout)
+            _send(connection, request)
+            reply = _Reply(connection)
         except BaseException as error:
             connection.close()
             if isinstance(error, TimeoutError):
                 raise httpx.ReadTimeout("timed out") from error
-            if isinstance(error, OSError | http.client.HTTPException):
+            if isinstance(error, OSError | httptools.HttpParserError):
                 raise httpx.ReadError(str(error)) from error
             raise
-        if connection.sock is not None:
+        if reply.keep_alive:
             idle.append((time.monotonic(), connection))
-        return response
+        else:
+            connection.close()
+        return httpx.Response(reply.status, headers=reply.headers, stream=Pieces([reply.body]))
 
     def close(self) -> None:
         for idle in list(self._idle.values()):
@@ -67,29 +78,24 @@ class ArrayTransport(httpx.BaseTransport):
 
     __del__ = close
 
-    def _connect(self, request: httpx.Request) -> http.client.HTTPConnection:
-        url, timeout = request.url, request.extensions["timeout"]["connect"]
-        connection: http.client.HTTPConnection
-        if url.scheme == "https":
-            self._tls = self._tls or httpx.create_ssl_context()
-            connection = http.client.HTTPSConnection(
-                url.host, url.port or 443, timeout=timeout, context=self._tls
-            )
-        else:
-            connection = http.client.HTTPConnection(url.host, url.port or 80, timeout=timeout)
+    def _connect(self, request: httpx.Request) -> socket.socket:
+        url, secure = request.url, request.url.scheme == "https"
         try:
-            connection.connect()
+            connection = socket.create_connection(
+                (url.host, url.port or (443 if secure else 80)),
+                request.extensions["timeout"]["connect"],
+            )
             for option in SOCKET_OPTIONS:
-                connection.sock.setsockopt(*option)
+                connection.setsockopt(*option)
+            if secure:
+                self._tls = self._tls or httpx.create_ssl_context()
+                connection = self._tls.wrap_socket(connection, server_hostname=url.host)
         except OSError as error:
-            connection.close()
             raise httpx.ConnectError(str(error)) from error
         return connection
 
 
-def _take_fresh(
-    idle: list[tuple[float, http.client.HTTPConnection]],
-) -> http.client.HTTPConnection | None:
+def _take_fresh(idle: list[tuple[float, socket.socket]]) -> socket.socket | None:
     while True:
         try:
             since, connection = idle.pop()
@@ -100,23 +106,62 @@ def _take_fresh(
         connection.close()
 
 
-def _exchange(connection: http.client.HTTPConnection, request: httpx.Request) -> httpx.Response:
-    connection.sock.settimeout(request.extensions["timeout"]["read"])
-    connection.putrequest(
-        request.method, request.url.raw_path.decode(), skip_host=True, skip_accept_encoding=True
-    )
-    for name, value in request.headers.raw:
-        connection.putheader(name, value)
-    connection.endheaders()
-    for piece in cast(httpx.SyncByteStream, request.stream):
-        connection.sock.sendall(piece)
+def _send(connection: socket.socket, request: httpx.Request) -> None:
+    lines = [b"%s %s HTTP/1.1" % (request.method.encode(), request.url.raw_path)]
+    lines += [b"%s: %s" % header for header in request.headers.raw]
+    pieces: list[_wire.Buffer] = [b"\r\n".join([*lines, b"", b""])]
+    pieces += cast(httpx.SyncByteStream, request.stream)
+    if isinstance(connection, ssl.SSLSocket) or not hasattr(connection, "sendmsg"):
+        for piece in pieces:
+            connection.sendall(piece)
+        return
+    while pieces:
+        sent = connection.sendmsg(pieces[:_MOST_PIECES_A_CALL])
+        while pieces and sent >= len(pieces[0]):
+            sent -= len(pieces.pop(0))
+        if sent:
+            pieces[0] = memoryview(pieces[0])[sent:]
 
-    with connection.getresponse() as reply:
-        body: _wire.Buffer
-        if reply.length is None:
-            body = reply.read()
-        else:
-            body = _wire.allocate(reply.length)
-            if reply.readinto(body) != len(body):
-                raise ConnectionError("the reply was cut off")
-        return httpx.Response(reply.status, headers=reply.getheaders(), stream=Pieces([body]))
+
+class _Reply:
+    """Reads one reply. httptools parses it, but a body of known length goes straight to memory."""
+
+    def __init__(self, connection: socket.socket) -> None:
+        self.status = 0
+        self.keep_alive = False
+        self.headers: list[tuple[bytes, bytes]] = []
+        self._chunks: list[bytes] = []
+        self._length: int | None = None
+        self._complete = False
+        self._parser = httptools.HttpResponseParser(self)
+        try:
+            while not self._complete and not (self.status and self._length is not None):
+                self._parser.feed_data(connection.recv(_FIRST_READ) or _cut_off())
+        finally:
+            del self._parser  # It refers back to us, and the cycle would keep the body alive.
+
+        start = b"".join(self._chunks)
+        self.body = _wire.allocate(self._length or len(start))
+        self.body[: len(start)] = start
+        rest = self.body[len(start) :]
+        while len(rest):
+            rest = rest[connection.recv_into(rest) or _cut_off() :]
+
+    def on_header(self, name: bytes, value: bytes) -> None:
+        self.headers.append((name, value))
+        if name.lower() == b"content-length":
+            self._length = int(value)
+
+    def on_headers_complete(self) -> None:
+        self.status = self._parser.get_status_code()
+        self.keep_alive = self._parser.should_keep_alive()
+
+    def on_body(self, chunk: bytes) -> None:
+        self._chunks.append(chunk)
+
+    def on_message_complete(self) -> None:
+        self._complete = True
+
+
+def _cut_off() -> NoReturn:
+    raise ConnectionError("the connection closed before the reply ended")
