@@ -22,14 +22,9 @@ BODY_SINK = "paramserver.body_sink"
 
 
 class BodySink:
-    """Where `ArrayProtocol` puts the rest of a body, once it is given a buffer."""
+    """`ArrayProtocol` reads the rest of a body into `room`, once that is set."""
 
-    buffer: memoryview | None = None
-
-    def add(self, chunk: bytes) -> None:
-        assert self.buffer is not None
-        self.buffer[: len(chunk)] = chunk
-        self.buffer = self.buffer[len(chunk) :]
+    room: memoryview | None = None
 
 
 class Incoming:
@@ -89,9 +84,8 @@ async def read_body(request: Incoming, media_type: str, limits: Mapping[str, int
             raise _too_large(limit, limits)
         body[size : size + len(chunk)] = chunk
         size += len(chunk)
-        if more and isinstance(body, memoryview) and request.sink.buffer is None:
-            request.sink.buffer = body[size:]
-    request.sink.buffer = None  # An idle connection would keep the body alive.
+        if more and isinstance(body, memoryview) and size < len(body):
+            request.sink.room = body[size:]
     return memoryview(body)
 
 

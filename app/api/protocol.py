@@ -6,31 +6,70 @@ The application also runs without this, under any ASGI server.
 import asyncio
 from typing import Any, cast
 
+import httptools
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 from .encoding import BODY_SINK, BodySink
 
+_FIRST_READ = 16_384
 _SMALL_WRITE = 4096
 
 
 class ArrayProtocol(HttpToolsProtocol):
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
+        self.sink = BodySink()
         super().connection_made(cast(asyncio.Transport, _Gathering(transport)))
+        transport.set_protocol(_Reader(self))
 
     def on_message_begin(self) -> None:
         super().on_message_begin()
-        self._sink = self.scope["state"][BODY_SINK] = BodySink()
+        self.sink = self.scope["state"][BODY_SINK] = BodySink()
 
     def on_body(self, body: bytes) -> None:
-        # Until the application has accepted the body and made room, uvicorn buffers as usual.
-        if self._sink.buffer is None:
-            super().on_body(body)
-        else:
-            self._sink.add(body)
+        super().on_body(body)
+        # Leave the rest in the socket until the application has accepted it and made room.
+        if len(body) > _FIRST_READ // 2 and not self.cycle.response_complete:
+            self.flow.pause_reading()
+
+    def on_sink_full(self) -> None:
+        # The parser did not see the body, and is still waiting for it.
+        self.parser = httptools.HttpRequestParser(self)
+        self.on_message_complete()
 
     def on_response_complete(self) -> None:
         cast(_Gathering, self.transport).flush()
         super().on_response_complete()  # type: ignore[no-untyped-call]
+
+
+class _Reader(asyncio.BufferedProtocol):
+    """Has the kernel put a body straight into its sink, and hands all else to uvicorn."""
+
+    def __init__(self, http: ArrayProtocol) -> None:
+        self._http = http
+        self._scratch = memoryview(bytearray(_FIRST_READ))
+
+    def get_buffer(self, sizehint: int) -> memoryview:
+        return self._http.sink.room or self._scratch
+
+    def buffer_updated(self, nbytes: int) -> None:
+        sink = self._http.sink
+        if sink.room is None:
+            self._http.data_received(bytes(self._scratch[:nbytes]))
+        elif nbytes < len(sink.room):
+            sink.room = sink.room[nbytes:]
+        else:
+            sink.room = None
+            self._http.on_sink_full()
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self._http.sink.room = None
+        self._http.connection_lost(exc)
+
+    def pause_writing(self) -> None:
+        self._http.pause_writing()
+
+    def resume_writing(self) -> None:
+        self._http.resume_writing()
 
 
 class _Gathering:
@@ -44,6 +83,7 @@ class _Gathering:
         self._held: list[bytes] = []
         self._call_soon = asyncio.get_running_loop().call_soon
         self.is_closing = transport.is_closing
+        self.pause_reading, self.resume_reading = transport.pause_reading, transport.resume_reading
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._transport, name)

@@ -23,7 +23,7 @@ class _Adagrad(TorchRule):
         grads = self.descent(weights, grads)
         scratch = np.square(grads)
         state["sum"] += self.to_accumulate(scratch)
-        root = np.sqrt(state["sum"])
+        root = np.sqrt(state["sum"], out=scratch if scratch.shape == state["sum"].shape else None)
         root += nonzero(self.eps)
         np.divide(grads, root, out=scratch)
         if self.lr_decay:

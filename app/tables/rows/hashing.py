@@ -37,8 +37,8 @@ def uniforms(seed: int, draw: int, ids: U64, width: int) -> F64:
 
 @inlined
 def _shard_of(id_: int, shards: int) -> Any:
-    # From the high half of the bits: the low half is for choosing a server.
-    return ((mix(id_) >> np.uint64(32)) * np.uint64(shards)) >> np.uint64(32)
+    spread = (id_ ^ (id_ >> np.uint64(32))) * np.uint64(0xD6E8FEB86659FD93)
+    return ((spread >> np.uint64(32)) * np.uint64(shards)) >> np.uint64(32)
 
 
 @kernel(reads(u64), writes(u64), writes(i64), writes(i64), allocates=False)

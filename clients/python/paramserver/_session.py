@@ -19,6 +19,7 @@ from ._wire import Message
 
 _RETRIED_STATUSES = frozenset({429, 502, 503, 504})
 _LONGEST_PAUSE = 1.0
+_JSON, _SAFETENSORS = _wire.JSON.encode(), _wire.SAFETENSORS.encode()
 
 
 @dataclass
@@ -92,7 +93,7 @@ class Session(Generic[Mode]):
                 {"code": "body_too_large", "status": 413},
             )
         headers = [
-            (b"content-type", (_wire.SAFETENSORS if binary else _wire.JSON).encode()),
+            (b"content-type", _SAFETENSORS if binary else _JSON),
             (b"content-length", b"%d" % size),
         ]
         seconds = self.timeout + extra_seconds
@@ -167,7 +168,7 @@ class Session(Generic[Mode]):
             pause = min(pause * 2, _LONGEST_PAUSE)
 
     def _decode(self, response: httpx.Response, body: _wire.Buffer) -> Message:
-        binary = response.headers.get("content-type") == _wire.SAFETENSORS
+        binary = any(value == _SAFETENSORS for _, value in response.headers.raw)
         try:
             message = _wire.decode(body) if binary else orjson.loads(body)
         except ValueError:

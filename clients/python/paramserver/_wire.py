@@ -4,6 +4,7 @@ A message is a dict. Its arrays become tensors, and the rest is JSON in `__metad
 The arrays of the third entry of `ops` or `results` are named `2.ids`, `2.values`.
 """
 
+import ctypes
 import math
 from collections.abc import Mapping
 from typing import Any
@@ -42,8 +43,8 @@ def allocate(size: int) -> memoryview:
     if size < _JOIN_BELOW:
         return memoryview(bytearray(size))
     spare = np.empty(size + ALIGNMENT, np.uint8)
-    start = -spare.ctypes.data % ALIGNMENT
-    return spare[start : start + size].data
+    start = -ctypes.addressof(ctypes.c_char.from_buffer(spare)) % ALIGNMENT
+    return spare.data[start : start + size]
 
 
 def encode(message: Mapping[str, Any]) -> list[Buffer]:
@@ -81,7 +82,7 @@ def dump_json(value: Any) -> bytes:
 
 
 def raw_bytes(array: NDArray[Any]) -> memoryview:
-    return np.ascontiguousarray(array).reshape(-1).view(np.uint8).data
+    return np.ascontiguousarray(array).data.cast("B") if array.size else memoryview(b"")
 
 
 def decode(document: Buffer) -> Message:
