@@ -20,7 +20,7 @@ Words = NDArray[np.uint32]
 _BLOCK_BYTES = 32 << 20
 _HUGE_PAGE = 2 << 20
 _CACHE_LINE = 64
-LOOK_AHEAD = 8
+LOOK_AHEAD = 16
 IN_ORDER = np.empty(0, np.int64)
 
 

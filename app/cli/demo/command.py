@@ -1,0 +1,88 @@
+"""The demo from start to end."""
+
+import math
+import multiprocessing
+from multiprocessing.connection import wait
+from pathlib import Path
+from typing import Annotated, Any
+
+import numpy as np
+import typer
+from rich.progress import Progress
+
+import paramserver as ps
+
+from ..failure import Failure
+from .model import BATCH_SIZE, Examples, Recommender
+from .ratings import generate
+from .reader import read_ratings
+from .trainer import train
+
+_TRAINERS = 2
+_FILE_HELP = (
+    "User, item, rating and optionally time, separated by tab, comma, ';' or '::', with or "
+    "without a header, gzipped or not. Without it, data is generated."
+)
+
+
+def demo(
+    file: Annotated[Path | None, typer.Argument(help=_FILE_HELP, show_default=False)] = None,
+    epochs: Annotated[int, typer.Option(min=1, help="Passes over the training data.")] = 12,
+) -> None:
+    """Start a server and two trainer processes, and train a recommender."""
+    ratings = generate() if file is None else read_ratings(file)
+    training, test = ratings.split()
+    typer.echo(
+        f"{'No file given, so generated' if file is None else 'Read'} {len(ratings):,} ratings "
+        f"by {len(np.unique(ratings.users)):,} users of {len(np.unique(ratings.items)):,} items; "
+        f"testing on {'a random' if ratings.times is None else 'the latest'} fifth."
+    )
+    recommender = Recommender(training)
+    typer.echo("Starting a server. Its first start compiles a few kernels, and takes longer.")
+    with ps.local() as client:
+        typer.echo(f"{_TRAINERS} trainers are training through {client.url}")
+        _run_trainers(client.url, recommender.examples, epochs)
+        predictions = recommender.predict(client, test)
+    error, baseline = _rmse(predictions, test.values), _rmse(recommender.mean, test.values)
+    typer.echo(f"test RMSE {error:.3f} (baseline {baseline:.3f})")
+
+
+def _run_trainers(url: str, examples: Examples, epochs: int) -> None:
+    steps = epochs * math.ceil(len(examples.targets) / _TRAINERS / BATCH_SIZE)
+    spawn = multiprocessing.get_context("spawn")
+    done = spawn.RawArray("q", _TRAINERS)
+    trainers = [
+        spawn.Process(
+            target=train,
+            args=(url, worker, examples.take(slice(worker, None, _TRAINERS)), steps, done),
+        )
+        for worker in range(_TRAINERS)
+    ]
+    try:
+        for trainer in trainers:
+            trainer.start()
+        with Progress() as progress:
+            bars = [progress.add_task(f"trainer {n}", total=steps) for n in range(_TRAINERS)]
+            running = True
+            while running:
+                running = _any_running(trainers)
+                for bar, count in zip(bars, done, strict=True):
+                    progress.update(bar, completed=count)
+    finally:
+        for trainer in filter(lambda trainer: trainer.is_alive(), trainers):
+            trainer.terminate()
+            trainer.join()
+
+
+def _any_running(trainers: list[Any]) -> bool:
+    """Waits a moment, and raises if a trainer has failed."""
+    wait([trainer.sentinel for trainer in trainers if trainer.is_alive()], timeout=0.1)
+    statuses = [trainer.exitcode for trainer in trainers]
+    for worker, status in enumerate(statuses):
+        if status:
+            raise Failure(f"trainer {worker} failed with exit status {status}")
+    return None in statuses
+
+
+def _rmse(predictions: Any, values: Any) -> float:
+    return float(np.sqrt(np.mean(np.square(predictions - values))))

@@ -1,0 +1,145 @@
+"""Reads a ratings file: user, item, rating and perhaps time."""
+
+import csv
+import math
+import re
+import zlib
+from collections.abc import Iterable, Iterator
+from datetime import UTC, datetime
+from itertools import chain
+from pathlib import Path
+
+import numpy as np
+from xopen import xopen
+
+import paramserver as ps
+
+from ..failure import Failure
+from .ratings import Ratings
+
+_LAYOUT = "user, item, rating and optionally time, separated by tab, comma, ';' or '::'"
+_SEPARATORS = ["::", "\t", ";", ","]
+_FEWEST = 5
+_LARGEST_RATING = 1e9
+# What headers call the columns, in lower case and with only the letters.
+_HEADINGS = [
+    re.compile(r"(user|customer|member|reviewer|u)(id)?"),
+    re.compile(r"(item|movie|film|product|book|anime|imdb|i)(id)?|asin|isbn"),
+    re.compile(r"(book)?(rating|score|stars|overall)s?"),
+    re.compile(r"(unix|rating)?(time|timestamp|date|datetime)|ts"),
+]
+
+
+class _BadLine(Exception):
+    pass
+
+
+def read_ratings(path: Path) -> Ratings:
+    try:
+        # Ids are only labels, so bytes that are not UTF-8 may stay as escapes.
+        with xopen(path, "rt", threads=0, encoding="utf-8-sig", errors="backslashreplace") as file:
+            rows = list(_Parser(path).rows(file))
+    except (OSError, EOFError, zlib.error) as error:
+        raise Failure(f"cannot read {path}: {getattr(error, 'strerror', None) or error}") from None
+    if len(rows) < _FEWEST:
+        raise Failure(f"{path} has {len(rows)} ratings, and at least {_FEWEST} are needed")
+    users, items, values, *times = zip(*rows, strict=True)
+    return Ratings(ps.hash_ids(users), ps.hash_ids(items), np.array(values), *map(np.array, times))
+
+
+class _Parser:
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        self._line = 0
+
+    def rows(self, file: Iterable[str]) -> Iterator[tuple[str | float, ...]]:
+        try:
+            records = self._records(self._lines(file))
+            first = next(records, None)
+            if first is None:
+                return
+            is_header = not any(map(_is_number, first))
+            columns = _columns(first, is_header)
+            for cells in records if is_header else chain([first], records):
+                if not (is_header and cells == first):  # as files joined end to end have
+                    yield _row(cells, columns, len(first))
+        except (_BadLine, csv.Error) as error:
+            raise Failure(f"{self._path}, line {self._line}: {error}") from None
+
+    def _lines(self, file: Iterable[str]) -> Iterator[str]:
+        for self._line, line in enumerate(file, 1):  # noqa: B020
+            if "\0" in line:
+                raise _BadLine("this is UTF-16 or a binary file; save it as UTF-8 text")
+            if line.strip(" \t\n,;:\x1a") and not (line[0] == "#" and not re.search(r"\d\s*$", line)):
+                yield line
+
+    def _records(self, lines: Iterator[str]) -> Iterator[list[str]]:
+        first = next(lines, "")
+        if not first:
+            return
+        unquoted = re.sub(r'"[^"]*"', "", first)
+        separator = next((mark for mark in _SEPARATORS if unquoted.count(mark) >= 2), None)
+        if separator is None:
+            raise _BadLine(f"expected {_LAYOUT}, but found {first.strip()[:60]!r}")
+        # The reader takes separators of one character only.
+        text = (line.replace(separator, "\x1f") for line in chain([first], lines))
+        for cells in csv.reader(text, delimiter="\x1f", skipinitialspace=True):
+            cells = [cell.replace("\x1f", separator).strip() for cell in cells]
+            while cells and not cells[-1]:
+                cells.pop()
+            if cells:
+                yield cells
+
+
+def _columns(first: list[str], is_header: bool) -> list[int]:
+    """Where user, item, rating and time are: by their headings if known, else in that order."""
+    names = [re.sub("[^a-z]", "", cell.lower()) if is_header else "" for cell in first]
+    named = [
+        next((n for n, name in enumerate(names) if heading.fullmatch(name)), None)
+        for heading in _HEADINGS
+    ]
+    if None not in named[:3] and (named[3] is not None or len(first) != 4 or named[:3] != [0, 1, 2]):
+        return [n for n in named if n is not None]
+    if len(first) not in (3, 4) or any(n not in (None, place) for place, n in enumerate(named)):
+        raise _BadLine(
+            f"cannot tell the columns from {first[:8]}; expected {_LAYOUT}, "
+            "or a header that names user, item and rating"
+        )
+    return list(range(len(first)))
+
+
+def _row(cells: list[str], columns: list[int], width: int) -> tuple[str | float, ...]:
+    if len(cells) > width:
+        raise _BadLine(f"it has {len(cells)} fields, but the first line has {width}")
+    fields = [cells[n] if n < len(cells) else "" for n in columns]
+    if "" in fields:
+        raise _BadLine(f"the {['user', 'item', 'rating', 'time'][fields.index('')]} is missing")
+    return fields[0], fields[1], _rating(fields[2]), *map(_time, fields[3:])
+
+
+def _rating(text: str) -> float:
+    # A comma is a decimal mark, unless it could be one between thousands.
+    number = re.sub(r",(\d{1,2}|\d{4,})$", r".\1", text) if "," in text else text
+    if not _is_number(number) or abs(float(number)) > _LARGEST_RATING:
+        raise _BadLine(f"the rating {text[:40]!r} is not a plain number such as 4 or 3.5")
+    return float(number)
+
+
+def _time(text: str) -> float:
+    if _is_number(text):
+        return float(text)
+    try:
+        moment = datetime.fromisoformat(text)
+    except ValueError:
+        raise _BadLine(
+            f"the time {text[:40]!r} is neither a number nor a date such as 2024-01-31 or "
+            "2024-01-31 18:30:00; write it so, or remove the column"
+        ) from None
+    return moment.replace(tzinfo=moment.tzinfo or UTC).timestamp()
+
+
+def _is_number(text: str) -> bool:
+    try:
+        return math.isfinite(float(text))
+    except ValueError:
+        return False
