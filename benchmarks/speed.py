@@ -19,7 +19,14 @@ CONTENDERS = {
 
 
 def _start(module: str, *flags: str) -> "subprocess.Popen[str]":
-    command = [sys.executable, "-m", f"benchmarks.contenders.{module}", *flags]
+    command = [
+        sys.executable,
+        "-W",
+        "ignore::UserWarning",
+        "-m",
+        f"benchmarks.contenders.{module}",
+        *flags,
+    ]
     return subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
 
 
@@ -35,7 +42,7 @@ def measure(
     names: list[str], workloads: str, rounds: int, seconds: float
 ) -> dict[tuple[str, str], float]:
     """The median milliseconds of each contender on each workload."""
-    samples = defaultdict(list)
+    samples: dict[tuple[str, str], list[float]] = defaultdict(list)
     with ExitStack() as stack:
         processes = {name: stack.enter_context(_start(*CONTENDERS[name])) for name in names}
         for process in processes.values():

@@ -31,7 +31,7 @@ class Incoming:
     """A request's headers, and the means to read its body."""
 
     def __init__(self, scope: Scope, receive: Receive) -> None:
-        self.headers = {
+        self.headers: dict[str, str] = {
             name.decode("latin-1"): value.decode("latin-1") for name, value in scope["headers"]
         }
         self.receive = receive

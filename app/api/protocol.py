@@ -38,7 +38,7 @@ class ArrayProtocol(HttpToolsProtocol):
 
     def on_response_complete(self) -> None:
         cast(_Gathering, self.transport).flush()
-        super().on_response_complete()  # type: ignore[no-untyped-call]
+        super().on_response_complete()
 
 
 class _Reader(asyncio.BufferedProtocol):

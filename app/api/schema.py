@@ -78,7 +78,7 @@ def _completed(document: Schema) -> Schema:
         )
         for operation in OPERATIONS.values()
     ]
-    models = [Problem, *KINDS.classes.values(), *OPERATIONS.values(), *replies]
+    models: list[Any] = [Problem, *KINDS.classes.values(), *OPERATIONS.values(), *replies]
     _, definitions = models_json_schema([(cls, "validation") for cls in models], ref_template=_REF)
     document["components"] = {
         "schemas": definitions["$defs"],

@@ -75,7 +75,9 @@ class _Gaussian(_Random):
 
     def box_muller(self, table: str, ids: U64, width: int, attempt: int) -> F64:
         radius = np.sqrt(-2 * np.log(self.uniforms(table, ids, width, 2 * attempt)))
-        return radius * np.cos(2 * np.pi * self.uniforms(table, ids, width, 2 * attempt + 1))
+        angle = 2 * np.pi * self.uniforms(table, ids, width, 2 * attempt + 1)
+        deviations: F64 = radius * np.cos(angle)
+        return deviations
 
 
 @INITIALIZERS.register

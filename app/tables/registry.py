@@ -23,8 +23,9 @@ class Registry(Generic[M]):
 
     def register(self, cls: C) -> C:
         name = cls.model_fields[self.tag].default  # type: ignore[attr-defined]
-        if self.classes.setdefault(name, cls) is not cls:
+        if name in self.classes:
             raise ValueError(f"two {self.noun}s are named {name!r}")
+        self.classes[name] = cls
         return cls
 
     def choose(self, fields: object) -> M:

@@ -69,7 +69,8 @@ def gradients(batch: Examples, users: Floats, items: Floats) -> tuple[Floats, Fl
 
     def gradient(own: Floats, other: Floats, counts: Floats) -> Floats:
         slopes = np.concatenate([np.ones_like(errors), other[:, 1:]], axis=1)
-        return errors * slopes + _PENALTY * own / counts[:, None]
+        grads: Floats = errors * slopes + _PENALTY * own / counts[:, None]
+        return grads
 
     return gradient(users, items, batch.user_counts), gradient(items, users, batch.item_counts)
 

@@ -3,6 +3,7 @@
 import csv
 import math
 import re
+import unicodedata
 import zlib
 from collections.abc import Iterable, Iterator
 from datetime import UTC, datetime
@@ -17,7 +18,10 @@ import paramserver as ps
 from ..failure import Failure
 from .ratings import Ratings
 
-_LAYOUT = "user, item, rating and optionally time, separated by tab, comma, ';' or '::'"
+_EXPECTED = (
+    "expected user, item, rating and optionally time, separated by tab, comma, ';' or '::', "
+    "with at most one header line above them"
+)
 _SEPARATORS = ["::", "\t", ";", ","]
 _FEWEST = 5
 _LARGEST_RATING = 1e9
@@ -67,20 +71,21 @@ class _Parser:
             raise Failure(f"{self._path}, line {self._line}: {error}") from None
 
     def _lines(self, file: Iterable[str]) -> Iterator[str]:
-        for self._line, line in enumerate(file, 1):  # noqa: B020
+        for self._line, line in enumerate(file, 1):
             if "\0" in line:
                 raise _BadLine("this is UTF-16 or a binary file; save it as UTF-8 text")
-            if line.strip(" \t\n,;:\x1a") and not (line[0] == "#" and not re.search(r"\d\s*$", line)):
-                yield line
+            is_comment = line.startswith("#") and _separator(line) is None
+            if line.strip(" \t\n,;:\x1a") and not is_comment:
+                # So that a no-break space or a full-width digit does not make another id.
+                yield unicodedata.normalize("NFKC", line)
 
     def _records(self, lines: Iterator[str]) -> Iterator[list[str]]:
         first = next(lines, "")
         if not first:
             return
-        unquoted = re.sub(r'"[^"]*"', "", first)
-        separator = next((mark for mark in _SEPARATORS if unquoted.count(mark) >= 2), None)
+        separator = _separator(first)
         if separator is None:
-            raise _BadLine(f"expected {_LAYOUT}, but found {first.strip()[:60]!r}")
+            raise _BadLine(f"{first.strip()[:60]!r} is neither a header nor a rating; {_EXPECTED}")
         # The reader takes separators of one character only.
         text = (line.replace(separator, "\x1f") for line in chain([first], lines))
         for cells in csv.reader(text, delimiter="\x1f", skipinitialspace=True):
@@ -91,6 +96,11 @@ class _Parser:
                 yield cells
 
 
+def _separator(line: str) -> str | None:
+    unquoted = re.sub(r'"[^"]*"', "", line)
+    return next((mark for mark in _SEPARATORS if unquoted.count(mark) >= 2), None)
+
+
 def _columns(first: list[str], is_header: bool) -> list[int]:
     """Where user, item, rating and time are: by their headings if known, else in that order."""
     names = [re.sub("[^a-z]", "", cell.lower()) if is_header else "" for cell in first]
@@ -98,13 +108,12 @@ def _columns(first: list[str], is_header: bool) -> list[int]:
         next((n for n, name in enumerate(names) if heading.fullmatch(name)), None)
         for heading in _HEADINGS
     ]
-    if None not in named[:3] and (named[3] is not None or len(first) != 4 or named[:3] != [0, 1, 2]):
+    if None not in named[:3] and (
+        named[3] is not None or len(first) != 4 or named[:3] != [0, 1, 2]
+    ):
         return [n for n in named if n is not None]
     if len(first) not in (3, 4) or any(n not in (None, place) for place, n in enumerate(named)):
-        raise _BadLine(
-            f"cannot tell the columns from {first[:8]}; expected {_LAYOUT}, "
-            "or a header that names user, item and rating"
-        )
+        raise _BadLine(f"cannot tell the columns from {first[:8]}; {_EXPECTED}")
     return list(range(len(first)))
 
 

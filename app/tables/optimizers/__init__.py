@@ -1,4 +1,4 @@
-"""Update rules. Other packages add theirs through the entry point group `paramserver.optimizers`."""
+"""Update rules. Other packages add theirs by the entry point group `paramserver.optimizers`."""
 
 from importlib.metadata import entry_points
 

@@ -54,5 +54,5 @@ class SGD(TorchRule):
                 buffer += np.where(advance(state["step"]) == 1, grads, (1 - self.dampening) * grads)
             else:
                 buffer += grads
-            grads = grads + self.momentum * buffer if self.nesterov else buffer
+            grads = grads + np.float32(self.momentum) * buffer if self.nesterov else buffer
         weights -= lr * grads

@@ -56,7 +56,7 @@ class Bags(Model):
         bags = self._bag_of_each_id(self.offsets)
         if self.combiner == "sum":
             return bags, self.weights
-        return bags, (1 / self._divisors(bags, padding_id))[bags]
+        return bags, np.reciprocal(self._divisors(bags, padding_id))[bags]
 
     def _bag_of_each_id(self, offsets: I64) -> I64:
         return np.repeat(np.arange(self.row_count), np.diff(offsets))

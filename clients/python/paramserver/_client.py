@@ -59,12 +59,12 @@ class _Calls(Generic[Mode]):
         return await self._session.request("GET", "/v1/info")
 
     @call
-    async def dense_table(self, name: str, **config: Any) -> DenseTable[Mode]:
+    async def dense_table(self, /, name: str, **config: Any) -> DenseTable[Mode]:
         """Create a dense table, or open it if it was created with the same config."""
         return DenseTable(self._session, await self._create(name, "dense", config), self.worker)
 
     @call
-    async def sparse_table(self, name: str, **config: Any) -> SparseTable[Mode]:
+    async def sparse_table(self, /, name: str, **config: Any) -> SparseTable[Mode]:
         """Create a sparse table, or open it if it was created with the same config."""
         return SparseTable(self._session, await self._create(name, "sparse", config), self.worker)
 

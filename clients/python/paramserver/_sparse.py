@@ -143,7 +143,7 @@ class SparseTable(TrainableTable[Mode]):
         """The fields that say which rows are meant, and the shape of those rows."""
         array = as_ids(ids)
         fields: Message = {"ids": array.reshape(-1)}
-        shape = array.shape
+        shape: tuple[int, ...] = array.shape
         if offsets is not None:
             fields["offsets"] = as_integers(offsets, "offsets")
             shape = (max(0, len(fields["offsets"]) - 1),)
@@ -176,7 +176,8 @@ def _split_bags(fields: Message, step: int) -> list[Message]:
     """Parts of at most `step` ids and bags, cut between bags. A larger bag goes alone."""
     offsets, count = fields["offsets"], len(fields["ids"])
     rising = len(offsets) > 1 and offsets[0] == 0 and (np.diff(offsets) >= 0).all()
-    if not rising or offsets[-1] != count or len(fields.get("weights", fields["ids"])) != count:
+    weighted = "weights" not in fields or len(fields["weights"]) == count
+    if not (rising and offsets[-1] == count and weighted):
         raise InvalidInput(f"offsets must rise from 0 to {count}, and weights have one per id")
     parts, first = [], 0
     while first < len(offsets) - 1:

@@ -62,7 +62,7 @@ class Table(Generic[Mode]):
         return stats
 
     @call
-    async def update(self, **changes: Any) -> None:
+    async def update(self, /, **changes: Any) -> None:
         """Change the config of the live table, as in `update(optimizer={"lr": 0.01})`."""
         description = await self._session.request("PATCH", self._path, changes, writes=True)
         self.config = description["config"]

@@ -43,7 +43,7 @@ def allocate(size: int) -> memoryview:
     if size < _JOIN_BELOW:
         return memoryview(bytearray(size))
     spare = np.empty(size + ALIGNMENT, np.uint8)
-    start = -ctypes.addressof(ctypes.c_char.from_buffer(spare)) % ALIGNMENT
+    start = -ctypes.addressof(ctypes.c_char.from_buffer(spare.data)) % ALIGNMENT
     return spare.data[start : start + size]
 
 
@@ -123,8 +123,9 @@ def _put_array(message: Message, name: str, array: NDArray[Any]) -> None:
     number, dot, field = name.partition(".")
     if dot:
         entries = message.get("ops", message.get("results"))
-        known = isinstance(entries, list) and number.isdecimal() and len(number) < 10
-        entry = entries[int(number)] if known and int(number) < len(entries) else None
+        entry = None
+        if isinstance(entries, list) and number.isdecimal() and len(number) < 10:
+            entry = entries[int(number)] if int(number) < len(entries) else None
         if not isinstance(entry, dict):
             raise WireError(f"tensor {name!r} belongs to no entry of `ops`")
         message = entry

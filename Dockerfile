@@ -1,0 +1,27 @@
+ARG BASE_IMAGE=python:3.12-slim
+
+FROM ${BASE_IMAGE} AS build
+RUN python3 -m venv /opt/uv && /opt/uv/bin/pip install --no-cache-dir uv
+WORKDIR /src
+COPY pyproject.toml uv.lock README.md ./
+COPY clients/python clients/python
+COPY app app
+RUN UV_PROJECT_ENVIRONMENT=/opt/paramserver /opt/uv/bin/uv sync \
+    --locked --no-dev --no-editable --no-cache --compile-bytecode --python python3
+
+FROM ${BASE_IMAGE}
+COPY --from=build /opt/paramserver /opt/paramserver
+# numba does not start without a cache that it can write to.
+ENV PATH=/opt/paramserver/bin:$PATH \
+    NUMBA_CACHE_DIR=/var/cache/paramserver \
+    PARAMSERVER_HOST=0.0.0.0 \
+    PARAMSERVER_PORT=8000
+RUN useradd --uid 10001 --no-create-home paramserver \
+    && install -d -o paramserver /var/cache/paramserver /data
+USER 10001
+RUN python -c "import paramserver.app.main"
+EXPOSE 8000
+HEALTHCHECK --interval=10s --timeout=5s --start-period=60s CMD ["python", "-c", \
+    "import os, urllib.request as r; r.build_opener(r.ProxyHandler({})).open('http://127.0.0.1:%s/healthz' % os.environ['PARAMSERVER_PORT'])"]
+ENTRYPOINT ["paramserver"]
+CMD ["serve"]

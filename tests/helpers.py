@@ -1,0 +1,100 @@
+import json
+import socket
+import subprocess
+import sys
+import threading
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+import httpx
+import pytest
+import safetensors.numpy
+
+SGD = {"type": "sgd", "lr": 1}
+SUM = {"type": "sum"}
+ZEROS = {"type": "constant", "value": 0}
+BINARY = {"content-type": "application/x-safetensors"}
+JSON = {"content-type": "application/json"}
+COMMAND = [sys.executable, "-m", "paramserver.app"]
+
+
+def shared(path):
+    """A file of real data, which lies beside the project or nowhere."""
+    found = Path(__file__).parents[2] / "shared" / path
+    if not found.exists():
+        pytest.skip(f"no {path} beside the project")
+    return found
+
+
+def run(*arguments, **options):
+    return subprocess.run(
+        [*COMMAND, *map(str, arguments)], capture_output=True, text=True, timeout=150, **options
+    )
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        return listener.getsockname()[1]
+
+
+def document(tensors, **fields):
+    """A body written by the reference safetensors package."""
+    return safetensors.numpy.save(tensors, {"fields": json.dumps(fields)} if fields else None)
+
+
+def refused(response, status, code, *mentions):
+    assert response.status_code == status, response.text
+    assert response.headers["content-type"] == "application/problem+json"
+    problem = response.json()
+    assert (problem["status"], problem["code"]) == (status, code), problem
+    for mention in mentions:
+        assert mention in problem["detail"]
+    return problem
+
+
+class LossyProxy:
+    """A TCP proxy that lets a request through, then cuts the connection if `drops()` says so."""
+
+    def __init__(self, url, drops):
+        self.dropped = 0
+        self._drops = drops
+        self._target = (httpx.URL(url).host, httpx.URL(url).port)
+        self._listener = socket.create_server(("127.0.0.1", 0))
+        self.url = f"http://127.0.0.1:{self._listener.getsockname()[1]}"
+        threading.Thread(target=self._accept, daemon=True).start()
+
+    def _accept(self):
+        with suppress(OSError):
+            while True:
+                near = self._listener.accept()[0]
+                threading.Thread(target=self._relay, args=[near], daemon=True).start()
+
+    def _relay(self, near):
+        with near, socket.create_connection(self._target) as far:
+            threading.Thread(target=self._pump, args=[near, far, False], daemon=True).start()
+            self._pump(far, near, True)
+
+    def _pump(self, source, sink, lossy):
+        with suppress(OSError):
+            sink.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+            while data := source.recv(1 << 16):
+                if lossy and data.startswith(b"HTTP/") and self._drops():
+                    self.dropped += 1
+                    break
+                sink.sendall(data)
+        with suppress(OSError):
+            sink.shutdown(socket.SHUT_RDWR)
+
+    def close(self):
+        with suppress(OSError):
+            self._listener.shutdown(socket.SHUT_RDWR)
+        self._listener.close()
+
+
+@contextmanager
+def lossy(url, drops):
+    proxy = LossyProxy(url, drops)
+    try:
+        yield proxy
+    finally:
+        proxy.close()
