@@ -1,5 +1,8 @@
 """Puts the application together."""
 
+import asyncio
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
 from importlib.metadata import version
 
 from fastapi import FastAPI
@@ -16,7 +19,15 @@ from .settings import Settings, usable_memory
 def create_app(settings: Settings | None = None) -> FastAPI:
     settings = settings or Settings()
     engine = Engine(usable_memory())
+
+    @asynccontextmanager
+    async def lifespan(app: FastAPI) -> AsyncIterator[None]:
+        clock = asyncio.create_task(engine.keep_time())
+        yield
+        clock.cancel()
+
     app = FastAPIOffline(
+        lifespan=lifespan,
         title="paramserver",
         summary="A parameter server that speaks plain HTTP.",
         version=version("paramserver"),
@@ -26,6 +37,7 @@ def create_app(settings: Settings | None = None) -> FastAPI:
         # Otherwise the page sends this server's address to a validator on the internet.
         swagger_ui_parameters={"validatorUrl": None},
     )
+    app.state.engine = engine
     exchanges = Exchanges(engine, settings.limits)
     operations.add_routes(app, exchanges)
     tables.add_routes(app, exchanges)

@@ -1,8 +1,11 @@
 import json
+import multiprocessing
 import socket
 import subprocess
 import sys
 import threading
+import time
+from concurrent.futures import ProcessPoolExecutor
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -35,6 +38,20 @@ def run(*arguments, **options):
 def free_port():
     with socket.create_server(("127.0.0.1", 0)) as listener:
         return listener.getsockname()[1]
+
+
+def until(condition, seconds=30):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline, "it never happened"
+        time.sleep(0.01)
+
+
+def in_processes(function, arguments):
+    """The results of `function` for each tuple of arguments, all running at once."""
+    context = multiprocessing.get_context("spawn")
+    with ProcessPoolExecutor(len(arguments), context) as pool:
+        return [job.result() for job in [pool.submit(function, *each) for each in arguments]]
 
 
 def document(tensors, **fields):

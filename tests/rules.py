@@ -47,7 +47,43 @@ def ftrl(w, grads, lr, beta, l1, l2):
     return w
 
 
+@each_weight
+def adam_d2sum(w, grads, lr, momentum=0.99, rho=0.9999, eps=1e-8):
+    d = s = m = 0
+    for g in grads:
+        d, s, m = rho * d + 1, rho * s + g * g, momentum * m + (1 - momentum) * g
+        w -= lr * m * math.sqrt((d + eps * d) / (s + eps * d))
+    return w
+
+
+@each_weight
+def summary(w, grads, decay=0.9999999):
+    for g in grads:
+        w = decay * w + g
+    return w
+
+
+def paddle_adagrad(w, grads, lr=0.05, initial_g2sum=3, accumulator="shared", weight_bounds=None):
+    low, high = weight_bounds or (-math.inf, math.inf)
+    sums = [0] * len(w)
+    for g in grads:
+        rates = [lr * math.sqrt(initial_g2sum / (initial_g2sum + total)) for total in sums]
+        w = [min(max(v - rate * x, low), high) for v, rate, x in zip(w, rates, g, strict=True)]
+        squares = [x * x for x in g]
+        if accumulator == "shared":
+            squares = [sum(squares) / len(g)] * len(g)
+        sums = [total + square for total, square in zip(sums, squares, strict=True)]
+    return w
+
+
 FORMULA_RULES = [
+    ({"type": "adam_d2sum", "lr": 0.5}, adam_d2sum),
+    ({"type": "adam_d2sum", "lr": 0.5, "momentum": 0.5, "rho": 0.8, "eps": 0.1}, adam_d2sum),
+    ({"type": "summary"}, summary),
+    ({"type": "summary", "decay": 0.9}, summary),
+    ({"type": "paddle_adagrad"}, paddle_adagrad),
+    ({"type": "paddle_adagrad", "lr": 0.5, "accumulator": "per_element"}, paddle_adagrad),
+    ({"type": "paddle_adagrad", "lr": 0.5, "weight_bounds": [-0.5, 0.7]}, paddle_adagrad),
     ({"type": "sum"}, plain_sum),
     ({"type": "rowwise_adagrad", "lr": 0.1}, rowwise_adagrad),
     ({"type": "rowwise_adagrad", "lr": 0.1, "eps": 0.5}, rowwise_adagrad),

@@ -33,8 +33,9 @@ def test_generated_data():
     assert error < baseline / 2
 
 
-def test_movietweetings():
-    error, baseline, _ = scores(shared("data/movietweetings/ratings.dat.gz"))
+@pytest.mark.parametrize("mode", ["async", "half-async", "sync", "geo"])
+def test_movietweetings(mode):
+    error, baseline, _ = scores(shared("data/movietweetings/ratings.dat.gz"), "--mode", mode)
     assert error <= 1.66
     assert baseline == 1.891
 

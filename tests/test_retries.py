@@ -1,7 +1,6 @@
 """Each write counts exactly once: under concurrency, and when replies are lost."""
 
 import itertools
-import multiprocessing
 from concurrent.futures import ThreadPoolExecutor
 
 import httpx
@@ -10,7 +9,7 @@ import pytest
 
 import paramserver as ps
 
-from .helpers import SGD, SUM, ZEROS, lossy, refused
+from .helpers import SGD, SUM, ZEROS, in_processes, lossy, refused
 
 
 @pytest.fixture
@@ -26,8 +25,7 @@ def push_ones(url, name, count):
 
 
 def test_eight_clients_end_at_exactly_minus_8000(url, table):
-    with multiprocessing.get_context("spawn").Pool(8) as pool:
-        pool.starmap(push_ones, [(url, table.name, 1000)] * 8, chunksize=1)
+    in_processes(push_ones, [(url, table.name, 1000)] * 8)
     assert table.pull(1) == [-8000]
 
 

@@ -11,6 +11,7 @@ import uvicorn
 
 from ..api.guard import is_loopback
 from ..api.protocol import ArrayProtocol
+from ..engine import Engine
 from ..main import create_app
 from ..settings import Settings
 from .failure import Failure
@@ -21,8 +22,9 @@ _DRAIN_SECONDS = 10
 
 
 class _Server(uvicorn.Server):
-    def __init__(self, config: uvicorn.Config, announcement: str) -> None:
+    def __init__(self, config: uvicorn.Config, engine: Engine, announcement: str) -> None:
         super().__init__(config)
+        self._engine = engine
         self._announcement = announcement
 
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
@@ -31,6 +33,10 @@ class _Server(uvicorn.Server):
         gc.freeze()
         print(self._announcement, flush=True)
 
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        self._engine.stop_waiting()
+        await super().shutdown(sockets)
+
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:
         # uvicorn's own raises the signal again after draining, and so exits with 143.
         self.force_exit = self.should_exit and sig == signal.SIGINT
@@ -38,8 +44,9 @@ class _Server(uvicorn.Server):
 
 
 def run(settings: Settings, until_stdin_closes: bool) -> None:
+    app = create_app(settings)
     config = uvicorn.Config(
-        create_app(settings),
+        app,
         http=ArrayProtocol,
         ws="none",
         log_level="warning",
@@ -51,7 +58,8 @@ def run(settings: Settings, until_stdin_closes: bool) -> None:
         timeout_graceful_shutdown=_DRAIN_SECONDS,
     )
     with _listen(settings) as listener:
-        server = _Server(config, _announcement(settings, listener.getsockname()[1]))
+        announcement = _announcement(settings, listener.getsockname()[1])
+        server = _Server(config, app.state.engine, announcement)
         if until_stdin_closes:
             threading.Thread(target=_stop_with_parent, args=[server], daemon=True).start()
         server.run([listener])

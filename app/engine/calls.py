@@ -23,6 +23,8 @@ def parse_call(table: str, op: object, fields: object, number: int | None = None
         if number is None:
             raise Refusal("unknown_operation", f"table {quoted(table)}: {detail}")
         raise invalid(f"ops[{number}]: {detail}")
+    if number is not None and not OPERATIONS[op].batchable:
+        raise invalid(f"ops[{number}]: {op} cannot be in a batch; send it by itself")
     try:
         return Call(table, OPERATIONS[op].parse(fields))
     except Refusal as refusal:

@@ -66,6 +66,7 @@ class Create(Operation[Catalog]):
     def check(self, catalog: Catalog) -> None:
         existing = catalog.tables.get(self.config.name)
         if existing is None:
+            self.config.check_references(catalog.tables)
             catalog.check_room(self.config)
             return
         for path, old, new in differences(existing.created_with, self.config):
@@ -95,10 +96,13 @@ class Drop(Operation[Catalog]):
     name: str
 
     def check(self, catalog: Catalog) -> None:
-        catalog[self.name]
+        followers = ", ".join(table.name for table in catalog[self.name].followers())
+        if followers:
+            raise Refusal("table_in_use", f"other tables name it; first drop {followers}")
 
     def plan(self, catalog: Catalog) -> Plan:
-        del catalog.tables[self.name]
+        detail = f"table {self.name!r} was dropped during the wait; create it again, and join"
+        catalog.tables.pop(self.name).interrupt(Refusal("barrier_dropped", detail))
         return Plan(result=lambda: {"dropped": self.name})
 
 

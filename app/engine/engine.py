@@ -2,6 +2,7 @@
 
 import asyncio
 import sys
+import time
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -11,6 +12,9 @@ from .calls import Call, context
 from .catalog import Catalog
 from .retries import Memo, Retries, RetryKey
 from .scheduler import Scheduler
+
+_TICK_SECONDS = 0.05
+_SHUTTING_DOWN = Refusal("shutting_down", "the server is stopping; send the request again")
 
 
 class Outcome(NamedTuple):
@@ -23,6 +27,7 @@ class Engine:
         self.catalog = Catalog(max_memory)
         self.retries = Retries()
         self.scheduler = Scheduler()
+        self._stopping = False
 
     async def execute(
         self, calls: Sequence[Call], key: RetryKey | None = None, max_values: int = sys.maxsize
@@ -31,25 +36,57 @@ class Engine:
 
         `max_values` bounds what they may read for their replies.
         """
-        if not any(call.operation.writes for call in calls):
+        if not any(op.writes and not op.repeatable for _, op in calls):
             key = None
         if key is not None and (memo := self.retries.find(key, calls)):
             return await self._repeat(memo, calls, max_values)
 
         # From here to `remember` nothing yields, so every shard sees writes in one order.
         checked = self._check(calls, max_values)
-        done = await self.scheduler.submit([_plan(*pair) for pair in checked])
+        plans = [_plan(*pair) for pair in checked]
+        done = await self.scheduler.submit(plans)
         if key is not None:
             self.retries.remember(key, calls, done)
-        return Outcome(await asyncio.shield(done))
+        results = await asyncio.shield(done)
+        if len(plans) == 1 and plans[0].release is not None:
+            results[0] |= await self._released(plans[0].release)
+        return Outcome(results)
+
+    async def keep_time(self) -> None:
+        """Run the writes that tables ask for as time passes: timeouts, and expiry."""
+        while True:
+            await asyncio.sleep(_TICK_SECONDS)
+            for table in list(self.catalog.tables.values()):
+                current = self.catalog.tables.get(table.name) is table
+                if current and (operation := table.due(time.monotonic())) is not None:
+                    try:
+                        await self.execute([Call(table.name, operation)])
+                    except Refusal as refusal:
+                        table.interrupt(refusal)
+
+    def stop_waiting(self) -> None:
+        """Send away those who wait at barriers, now and from now on, so that requests drain."""
+        self._stopping = True
+        for table in self.catalog.tables.values():
+            table.interrupt(_SHUTTING_DOWN)
+
+    async def _released(self, release: asyncio.Future[Result | Refusal]) -> Result:
+        outcome: Result | Refusal = _SHUTTING_DOWN
+        if release.done() or not self._stopping:
+            outcome = await asyncio.shield(release)
+        if isinstance(outcome, Refusal):
+            raise Refusal(outcome.code, outcome.detail, **outcome.facts)  # one for each caller
+        return outcome
 
     def _check(self, calls: Sequence[Call], max_values: int) -> list[tuple[Operation[Any], Any]]:
         checked, room = [], max_values
+        earlier: dict[str, list[Operation[Any]]] = {}
         for number, (name, operation) in enumerate(calls):
             try:
                 target = self._target(name, operation)
                 operation = operation.trimmed(target, room)
-                operation.check(target)
+                operation.check_after(earlier.setdefault(name, []), target)
+                earlier[name].append(operation)
                 room -= operation.values_read(target)
                 if room < 0:
                     raise Refusal(

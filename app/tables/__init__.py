@@ -3,6 +3,6 @@
 Importing a kind's module registers the kind and its operations.
 """
 
-from . import dense, sparse
+from . import barrier, dense, geo, global_step, sparse, tensor
 
-__all__ = ["dense", "sparse"]
+__all__ = ["barrier", "dense", "geo", "global_step", "sparse", "tensor"]

@@ -43,10 +43,12 @@ def _ids(value: object) -> U64:
     return np.fromiter(map(parse_id, value), np.uint64, len(value))
 
 
-def _floats(value: object, ndim: int) -> F32:
+def _floats(value: object, ndim: int | None = None) -> F32:
     array = value if isinstance(value, np.ndarray) else from_lists(value, np.float32, {int, float})
     if array.dtype != np.float32:
         raise ValueError(f"send an F32 tensor, not {_describe(array)}")
+    if ndim is None:
+        return array
     if array.shape == (0,):
         return array.reshape((0,) * ndim)
     if array.ndim != ndim:
@@ -79,7 +81,9 @@ def from_lists(value: object, dtype: type[np.generic], allowed: Set[type]) -> ND
     if not types <= allowed:
         odd = next(n for n, item in enumerate(items) if type(item) not in allowed)
         place = list(map(int, np.unravel_index(odd, shape)))
-        raise ValueError(f"{quoted(items[odd])} at {place} is not a {np.dtype(dtype)} value")
+        raise ValueError(
+            f"{quoted(items[odd])} at {place} is not a value of the dtype {np.dtype(dtype)}"
+        )
     try:
         # What overflows a float becomes an infinity, which is then refused by position.
         with np.errstate(over="ignore"):
@@ -107,6 +111,12 @@ def check_boundaries(name: str, offsets: I64, end: int) -> None:
         raise ValueError(f"{name} must rise, but falls after position {falls[0]}")
 
 
+def check_rows(rows: I64, height: int) -> None:
+    beyond = rows[(rows < 0) | (rows >= height)]
+    if len(beyond):
+        raise ValueError(f"rows has {beyond[0]}, but the height is {height}; use 0 to {height - 1}")
+
+
 def _describe(array: NDArray[Any]) -> str:
     return f"{array.dtype} in the shape {list(array.shape)}"
 
@@ -123,3 +133,4 @@ Ids = Annotated[U64, PlainValidator(_ids), WithJsonSchema(_list_of(_ID))]
 Integers = Annotated[I64, PlainValidator(_integers), WithJsonSchema(_list_of({"type": "integer"}))]
 Vector = Annotated[F32, PlainValidator(lambda v: _floats(v, 1)), WithJsonSchema(_NUMBERS)]
 Matrix = Annotated[F32, PlainValidator(lambda v: _floats(v, 2)), WithJsonSchema(_list_of(_NUMBERS))]
+Floats = Annotated[F32, PlainValidator(lambda v: _floats(v)), WithJsonSchema({"type": "array"})]

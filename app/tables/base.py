@@ -13,7 +13,7 @@ from typing import Any, ClassVar, Generic, NamedTuple, Self, TypeVar
 import xxhash
 
 from .model import Model, Name
-from .refusals import invalid
+from .refusals import Refusal, invalid
 from .registry import Registry
 
 Result = dict[str, Any]
@@ -41,6 +41,13 @@ class Plan:
     cost: int = 0  # roughly, the values touched; costly plans run in threads
     result_cost: int = 0
     in_turn: bool = False  # whether each step needs the one before it to have finished
+    # For a call that waits on other callers: its result, or why there will be none.
+    release: "asyncio.Future[Result | Refusal] | None" = None
+
+    @classmethod
+    def of_all(cls, plans: Sequence["Plan"]) -> "Plan":
+        steps = [step for plan in plans for step in plan.steps]
+        return cls(steps, cost=sum(plan.cost for plan in plans))
 
 
 class TableConfig(Model):
@@ -51,12 +58,36 @@ class TableConfig(Model):
     def build(self, epoch: str, tables: Mapping[str, "Table[Any]"]) -> "Table[Any]":
         """The table, which is usable once its `reset` plan has run."""
 
+    def references(self) -> dict[str, str]:
+        """The tables that this one names, by their kind."""
+        return {}
+
+    def check_references(self, tables: Mapping[str, "Table[Any]"]) -> None:
+        for kind, name in self.references().items():
+            if name not in tables or tables[name].config.kind != kind:
+                raise Refusal(
+                    "invalid_reference",
+                    f"{kind}: there is no {kind} table named {name!r}; create that first",
+                )
+
     def bytes_needed(self) -> int:
         """The memory that the table takes from the start."""
         return 0
 
 
-KINDS: Registry[TableConfig] = Registry("kind", tag="kind")
+KINDS: Registry[TableConfig] = Registry(
+    "kind",
+    tag="kind",
+    aliases={
+        "CommonDenseTable": "dense",
+        "CommonSparseTable": "sparse",
+        "SparseGeoTable": "geo",
+        "BarrierTable": "barrier",
+        "TensorTable": "tensor",
+        "DenseTensorTable": "tensor",
+        "GlobalStepTable": "global_step",
+    },
+)
 ConfigT = TypeVar("ConfigT", bound=TableConfig)
 
 
@@ -72,6 +103,26 @@ class Table(Generic[ConfigT]):
     def reset(self) -> Plan:
         """Put the table in its first state."""
         return Plan()
+
+    def followers(self) -> list["Table[Any]"]:
+        """The tables that name this one."""
+        tables = self.tables.values()
+        return [table for table in tables if self.name in table.config.references().values()]
+
+    def close_round(self, workers: Sequence[int]) -> Plan:
+        """The barrier that this table names has closed a round with these workers."""
+        return Plan()
+
+    def discard_pushes(self, worker: int) -> Plan:
+        """This worker is starting the open round again, or is out of it."""
+        return Plan()
+
+    def due(self, now: float) -> "Operation[Any] | None":
+        """A write that the passing of time calls for. State depends on time in no other way."""
+        return None
+
+    def interrupt(self, refusal: Refusal) -> None:
+        """Release the callers that wait on this table."""
 
     def next_epoch(self) -> None:
         # Derived, not drawn, so that replaying the log gives the same one.
@@ -97,11 +148,17 @@ class Operation(Model, Generic[TargetT]):
     op: ClassVar[str]
     target: ClassVar[type]  # the tables that have this operation
     writes: ClassVar[bool] = False
+    batchable: ClassVar[bool] = True
+    repeatable: ClassVar[bool] = False  # a write that is safe to repeat without a retry key
     reply: ClassVar[dict[str, Any]] = {}  # the result's fields and their types, for OpenAPI
     example: ClassVar[dict[str, Any]] = {}
 
     def check(self, table: TargetT) -> None:
         """Raise a `Refusal` if this does not fit the table. Changes nothing."""
+
+    def check_after(self, earlier: Sequence["Operation[Any]"], table: TargetT) -> None:
+        """`check`, for an operation that these come before in its batch, on the same table."""
+        self.check(table)
 
     def trimmed(self, table: TargetT, max_values: int) -> Self:
         """This operation, asking for a smaller page if it reads pages and must."""

@@ -4,7 +4,7 @@ The arithmetic is in float64, since float32 `log` and `cos` differ between CPUs.
 """
 
 from abc import abstractmethod
-from typing import Annotated, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 import numpy as np
 import xxhash
@@ -12,6 +12,7 @@ from pydantic import Field, model_validator
 
 from .arrays import F32, F64, U64
 from .model import Model, NonNegative, Number
+from .refusals import quoted
 from .registry import Registry
 from .rows.hashing import uniforms
 
@@ -24,7 +25,29 @@ class Initializer(Model):
         """The first values of these ids in the table of this name."""
 
 
-INITIALIZERS: Registry[Initializer] = Registry("initializer")
+_PADDLE_FORMS = {
+    "fill_constant": ("constant", "value"),
+    "uniform_random": ("uniform", "seed", "low", "high"),
+    "gaussian_random": ("normal", "seed", "mean", "std"),
+    "truncated_gaussian_random": ("truncated_normal", "seed", "mean", "std"),
+}
+
+
+def _from_paddle(text: str) -> dict[str, Any]:
+    name, *numbers = text.split("&")
+    try:
+        kind, *fields = _PADDLE_FORMS[name]
+        options = {
+            field: (int(number) or None) if field == "seed" else float(number)
+            for field, number in zip(fields, numbers, strict=True)
+        }
+    except (KeyError, ValueError):
+        forms = ", ".join("&".join([name, *form[1:]]) for name, form in _PADDLE_FORMS.items())
+        raise ValueError(f"{quoted(text)} is not an object, nor one of {forms}") from None
+    return {"type": kind, **options}
+
+
+INITIALIZERS: Registry[Initializer] = Registry("initializer", from_text=_from_paddle)
 
 
 @INITIALIZERS.register

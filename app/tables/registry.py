@@ -2,7 +2,8 @@
 
 import functools
 import operator
-from typing import Generic, TypeVar
+from collections.abc import Callable, Mapping
+from typing import Any, Generic, TypeVar
 
 from pydantic import BeforeValidator
 
@@ -16,10 +17,18 @@ C = TypeVar("C", bound=type)
 class Registry(Generic[M]):
     """Models that are told apart by one field, whose default is the model's name."""
 
-    def __init__(self, noun: str, tag: str = "type") -> None:
+    def __init__(
+        self,
+        noun: str,
+        tag: str = "type",
+        aliases: Mapping[str, str] | None = None,
+        from_text: Callable[[str], dict[str, Any]] | None = None,
+    ) -> None:
         self.noun = noun
         self.tag = tag
         self.classes: dict[str, type[M]] = {}
+        self._aliases = aliases or {}
+        self._from_text = from_text
 
     def register(self, cls: C) -> C:
         name = cls.model_fields[self.tag].default  # type: ignore[attr-defined]
@@ -30,15 +39,19 @@ class Registry(Generic[M]):
 
     def choose(self, fields: object) -> M:
         """Validate `fields` with the class they name."""
+        if isinstance(fields, str) and self._from_text:
+            fields = self._from_text(fields)
         if not isinstance(fields, dict):
             raise ValueError(f'give an object such as {{"{self.tag}": "{min(self.classes)}"}}')
         name = fields.get(self.tag)
+        name = self._aliases.get(name, name) if isinstance(name, str) else name
         if not isinstance(name, str) or name not in self.classes:
             fault = f"unknown {self.noun} {quoted(name)}" if name else f"`{self.tag}` is missing"
             raise ValueError(f"{fault}; the known ones are {', '.join(sorted(self.classes))}")
-        return self.classes[name].model_validate(fields)
+        return self.classes[name].model_validate(fields | {self.tag: name})
 
     def validator(self) -> BeforeValidator:
         """For a field that holds any of the classes registered so far."""
-        union = functools.reduce(operator.or_, self.classes.values())
+        forms = [*self.classes.values(), *([str] if self._from_text else [])]
+        union = functools.reduce(operator.or_, forms)
         return BeforeValidator(self.choose, json_schema_input_type=union)

@@ -1,14 +1,20 @@
-"""What dense and sparse tables share: an initializer, an optimizer, and `clear`."""
+"""What dense and sparse tables share: an initializer, an optimizer, and held pushes."""
 
-from collections.abc import Mapping
-from typing import Annotated, Any, Literal, TypeVar
+from abc import abstractmethod
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from functools import partial
+from typing import Annotated, Any, Generic, Literal, Self, TypeVar
 
-from pydantic import Field, SerializeAsAny
+from pydantic import Field, SerializeAsAny, model_validator
 
-from .base import Operation, Plan, Result, Table, TableConfig, public, refuse_changes
+from .barrier import BarrierTable, Worker
+from .base import Operation, Plan, Result, Shard, Step, Table, TableConfig, public, refuse_changes
+from .global_step import GlobalStepTable
 from .initializers import INITIALIZERS, Initializer
+from .model import Index, Model, Name
 from .optimizers import OPTIMIZERS, Optimizer
-from .refusals import invalid
+from .refusals import Refusal, invalid
 
 AnyInitializer = Annotated[SerializeAsAny[Initializer], INITIALIZERS.validator()]
 AnyOptimizer = Annotated[SerializeAsAny[Optimizer], OPTIMIZERS.validator()]
@@ -19,18 +25,69 @@ BLOCK_VALUES = 65_536
 
 class TrainableConfig(TableConfig):
     optimizer: AnyOptimizer
-    mode: Literal["async"] = "async"
+    mode: Literal["async", "sync"] = "async"
+    barrier: Name | None = Field(None, description="In sync mode: pours this table each round.")
+    reduce: Literal["mean", "sum", "mean_per_id"] = "mean"
+    global_step: Name | None = Field(None, description="The table whose factor multiplies lr.")
     shards: int = Field(2, ge=1, le=256, description="Parts that can be worked on at once.")
+
+    @model_validator(mode="after")
+    def _sync_options_need_sync(self) -> Self:
+        if self.mode != "sync" and (self.barrier or self.reduce != "mean"):
+            raise ValueError('`barrier` and `reduce` are for sync tables; add "mode": "sync"')
+        return self
+
+    def references(self) -> dict[str, str]:
+        named = {"barrier": self.barrier, "global_step": self.global_step}
+        return {kind: name for kind, name in named.items() if name}
+
+    def check_references(self, tables: Mapping[str, Table[Any]]) -> None:
+        super().check_references(tables)
+        if self.barrier and tables[self.barrier].config.staleness:
+            raise Refusal(
+                "invalid_reference",
+                f"barrier: {self.barrier!r} has a staleness, so it pours nothing; "
+                "use it beside async tables, or name a barrier without one",
+            )
+
+
+HeldT = TypeVar("HeldT")
+
+
+class TrainableShard(Shard, Generic[HeldT]):
+    def __init__(self) -> None:
+        super().__init__()
+        self.held: dict[int, HeldT] = {}  # by worker
+
+    def take_held(self, workers: Sequence[int]) -> list[HeldT]:
+        """What these workers have pushed, in their order. Anyone else's is discarded."""
+        held, self.held = self.held, {}
+        return [held[worker] for worker in workers if worker in held]
 
 
 ConfigT = TypeVar("ConfigT", bound=TrainableConfig)
 
 
 class Trainable(Table[ConfigT]):
+    shards: Sequence[TrainableShard[Any]]
+
     def __init__(self, config: ConfigT, epoch: str, tables: Mapping[str, Table[Any]]) -> None:
         super().__init__(config, epoch, tables)
         # How much of an `if_unset` offer has been taken, or None after any other write.
         self.offered: int | None = 0
+        self.held_pushes: Counter[int] = Counter()  # by worker
+        self.held_cost = 0
+
+    @abstractmethod
+    def apply_held(self, workers: Sequence[int], divisor: int | None) -> list[Step]:
+        """One step with the sum over `divisor`, or if that is None over each id's own count."""
+
+    def factor(self) -> float:
+        if self.config.global_step is None:
+            return 1.0
+        schedule = self.tables[self.config.global_step]
+        assert isinstance(schedule, GlobalStepTable)
+        return schedule.factor
 
     def takes(self, if_unset: bool, start: int, count: int) -> bool:
         """Whether to apply a set. An offer sent in parts is taken a part at a time, in order."""
@@ -39,14 +96,71 @@ class Trainable(Table[ConfigT]):
         self.offered = start + count if if_unset else None
         return True
 
+    def close_round(self, workers: Sequence[int]) -> Plan:
+        self.version += bool(self.held_pushes)
+        return self.pour(workers, len(workers))
+
+    def pour(self, workers: Sequence[int], mean_over: int) -> Plan:
+        if not self.held_pushes:
+            return Plan()
+        divisor = {"mean": mean_over, "sum": 1, "mean_per_id": None}[self.config.reduce]
+        cost, self.held_cost = self.held_cost, 0
+        self.held_pushes.clear()
+        return Plan(self.apply_held(workers, divisor), cost=cost)
+
+    def discard_pushes(self, worker: int) -> Plan:
+        if not self.held_pushes.pop(worker, 0):
+            return Plan()
+
+        def discard(shard: TrainableShard[Any]) -> None:
+            shard.held.pop(worker, None)
+
+        return Plan([Step(shard, partial(discard, shard)) for shard in self.shards])
+
+    def live_fields(self) -> list[str]:
+        return ["optimizer"]
+
     def check_patch(self, config: ConfigT) -> None:
-        refuse_changes(self.config, config, allowed=["optimizer"])
+        refuse_changes(self.config, config, allowed=self.live_fields())
         old, new = self.config.optimizer, config.optimizer
         if old.type != new.type or old.slots() != new.slots():
             raise invalid(
                 "optimizer: this changes the optimizer's type or the state it keeps; "
                 "create a new table instead"
             )
+
+    def stats(self) -> Result:
+        held = {"held_pushes": self.held_pushes.total()} if self.config.mode == "sync" else {}
+        return super().stats() | held
+
+
+class Push(Model):
+    """The fields of a push that place it in a round. Tables without a barrier ignore them."""
+
+    worker: Worker | None = None
+    round: Index | None = None
+
+    def check_round(self, table: Trainable[Any]) -> None:
+        if table.config.barrier is None:
+            return
+        if self.worker is None or self.round is None:
+            raise invalid(
+                f"its pushes belong to rounds of the barrier {table.config.barrier!r}; "
+                "send `worker` and `round`, which `join` tells"
+            )
+        barrier = table.tables[table.config.barrier]
+        assert isinstance(barrier, BarrierTable)
+        barrier.check_push(self.worker, self.round)
+
+    def commit(self, table: Trainable[Any], cost: int) -> int | None:
+        """Count this push. Returns the worker to hold it for, or None to apply it now."""
+        table.offered = None
+        if table.config.mode != "sync":
+            return None
+        worker = (self.worker or 0) if table.config.barrier else 0
+        table.held_pushes[worker] += 1
+        table.held_cost += cost
+        return worker
 
 
 def applied(flag: bool) -> Result:
@@ -64,4 +178,28 @@ class Clear(Operation[Trainable[Any]]):
     def plan(self, table: Trainable[Any]) -> Plan:
         table.next_epoch()
         table.offered = 0
+        table.held_pushes.clear()
         return table.reset()
+
+
+@public
+class Pour(Operation[Trainable[Any]]):
+    """For a sync table without a barrier: one step with the held pushes, if there are any."""
+
+    op = "pour"
+    target = Trainable
+    writes = True
+    reply = {"pushes": int}
+
+    def check(self, table: Trainable[Any]) -> None:
+        if table.config.mode != "sync":
+            raise Refusal("unsupported_operation", "an async table holds no pushes to pour")
+        if table.config.barrier:
+            detail = f"it is poured when a round of {table.config.barrier!r} closes; call `barrier`"
+            raise Refusal("unsupported_operation", detail)
+
+    def plan(self, table: Trainable[Any]) -> Plan:
+        pushes = table.held_pushes.total()
+        plan = table.pour([0], pushes)
+        plan.result = lambda: {"pushes": pushes}
+        return plan

@@ -2,6 +2,7 @@
 
 import math
 import multiprocessing
+from enum import StrEnum
 from multiprocessing.connection import wait
 from pathlib import Path
 from typing import Annotated, Any
@@ -16,9 +17,16 @@ from ..failure import Failure
 from .model import BATCH_SIZE, Examples, Recommender
 from .ratings import generate
 from .reader import read_ratings
-from .trainer import train
+from .trainer import TRAINERS, train
 
-_TRAINERS = 2
+
+class Mode(StrEnum):
+    ASYNC = "async"
+    HALF_ASYNC = "half-async"
+    SYNC = "sync"
+    GEO = "geo"
+
+
 _FILE_HELP = (
     "User, item, rating and optionally time, separated by tab, comma, ';' or '::', with or "
     "without a header, gzipped or not. Without it, data is generated."
@@ -27,6 +35,7 @@ _FILE_HELP = (
 
 def demo(
     file: Annotated[Path | None, typer.Argument(help=_FILE_HELP, show_default=False)] = None,
+    mode: Annotated[Mode, typer.Option(help="How the trainers keep in step.")] = Mode.ASYNC,
     epochs: Annotated[int, typer.Option(min=1, help="Passes over the training data.")] = 12,
 ) -> None:
     """Start a server and two trainer processes, and train a recommender."""
@@ -40,29 +49,29 @@ def demo(
     recommender = Recommender(training)
     typer.echo("Starting a server. Its first start compiles a few kernels, and takes longer.")
     with ps.local() as client:
-        typer.echo(f"{_TRAINERS} trainers are training through {client.url}")
-        _run_trainers(client.url, recommender.examples, epochs)
+        typer.echo(f"{TRAINERS} trainers are training in {mode} mode through {client.url}")
+        _run_trainers(client.url, mode, recommender.examples, epochs)
         predictions = recommender.predict(client, test)
     error, baseline = _rmse(predictions, test.values), _rmse(recommender.mean, test.values)
     typer.echo(f"test RMSE {error:.3f} (baseline {baseline:.3f})")
 
 
-def _run_trainers(url: str, examples: Examples, epochs: int) -> None:
-    steps = epochs * math.ceil(len(examples.targets) / _TRAINERS / BATCH_SIZE)
+def _run_trainers(url: str, mode: Mode, examples: Examples, epochs: int) -> None:
+    steps = epochs * math.ceil(len(examples.targets) / TRAINERS / BATCH_SIZE)
     spawn = multiprocessing.get_context("spawn")
-    done = spawn.RawArray("q", _TRAINERS)
+    done = spawn.RawArray("q", TRAINERS)
     trainers = [
         spawn.Process(
             target=train,
-            args=(url, worker, examples.take(slice(worker, None, _TRAINERS)), steps, done),
+            args=(url, worker, mode, examples.take(slice(worker, None, TRAINERS)), steps, done),
         )
-        for worker in range(_TRAINERS)
+        for worker in range(TRAINERS)
     ]
     try:
         for trainer in trainers:
             trainer.start()
         with Progress() as progress:
-            bars = [progress.add_task(f"trainer {n}", total=steps) for n in range(_TRAINERS)]
+            bars = [progress.add_task(f"trainer {n}", total=steps) for n in range(TRAINERS)]
             running = True
             while running:
                 running = _any_running(trainers)

@@ -1,24 +1,32 @@
-"""One trainer process."""
+"""One trainer process. The loop is the same in every mode."""
 
 import signal
+from itertools import chain, pairwise
 from typing import Any
 
 import paramserver as ps
 
 from .model import TABLE_CONFIG, Examples, gradients
 
+TRAINERS = 2
 
-def train(url: str, worker: int, examples: Examples, steps: int, progress: Any) -> None:
+
+def train(url: str, worker: int, mode: Any, examples: Examples, steps: int, progress: Any) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # The parent stops us.
-    with ps.Client(url, worker=worker, token="") as client:
-        users = client.sparse_table("users", **TABLE_CONFIG)
-        items = client.sparse_table("items", **TABLE_CONFIG)
-        for batch in examples.batches(steps, seed=worker):
-            with client.batch() as request:
-                user_rows = request.pull(users, batch.users)
-                item_rows = request.pull(items, batch.items)
-            user_grads, item_grads = gradients(batch, user_rows.result(), item_rows.result())
-            with client.batch() as request:
-                request.push(users, batch.users, user_grads)
-                request.push(items, batch.items, item_grads)
+    with (
+        ps.Client(url, worker=worker, token="") as client,
+        client.communicator(mode, workers=TRAINERS) as server,
+    ):
+        users = server.sparse_table("users", **TABLE_CONFIG)
+        items = server.sparse_table("items", **TABLE_CONFIG)
+        for batch, upcoming in pairwise(chain(examples.batches(steps, seed=worker), [None])):
+            assert batch is not None
+            rows = users.pull(batch.users), items.pull(batch.items)
+            if upcoming is not None:
+                users.prefetch(upcoming.users)
+                items.prefetch(upcoming.items)
+            user_grads, item_grads = gradients(batch, *rows)
+            users.push(batch.users, user_grads)
+            items.push(batch.items, item_grads)
+            server.step()
             progress[worker] += 1

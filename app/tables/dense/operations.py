@@ -1,92 +1,156 @@
 """What can be done to a dense table."""
 
+import re
 from functools import partial
 from typing import Self
 
 import numpy as np
 from pydantic import Field, model_validator
 
-from ..arrays import Vector, check_magnitudes
+from ..arrays import F32, I64, Floats, Integers, check_magnitudes, check_rows
 from ..base import Operation, Plan, Step, public
-from ..model import Index
+from ..model import Count, Index, Number
 from ..refusals import invalid
-from ..trainable import applied
-from .table import DenseTable
+from ..rows.sums import sum_rows
+from ..trainable import Push, applied
+from .shard import DenseShard
+from .table import DenseTable, Entry
+
+_DATA_NORM = re.compile(r"\.batch_(size|sum|square_sum)(@GRAD|$)")
 
 
-def _check_length(name: str, count: int, table: DenseTable) -> None:
-    if count != table.size:
-        raise invalid(f"{name} has {count} values, but the table's size is {table.size}")
+class _OfEntry(Operation[DenseTable]):
+    target = DenseTable
 
+    name: str | None = Field(None, description="One entry of `shapes`, in place of the table.")
 
-def _check_range(start: int, count: int, table: DenseTable) -> None:
-    if start + count > table.size:
-        raise invalid(f"{count} values from start {start} go past the table's size, {table.size}")
+    def check_shape(self, field: str, values: F32, table: DenseTable) -> None:
+        entry = table.entry(self.name)
+        if values.shape in (entry.shape, (entry.size,)):
+            return
+        if self.name is None and values.ndim == 1:
+            raise invalid(f"{field} has {len(values)} values, but the table's size is {entry.size}")
+        raise invalid(f"{field} has the shape {list(values.shape)}; send {list(entry.shape)}")
+
+    def check_range(self, start: int, count: int, table: DenseTable) -> None:
+        size = table.entry(self.name).size
+        if start + count > size:
+            whose = "the table's" if self.name is None else "the entry's"
+            raise invalid(f"{count} values from start {start} go past {whose} size, {size}")
 
 
 @public
-class PullDense(Operation[DenseTable]):
-    """Read the weights."""
+class PullDense(_OfEntry):
+    """Read the weights: all of them, flat, or one entry in its shape."""
 
     op = "pull_dense"
-    target = DenseTable
-    reply = {"values": Vector}
+    reply = {"values": Floats}
 
-    start: Index = Field(0, description="With `count`, reads a part of a large table.")
+    start: Index = Field(0, description="With `count`, reads a flat part of a large table.")
     count: Index | None = None
 
     def check(self, table: DenseTable) -> None:
-        _check_range(self.start, self.values_read(table), table)
+        self.check_range(self.start, self.values_read(table), table)
 
     def values_read(self, table: DenseTable) -> int:
-        return max(0, table.size - self.start) if self.count is None else self.count
+        rest = max(0, table.entry(self.name).size - self.start)
+        return rest if self.count is None else self.count
 
     def plan(self, table: DenseTable) -> Plan:
-        values = np.empty(self.values_read(table), np.float32)
-        steps = [Step(shard, partial(shard.read, self.start, values)) for shard in table.shards]
-        return Plan(steps, lambda: {"values": values}, cost=len(values) // 4)
+        entry, values = table.entry(self.name), np.empty(self.values_read(table), np.float32)
+        start = entry.start + self.start
+        steps = [Step(shard, partial(shard.read, start, values)) for shard in table.shards]
+        shaped = values.reshape(entry.shape) if self.count is None and not self.start else values
+        return Plan(steps, lambda: {"values": shaped}, cost=len(values) // 4)
 
 
 @public
-class PushDense(Operation[DenseTable]):
-    """Take one optimizer step."""
+class PushDense(Push, _OfEntry):
+    """Take one optimizer step: for the table, for one entry, or for selected rows of one."""
 
     op = "push_dense"
-    target = DenseTable
     writes = True
     example = {"grads": [0.1, -0.2, 0.3]}
 
-    grads: Vector
+    grads: Floats
+    rows: Integers | None = Field(None, description="With `name`: the rows that `grads` is for.")
+    batch_size: Count | None = None
+    scale_data_norm: Number = Field(-1, description="From 0 up, scales data-norm entries.")
 
     @model_validator(mode="after")
-    def _is_finite(self) -> Self:
+    def _is_complete(self) -> Self:
         check_magnitudes("grads", self.grads)
+        if self.rows is not None and self.name is None:
+            raise ValueError("`rows` are those of an entry of `shapes`; give its `name`")
+        if self.scale_data_norm >= 0 and (self.batch_size is None or self.rows is not None):
+            raise ValueError("scale_data_norm needs `batch_size`, and whole entries")
         return self
 
     def check(self, table: DenseTable) -> None:
-        _check_length("grads", len(self.grads), table)
+        if self.rows is None:
+            self.check_shape("grads", self.grads, table)
+        else:
+            height, *row_shape = table.entry(self.name).shape or (1,)
+            wanted = (len(self.rows), *row_shape)
+            if self.grads.shape != wanted and (len(self.rows) or self.grads.size):
+                raise invalid(f"grads has the shape {list(self.grads.shape)}; send {list(wanted)}")
+            try:
+                check_rows(self.rows, height)
+            except ValueError as error:
+                raise invalid(str(error)) from None
+        self.check_round(table)
 
     def plan(self, table: DenseTable) -> Plan:
-        table.offered = None
-        optimizer = table.config.optimizer
-        steps = [
-            Step(shard, partial(shard.step, self.grads[shard.start : shard.stop], optimizer, 1.0))
-            for shard in table.shards
-        ]
-        return Plan(steps, cost=table.size // 2)
+        if self.grads.size == 0:
+            return Plan()
+        cost = self.grads.size // 2 if self.name is None else 4 * self.grads.size
+        worker = self.commit(table, max(cost, table.size // 2))
+        grads, positions = self._gradient(table)
+        optimizer, factor = table.config.optimizer, table.factor()
+
+        def push(shard: DenseShard) -> None:
+            if worker is None:
+                shard.step(*shard.share(grads, positions), optimizer, factor)
+            else:
+                shard.hold(*shard.share(grads, positions), worker)
+
+        return Plan([Step(shard, partial(push, shard)) for shard in table.shards], cost=cost)
+
+    def _gradient(self, table: DenseTable) -> tuple[F32, I64 | None]:
+        """Flat, with the distinct positions that it is for, or None for all."""
+        entry = table.entry(self.name)
+        if self.rows is None:
+            grads = self._scaled(self.grads.reshape(-1), entry, table)
+            return grads, None if self.name is None else entry.start + np.arange(entry.size)
+        rows, groups = np.unique(self.rows, return_inverse=True)
+        each = self.grads.reshape(len(groups), -1)
+        sums = sum_rows(len(rows), groups, each, np.arange(len(groups)))
+        width = sums.shape[1]
+        return sums.reshape(-1), (entry.start + width * rows[:, None] + np.arange(width)).ravel()
+
+    def _scaled(self, grads: F32, pushed: Entry, table: DenseTable) -> F32:
+        """What PaddlePaddle's push_dense operator does to the statistics of data_norm layers."""
+        if self.scale_data_norm < 0 or self.batch_size is None:
+            return grads
+        grads, size = grads.copy(), self.batch_size
+        for name, entry in table.entries.items():
+            if self.name in (None, name) and (match := _DATA_NORM.search(name)):
+                part = grads[entry.start - pushed.start :][: entry.size]
+                shift = size * self.scale_data_norm if match[1] == "square_sum" else 0.0
+                part[:] = (part.astype(np.float64) - shift) / size + shift
+        return grads
 
 
 @public
-class PushDenseParam(Operation[DenseTable]):
+class PushDenseParam(_OfEntry):
     """Set the weights, and keep the optimizer's state."""
 
     op = "push_dense_param"
-    target = DenseTable
     writes = True
     reply = {"applied": bool}
     example = {"values": [1.0, 2.0, 3.0]}
 
-    values: Vector
+    values: Floats
     if_unset: bool = Field(False, description="Apply only to a table that was never written.")
     start: Index | None = Field(None, description="Where the values go, if they are a part.")
 
@@ -97,13 +161,13 @@ class PushDenseParam(Operation[DenseTable]):
 
     def check(self, table: DenseTable) -> None:
         if self.start is None:
-            _check_length("values", len(self.values), table)
+            self.check_shape("values", self.values, table)
         else:
-            _check_range(self.start, len(self.values), table)
+            self.check_range(self.start, self.values.size, table)
 
     def plan(self, table: DenseTable) -> Plan:
-        start = self.start or 0
-        if not table.takes(self.if_unset, start, len(self.values)):
+        start, values = table.entry(self.name).start + (self.start or 0), self.values.reshape(-1)
+        if not table.takes(self.if_unset, start, len(values)):
             return Plan(result=partial(applied, False))
-        steps = [Step(shard, partial(shard.write, start, self.values)) for shard in table.shards]
-        return Plan(steps, partial(applied, True), cost=len(self.values) // 4)
+        steps = [Step(shard, partial(shard.write, start, values)) for shard in table.shards]
+        return Plan(steps, partial(applied, True), cost=len(values) // 4)

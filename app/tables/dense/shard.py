@@ -1,20 +1,35 @@
 """A contiguous section of a dense table."""
 
-import numpy as np
+import functools
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
-from ..arrays import F32
-from ..base import Shard
+import numpy as np
+from numpy.typing import NDArray
+
+from ..arrays import F32, I64
 from ..initializers import Initializer
 from ..optimizers import Optimizer
-from ..trainable import BLOCK_VALUES
+from ..trainable import BLOCK_VALUES, TrainableShard
 
 
-class DenseShard(Shard):
+class Held(NamedTuple):
+    """A sum of gradients, and how many went into it: into all of it, or into each element."""
+
+    sums: F32
+    counts: int | NDArray[Any]
+
+    def plus(self, other: "Held") -> "Held":
+        return Held(self.sums + other.sums, self.counts + other.counts)
+
+
+class DenseShard(TrainableShard[Held]):
     """Elements `start` to `stop` - 1, shaped as one row, which is how optimizers see them."""
 
     def __init__(self, start: int, stop: int, optimizer: Optimizer) -> None:
         super().__init__()
         self.start, self.stop = start, stop
+        self._bound = optimizer.bound
         self.slots = optimizer.slots()
         self.weights = np.empty((1, stop - start), np.float32)
         self.state = {
@@ -23,9 +38,10 @@ class DenseShard(Shard):
         }
 
     def reset(self, table: str, initializer: Initializer) -> None:
+        self.held = {}
         for first in range(self.start, self.stop, BLOCK_VALUES):
             positions = np.arange(first, min(first + BLOCK_VALUES, self.stop), dtype=np.uint64)
-            self.write(first, initializer.rows(table, positions, 1).reshape(-1))
+            self.write(first, self._bound(initializer.rows(table, positions, 1)).reshape(-1))
         for name, slot in self.slots.items():
             self.state[name].fill(slot.initial)
 
@@ -38,8 +54,49 @@ class DenseShard(Shard):
         mine, theirs = self._overlap(start, len(values))
         self.weights[0, mine] = values[theirs]
 
-    def step(self, grads: F32, optimizer: Optimizer, factor: float) -> None:
-        """One update with this shard's own section of the gradient."""
+    def share(self, grads: F32, positions: I64 | None) -> tuple[F32, I64 | None]:
+        """This shard's part of a gradient for the whole table, or for these distinct positions."""
+        if positions is None:
+            return grads[self.start : self.stop], None
+        mine = (positions >= self.start) & (positions < self.stop)
+        return grads[mine], positions[mine] - self.start
+
+    def hold(self, grads: F32, positions: I64 | None, worker: int) -> None:
+        held = Held(grads, 1)
+        if positions is not None:
+            size = self.stop - self.start
+            sums, counts = np.zeros(size, np.float32), np.zeros(size, np.int32)
+            sums[positions], counts[positions] = grads, 1
+            held = Held(sums, counts)
+        self.held[worker] = self.held[worker].plus(held) if worker in self.held else held
+
+    def pour(
+        self, workers: Sequence[int], divisor: int | None, optimizer: Optimizer, factor: float
+    ) -> None:
+        if not (held := self.take_held(workers)):
+            return
+        (sums, counts), positions = functools.reduce(Held.plus, held), None
+        if isinstance(counts, np.ndarray):
+            positions = np.flatnonzero(counts)
+            sums, counts = sums[positions], counts[positions]
+        self.step(
+            np.divide(sums, divisor or counts, dtype=np.float32), positions, optimizer, factor
+        )
+
+    def step(self, grads: F32, positions: I64 | None, optimizer: Optimizer, factor: float) -> None:
+        """One update, of the whole shard or of only these positions in it."""
+        if positions is None:
+            self._step_all(grads, optimizer, factor)
+            return
+        per_element = [name for name, slot in self.slots.items() if not slot.per_row]
+        weights = self.weights[:, positions]
+        state = self.state | {name: self.state[name][:, positions] for name in per_element}
+        optimizer.step(weights, grads[None], state, factor)
+        self.weights[:, positions] = weights
+        for name in per_element:
+            self.state[name][:, positions] = state[name]
+
+    def _step_all(self, grads: F32, optimizer: Optimizer, factor: float) -> None:
         size = self.stop - self.start
         block = size if optimizer.needs_whole_rows() else BLOCK_VALUES
         for first in range(0, size, block):

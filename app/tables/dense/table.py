@@ -1,16 +1,17 @@
 """The dense table and its config."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from functools import partial
 from itertools import pairwise
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal, NamedTuple, Self
 
 from pydantic import Field, model_validator
 
 from ..base import KINDS, Plan, Result, Step, Table
 from ..initializers import Constant
 from ..model import Count, Model
+from ..refusals import invalid, quoted
 from ..trainable import AnyInitializer, Trainable, TrainableConfig
 from .shard import DenseShard
 
@@ -28,6 +29,14 @@ class DenseConfig(TrainableConfig):
     size: Count | None = None
     shapes: Annotated[list[Shape], Field(min_length=1)] | None = None
     initializer: AnyInitializer = Constant()
+
+    @model_validator(mode="before")
+    @classmethod
+    def _without_accessor(cls, fields: Any) -> Any:
+        """Paddle's configs name one for every table. A dense table always merges by sum."""
+        if isinstance(fields, dict) and fields.get("accessor") in ("CommMergeAccessor", "default"):
+            return {name: value for name, value in fields.items() if name != "accessor"}
+        return fields
 
     @model_validator(mode="after")
     def _has_one_size(self) -> Self:
@@ -51,7 +60,15 @@ class DenseConfig(TrainableConfig):
         return DenseTable(self, epoch, tables)
 
 
+class Entry(NamedTuple):
+    start: int
+    size: int
+    shape: tuple[int, ...]
+
+
 class DenseTable(Trainable[DenseConfig]):
+    shards: list[DenseShard]
+
     def __init__(self, config: DenseConfig, epoch: str, tables: Mapping[str, Table[Any]]) -> None:
         super().__init__(config, epoch, tables)
         self.size = config.length
@@ -60,6 +77,24 @@ class DenseTable(Trainable[DenseConfig]):
             count = 1
         bounds = [self.size * n // count for n in range(count + 1)]
         self.shards = [DenseShard(*span, config.optimizer) for span in pairwise(bounds)]
+        self.entries: dict[str, Entry] = {}
+        start = 0
+        for entry in config.shapes or ():
+            self.entries[entry.name] = Entry(start, math.prod(entry.shape), tuple(entry.shape))
+            start += self.entries[entry.name].size
+
+    def entry(self, name: str | None) -> Entry:
+        """Where the entry of `shapes` with this name lies, or without a name the whole table."""
+        if name is None:
+            return Entry(0, self.size, (self.size,))
+        if name not in self.entries:
+            known = quoted(list(self.entries)) if self.entries else "no `shapes`"
+            raise invalid(f"name: there is no entry {quoted(name)}; the table has {known}")
+        return self.entries[name]
+
+    def apply_held(self, workers: Sequence[int], divisor: int | None) -> list[Step]:
+        work = (workers, divisor, self.config.optimizer, self.factor())
+        return [Step(shard, partial(shard.pour, *work)) for shard in self.shards]
 
     def reset(self) -> Plan:
         initializer = self.config.initializer

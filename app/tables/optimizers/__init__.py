@@ -2,7 +2,7 @@
 
 from importlib.metadata import entry_points
 
-from . import adagrad, adam, ftrl, sgd  # noqa: F401 (importing them registers their rules)
+from . import adagrad, adam, ftrl, paddle, sgd  # noqa: F401 (importing them registers their rules)
 from .base import OPTIMIZERS, Optimizer, Slot, State
 
 __all__ = ["OPTIMIZERS", "Optimizer", "Slot", "State"]

@@ -6,10 +6,10 @@ from typing import Annotated, Any
 
 import numpy as np
 from numpy.typing import NDArray
-from pydantic import Field
+from pydantic import Field, field_validator
 
 from ..arrays import F32
-from ..model import Model, NonNegative
+from ..model import Model, NonNegative, Number
 from ..registry import Registry
 
 State = dict[str, NDArray[Any]]
@@ -37,6 +37,16 @@ STEP_COUNT = Slot(per_row=True, dtype=np.uint32)
 class Optimizer(Model):
     type: str
     lr: NonNegative = 1e-3
+    weight_bounds: Annotated[list[Number], Field(min_length=2, max_length=2)] | None = Field(
+        None, description="[low, high]: weights are clamped at the start and after each step."
+    )
+
+    @field_validator("weight_bounds")
+    @classmethod
+    def _in_order(cls, bounds: list[float] | None) -> list[float] | None:
+        if bounds and bounds[0] > bounds[1]:
+            raise ValueError("give the lower bound first")
+        return bounds
 
     def slots(self) -> dict[str, Slot]:
         """The state that the rule keeps with these options."""
@@ -58,6 +68,13 @@ class Optimizer(Model):
         if faults:
             for array in (weights, *state.values()):
                 np.nan_to_num(array, copy=False)
+        self.bound(weights)
+
+    def bound(self, weights: F32) -> F32:
+        if self.weight_bounds:
+            low, high = self.weight_bounds
+            np.clip(weights, low, high, out=weights)
+        return weights
 
 
 OPTIMIZERS: Registry[Optimizer] = Registry("optimizer")

@@ -54,5 +54,6 @@ class SGD(TorchRule):
                 buffer += np.where(advance(state["step"]) == 1, grads, (1 - self.dampening) * grads)
             else:
                 buffer += grads
-            grads = grads + np.float32(self.momentum) * buffer if self.nesterov else buffer
-        weights -= lr * grads
+            weights -= lr * (grads + self.momentum * buffer if self.nesterov else buffer)
+        else:
+            weights -= lr * grads

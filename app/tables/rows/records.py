@@ -63,7 +63,10 @@ def fetch(record: int, size: int) -> None:
 @inlined
 def reach(spans: I64) -> Any:
     """How much of a record holds these columns."""
-    return spans[-1, 0] + spans[-1, 1] if len(spans) else 8
+    end = 8
+    for column in range(len(spans)):
+        end = max(end, spans[column, 0] + spans[column, 1])
+    return end
 
 
 @inlined
@@ -87,17 +90,19 @@ def unpack(record: int, spans: I64, slab: int, count: int, place: int) -> None:
 
 @kernel(reads(i64), reads(i64), reads(i64, 2), writes(u32), allocates=False)
 def _gather(layout: I64, rows: I64, spans: I64, words: Words) -> None:
+    wanted = reach(spans)
     for n in range(len(rows)):
         if n + LOOK_AHEAD < len(rows):
-            fetch(address(layout, rows[n + LOOK_AHEAD]), reach(spans))
+            fetch(address(layout, rows[n + LOOK_AHEAD]), wanted)
         unpack(address(layout, rows[n]), spans, np.int64(words.ctypes.data), len(rows), n)
 
 
 @kernel(reads(i64), reads(i64), reads(i64, 2), reads(u32), allocates=False)
 def _scatter(layout: I64, rows: I64, spans: I64, words: Words) -> None:
+    wanted = reach(spans)
     for n in range(len(rows)):
         if n + LOOK_AHEAD < len(rows):
-            fetch(address(layout, rows[n + LOOK_AHEAD]), reach(spans))
+            fetch(address(layout, rows[n + LOOK_AHEAD]), wanted)
         record, slab = address(layout, rows[n]), np.int64(words.ctypes.data)
         for column in range(len(spans)):
             size = spans[column, 1]

@@ -1,16 +1,20 @@
 """The config of a sparse table."""
 
 from collections.abc import Mapping
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
-from pydantic import Field
+from pydantic import Field, SerializeAsAny, field_validator
 
 from ..arrays import Id
 from ..base import KINDS, Table
 from ..initializers import Uniform
 from ..trainable import AnyInitializer, TrainableConfig
+from .accessors import ACCESSORS, Accessor, Default
+from .policies import ADMISSIONS, MAX_PENDING, Admission, Eviction
 
 MAX_DIM = 65_536
+# A bound is shared out among the shards, which is fair only when each share is large.
+_SMALLEST_SHARE = 50_000
 
 
 @KINDS.register
@@ -19,6 +23,28 @@ class SparseConfig(TrainableConfig):
     dim: int = Field(ge=1, le=MAX_DIM)
     padding_id: Id | None = Field(None, description="Pulls as zeros, and is never stored.")
     initializer: AnyInitializer = Uniform()
+    accessor: Annotated[SerializeAsAny[Accessor], ACCESSORS.validator()] = Default()
+    admission: Annotated[SerializeAsAny[Admission], ADMISSIONS.validator()] | None = None
+    eviction: Eviction = Eviction()
+
+    @field_validator("eviction", mode="before")
+    @classmethod
+    def _null_is_none(cls, eviction: Any) -> Any:
+        return {} if eviction is None else eviction
+
+    def shard_count(self) -> int:
+        bound = min(self.eviction.max_rows or 2**63, self.max_pending() or 2**63)
+        return max(1, min(self.shards, bound // _SMALLEST_SHARE))
+
+    def max_pending(self) -> int:
+        """How many ids may be waiting for a row. It is 0 if every id gets one at once."""
+        if self.admission is not None:
+            return self.admission.max_pending
+        return MAX_PENDING if self.accessor.filters() else 0
+
+    def tallies(self) -> tuple[str, ...]:
+        """What is added up and stored for each id."""
+        return (*(["count"] if self.admission else []), *self.accessor.tallies)
 
     def build(self, epoch: str, tables: Mapping[str, Table[Any]]) -> Table[Any]:
         from .table import SparseTable  # which imports this module

@@ -1,19 +1,18 @@
 """Pulling, pushing, setting and deleting rows by id."""
 
 from functools import partial
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 from pydantic import Field, model_validator
 
-from ..arrays import F32, I64, U64, Ids, Matrix, check_magnitudes
-from ..base import Operation, Plan, public
+from ..arrays import F32, I64, U64, Ids, Matrix, Vector, check_magnitudes
+from ..base import Operation, Plan, Result, public
 from ..model import Index
 from ..refusals import invalid
-from ..rows.hashing import distinct
-from ..rows.sums import sum_rows
-from ..trainable import applied
+from ..trainable import Push, applied
 from .bags import Bags
+from .gradients import merge
 from .shard import SparseShard
 from .table import SparseTable
 
@@ -53,7 +52,7 @@ class PullSparse(Bags, Operation[SparseTable]):
 
 
 @public
-class PushSparse(Bags, Operation[SparseTable]):
+class PushSparse(Push, Bags, Operation[SparseTable]):
     """Step each id once with the sum of its gradients, creating its row if need be."""
 
     op = "push_sparse"
@@ -62,33 +61,53 @@ class PushSparse(Bags, Operation[SparseTable]):
     example = {"ids": [7], "grads": [[0.1, -0.2]]}
 
     grads: Matrix
+    shows: Vector | None = Field(None, description="For the ctr accessor, one for each gradient.")
+    clicks: Vector | None = None
 
     @model_validator(mode="after")
     def _grads_fit_ids(self) -> Self:
         pooled = self.offsets is not None
-        _check_row_count("grads", self.grads, self.row_count, "bags" if pooled else "ids")
-        check_magnitudes("grads", self.grads, None if pooled else self.ids)
+        for name, values in {"grads": self.grads, **self._tallies()}.items():
+            _check_row_count(name, values, self.row_count, "bags" if pooled else "ids")
+            check_magnitudes(name, values, None if pooled else self.ids)
+            if name != "grads" and (values < 0).any():
+                raise ValueError(f"{name}[{values.argmin()}] is negative; send counts")
         return self
 
     def check(self, table: SparseTable) -> None:
         _check_width("grads", self.grads, table)
+        for name in self._tallies():
+            if name not in table.config.accessor.tallies:
+                raise invalid(f'its accessor takes no {name}; create it with "accessor": "ctr"')
+        self.check_round(table)
 
     def plan(self, table: SparseTable) -> Plan:
-        table.offered = None
-        optimizer, stamp = table.config.optimizer, table.version
-        bags, scales = self.spread(table.config.padding_id)
+        cost = len(self.ids) * (table.dim + 8)
+        worker, now, config = self.commit(table, cost), table.now(), table.config
+        bags, scales = self.spread(config.padding_id)
+        names = config.tallies() + (("count",) if config.reduce == "mean_per_id" else ())
+        given = self._tallies()
+        # Unless told otherwise, each occurrence is one show and no click.
+        tallies = {
+            name: given[name] if name in given else np.full(self.row_count, name != "clicks")
+            for name in names
+        }
 
-        def push(shard: SparseShard, own: U64, places: I64) -> None:
-            ids, groups = distinct(own)
+        def push(shard: SparseShard, ids: U64, places: I64) -> None:
             sources = places if bags is None else bags[places]
-            if len(ids) == len(places) and scales is None:
-                grads = self.grads.take(sources, axis=0)
+            own_scales = None if scales is None else scales[places]
+            own_tallies = {name: values[sources] for name, values in tallies.items()}
+            pushed = merge(ids, self.grads, sources, own_scales, own_tallies)
+            if worker is None:
+                shard.step(pushed, now)
             else:
-                own_scales = None if scales is None else scales[places]
-                grads = sum_rows(len(ids), groups, self.grads, sources, own_scales)
-            shard.step(ids, grads, optimizer, 1.0, stamp)
+                shard.hold(pushed, worker)
 
-        return Plan(table.steps(self.ids, push), cost=len(self.ids) * (table.dim + 8))
+        return Plan(table.steps(self.ids, push), cost=cost)
+
+    def _tallies(self) -> dict[str, F32]:
+        given = {"shows": self.shows, "clicks": self.clicks}
+        return {name: values for name, values in given.items() if values is not None}
 
 
 @public
@@ -118,7 +137,7 @@ class PushSparseParam(Operation[SparseTable]):
     def plan(self, table: SparseTable) -> Plan:
         if not table.takes(self.if_unset, self.start, len(self.ids)):
             return Plan(result=partial(applied, False))
-        assign = partial(SparseShard.assign, values=self.values, stamp=table.version)
+        assign = partial(SparseShard.assign, values=self.values, now=table.now())
         steps = table.steps(self.ids, assign)
         return Plan(steps, partial(applied, True), cost=len(self.ids) * (table.dim + 8))
 
@@ -137,6 +156,62 @@ class Delete(Operation[SparseTable]):
 
     def plan(self, table: SparseTable) -> Plan:
         counts: list[int] = []
-
-        steps = table.steps(self.ids, lambda shard, ids, _: counts.append(shard.delete(ids)))
+        now = table.now()
+        steps = table.steps(self.ids, lambda shard, ids, _: counts.append(shard.delete(ids, now)))
         return Plan(steps, lambda: {"deleted": sum(counts)}, cost=16 * len(self.ids))
+
+
+@public
+class Shrink(Operation[SparseTable]):
+    """Age every row by one and decay its score, then drop those too old or scoring too little."""
+
+    op = "shrink"
+    target = SparseTable
+    writes = True
+    reply = {"deleted": int}
+
+    def plan(self, table: SparseTable) -> Plan:
+        counts: list[int] = []
+        table.shrinks += 1
+        now = table.now()
+        steps = table.on_every_shard(lambda shard: counts.append(shard.shrink(now)))
+        return Plan(steps, lambda: {"deleted": sum(counts)}, cost=8 * table.row_count())
+
+
+@public
+class Inspect(Operation[SparseTable]):
+    """Read all that is kept for those of `ids` that have a row: weights, state, tallies, age."""
+
+    op = "inspect"
+    target = SparseTable
+    reply = {"ids": Ids, "values": Matrix}
+    example = {"ids": [7]}
+
+    ids: Ids
+
+    def values_read(self, table: SparseTable) -> int:
+        return len(self.ids) * table.shards[0].rows.record_size // 4
+
+    def plan(self, table: SparseTable) -> Plan:
+        now, slots = table.now(), table.config.optimizer.slots()
+
+        def facts(shard: SparseShard, rows: I64, places: I64) -> dict[str, Any]:
+            slab = shard.rows.read(rows, *shard.usage.columns, "weights", *slots)
+            state = {f"state_{name}": slab[name] for name in slots}
+            usage = shard.usage.describe(slab, now)
+            return {"places": places, "values": slab["weights"], **state, **usage}
+
+        def inspect(shard: SparseShard, ids: U64, places: I64) -> None:
+            rows, _, _ = shard.rows.find(ids)
+            parts.append(facts(shard, rows[rows >= 0], places[rows >= 0]))
+
+        def result() -> Result:
+            joined = {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
+            order = np.argsort(joined["places"])
+            joined["ids"] = self.ids[joined.pop("places")]
+            return {name: values[order] for name, values in joined.items()}
+
+        none = np.empty(0, np.int64)
+        parts = [facts(table.shards[0], none, none)]
+        cost = self.values_read(table)
+        return Plan(table.steps(self.ids, inspect), result, cost, cost)

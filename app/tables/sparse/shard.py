@@ -1,31 +1,46 @@
 """The rows of a sparse table whose ids hash to one shard."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
 from ..arrays import F32, I64, U64
-from ..base import Shard
-from ..optimizers import Optimizer
 from ..rows.hashing import distinct
+from ..rows.journal import Journal
+from ..rows.recency import Recency
 from ..rows.records import Column, Slab
 from ..rows.store import RowStore
-from ..trainable import BLOCK_VALUES
+from ..trainable import BLOCK_VALUES, TrainableShard
+from .accessors import Tallies
 from .config import SparseConfig
+from .gradients import Gradients, combine
+from .pending import Pending
+from .usage import Moment, Usage
+
+_MOST_HELD_APART = 16
 
 
-class SparseShard(Shard):
-    def __init__(self, config: SparseConfig) -> None:
+class SparseShard(TrainableShard[list[Gradients]]):
+    def __init__(self, config: SparseConfig, number: int) -> None:
         super().__init__()
         self._config = config
+        self._number = number
         self._slots = config.optimizer.slots()
         self._block = max(1, BLOCK_VALUES // config.dim)
+        self.usage = Usage(config)
         self.reset()
 
     def reset(self) -> None:
         dim = self._config.dim
         state = {name: Column(slot.dtype, slot.width(dim)) for name, slot in self._slots.items()}
-        self.rows = RowStore({"weights": Column(np.float32, dim), **state})
+        self.rows = RowStore({"weights": Column(np.float32, dim), **state, **self.usage.columns})
+        # The 8-byte columns come first, so that they are aligned in a slab.
+        self._written = ("stamp", *self.usage.columns, "weights", *state)
+        self._recency = Recency(self.rows)
+        self.pending = Pending(self.usage)
+        self.writes, self.deletions = Journal(np.int64), Journal(np.uint64)
+        self.held = {}
+        self.evicted = 0
 
     def pull(self, ids: U64, places: I64, out: F32, training: bool) -> None:
         """Put the row of each id at its place in `out`."""
@@ -33,45 +48,110 @@ class SparseShard(Shard):
         for block in self._blocks(len(unknown)):
             out[places[unknown[block]]] = self._first_values(ids[unknown[block]]) if training else 0
 
-    def step(self, ids: U64, grads: F32, optimizer: Optimizer, factor: float, stamp: int) -> None:
-        """One update for each of these distinct ids."""
-        for block in self._blocks(len(ids)):
-            rows, slab = self._find_or_create(ids[block], stamp)
+    def step(self, pushed: Gradients, now: Moment) -> None:
+        """One update for each id that has a row or earns one."""
+        config = now.config
+        if config.accessor.tallies:
+            pushed = pushed._replace(grads=config.accessor.scaled(pushed.grads, pushed.tallies))
+        if (room := config.max_pending()) and len(unknown := self.rows.find(pushed.ids)[2]):
+            pushed = self.pending.admit(pushed, unknown, now, self._share_of(room))
+        for block in self._blocks(len(pushed.ids)):
+            ids, grads, tallies = pushed.take(block)
+            rows, slab = self._open(ids, tallies, now)
             state = {name: slab[name] for name in self._slots}
-            optimizer.step(slab["weights"], grads[block], state, factor)
+            config.optimizer.step(slab["weights"], grads, state, now.factor)
             self.rows.write(rows, slab)
+        self.evict_excess(now)
 
-    def assign(self, ids: U64, places: I64, values: F32, stamp: int) -> None:
+    def hold(self, pushed: Gradients, worker: int) -> None:
+        held = self.held.setdefault(worker, [])
+        held.append(pushed)
+        if len(held) > _MOST_HELD_APART:
+            held[:] = [combine(held)]
+
+    def pour(self, workers: Sequence[int], divisor: int | None, now: Moment) -> None:
+        if held := self.take_held(workers):
+            total = combine([combine(pushes) for pushes in held])
+            grads = np.divide(total.grads, divisor or total.tallies["count"], dtype=np.float32)
+            self.step(total._replace(grads=grads), now)
+
+    def assign(self, ids: U64, places: I64, values: F32, now: Moment) -> None:
         """Set each id's row to the one at its place in `values`. The last of a repeated id wins."""
         for block in self._blocks(len(ids)):
             unique, groups = distinct(ids[block])
             last = np.zeros(len(unique), np.int64)
             np.maximum.at(last, groups, places[block])
-            rows, slab = self._find_or_create(unique, stamp)
+            self.pending.discard(unique)
+            rows, slab = self._open(unique, {}, now)
             slab["weights"][:] = values.take(last, axis=0)
             self.rows.write(rows, slab)
+        self.evict_excess(now)
 
-    def delete(self, ids: U64) -> int:
-        rows, _, _ = self.rows.find(distinct(ids)[0])
-        rows = rows[rows >= 0]
-        self.rows.remove(rows)
+    def delete(self, ids: U64, now: Moment) -> int:
+        unique, _ = distinct(ids)
+        self.pending.discard(unique)
+        rows, _, _ = self.rows.find(unique)
+        return self._remove(rows[rows >= 0], now)
+
+    def shrink(self, now: Moment) -> int:
+        """Drop the rows that have grown too old or score too little. Returns how many."""
+
+        def doomed(store: RowStore) -> Iterator[I64]:
+            for rows in store.sweep() if "shrinks" in self.usage.columns else ():
+                yield rows[~self.usage.outlasts_shrink(store.read(rows, *self.usage.columns), now)]
+
+        for rows in doomed(self.pending.rows):
+            self.pending.forget(rows)
+        return sum([self._evict(rows, now) for rows in doomed(self.rows)])
+
+    def expire(self, before: float, now: Moment) -> None:
+        """Drop the rows that were last written before this time on the table's clock."""
+        count = 256
+        while True:
+            rows = self._recency.oldest(count)
+            expired = self.rows.read(rows, "clock")["clock"][:, 0] < before
+            if self._evict(rows[expired], now) < count:
+                return
+            count *= 2
+
+    def evict_excess(self, now: Moment) -> None:
+        max_rows = now.config.eviction.max_rows
+        if max_rows and (excess := len(self.rows) - self._share_of(max_rows)) > 0:
+            self._evict(self._recency.oldest(excess), now)
+
+    def _evict(self, rows: I64, now: Moment) -> int:
+        self.evicted += len(rows)
+        return self._remove(rows, now)
+
+    def _remove(self, rows: I64, now: Moment) -> int:
+        if len(rows):
+            self.deletions.add(now.stamp, self.rows.ids(rows), room=len(self.rows) // 2)
+            self.rows.remove(rows)
         return len(rows)
 
-    def _find_or_create(self, ids: U64, stamp: int) -> tuple[I64, Slab]:
-        """The rows of distinct ids, and their contents, which the caller must write back."""
-        rows, slab, unknown = self.rows.find(ids, "stamp", "weights", *self._slots)
+    def _open(self, ids: U64, pushed: Tallies, now: Moment) -> tuple[I64, Slab]:
+        """The rows of distinct ids, made if need be, and their contents, to be written back."""
+        rows, slab, unknown = self.rows.find(ids, *self._written)
         if len(unknown):
-            rows[unknown] = self.rows.add(ids[unknown], stamp)
+            rows[unknown] = self.rows.add(ids[unknown], now.stamp)
             slab["weights"][unknown] = self._first_values(ids[unknown])
             for name, slot in self._slots.items():
                 slab[name][unknown] = slot.initial
-        slab["stamp"].fill(stamp)
+            self.usage.start(slab, unknown)
+        slab["stamp"].fill(now.stamp)
+        if self.usage.columns:
+            self.usage.record(slab, pushed, now)
+        self.writes.add(now.stamp, rows, room=self.rows.extent // 8)
         return rows, slab
 
     def _first_values(self, ids: U64) -> F32:
-        return self._config.initializer.rows(self._config.name, ids, self._config.dim)
+        config = self._config
+        return config.optimizer.bound(config.initializer.rows(config.name, ids, config.dim))
 
-    def _blocks(self, count: int) -> Iterator[slice]:
+    def _share_of(self, total: int) -> int:
+        return (total + self._number) // self._config.shard_count()
+
+    def _blocks(self, count: int) -> list[slice]:
         """Slices of even size, since a small last block would cost as many calls as a full one."""
         blocks = max(1, round(count / self._block)) if count else 0
-        return (slice(count * n // blocks, count * (n + 1) // blocks) for n in range(blocks))
+        return [slice(count * n // blocks, count * (n + 1) // blocks) for n in range(blocks)]

@@ -1,37 +1,91 @@
 """The sparse table."""
 
 import secrets
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
 import numpy as np
 
 from ..arrays import I64, U64
-from ..base import Plan, Result, Step, Table
+from ..base import Operation, Plan, Result, Step, Table
+from ..refusals import invalid
 from ..rows.hashing import partition
 from ..trainable import Trainable
 from .config import SparseConfig
 from .shard import SparseShard
+from .usage import Moment, Usage
+
+_TICK_SLACK = 0.1
 
 
 class SparseTable(Trainable[SparseConfig]):
+    shards: list[SparseShard]
+
     def __init__(self, config: SparseConfig, epoch: str, tables: Mapping[str, Table[Any]]) -> None:
         super().__init__(config, epoch, tables)
         self.dim = config.dim
-        self.shards = [SparseShard(config) for _ in range(config.shards)]
-        # Names this arrangement of rows in memory, which is what a scan's cursor points into.
+        self.shards = [SparseShard(config, number) for number in range(config.shard_count())]
+        # Names this arrangement of rows in memory, which is what a cursor points into.
         self.arrangement = secrets.token_hex(4)
+        self.shrinks = 0
+        # Seconds that the table has been served. It stands still while the server is down.
+        self.clock = 0.0
+        self._last_tick: float | None = None
+
+    def now(self) -> Moment:
+        return Moment(self.config, self.version, self.factor(), self.shrinks, self.clock)
 
     def reset(self) -> Plan:
-        return Plan([Step(shard, shard.reset) for shard in self.shards], cost=self.row_count())
+        return Plan(self.on_every_shard(SparseShard.reset), cost=self.row_count())
+
+    def apply_held(self, workers: Sequence[int], divisor: int | None) -> list[Step]:
+        now = self.now()
+        return self.on_every_shard(lambda shard: shard.pour(workers, divisor, now))
+
+    def due(self, now: float) -> Operation[Any] | None:
+        ttl = self.config.eviction.ttl_seconds
+        if ttl is None:
+            return None
+        if self._last_tick is None or self.row_count() == 0:
+            self._last_tick = now
+        if now - self._last_tick < _longest_tick(ttl) - _TICK_SLACK:
+            return None
+        seconds, self._last_tick = now - self._last_tick, now
+        return Tick(seconds=min(seconds, _longest_tick(ttl)))
+
+    def live_fields(self) -> list[str]:
+        thresholds = ["threshold", "p", "max_pending"]
+        return [
+            *super().live_fields(),
+            "eviction",
+            *(f"admission.{field}" for field in thresholds),
+            "accessor.admit_threshold",
+            "accessor.delete_threshold",
+        ]
+
+    def check_patch(self, config: SparseConfig) -> None:
+        super().check_patch(config)
+        if Usage(config).columns != Usage(self.config).columns:
+            raise invalid(
+                "eviction: ttl_seconds and max_unseen can change, but not be added or removed, "
+                "since each row keeps a field for them; create a new table instead"
+            )
 
     def row_count(self) -> int:
-        return sum(len(shard.rows) for shard in self.shards)
+        return sum([len(shard.rows) for shard in self.shards])
 
     def stats(self) -> Result:
-        size = sum(shard.rows.nbytes for shard in self.shards)
-        return super().stats() | {"rows": self.row_count(), "bytes": size}
+        counting = self.config.max_pending() > 0
+        return super().stats() | {
+            "rows": self.row_count(),
+            "bytes": sum(s.rows.nbytes + counting * s.pending.rows.nbytes for s in self.shards),
+            "pending": sum(len(shard.pending.rows) for shard in self.shards),
+            "evicted": sum(shard.evicted for shard in self.shards),
+        }
+
+    def on_every_shard(self, work: Callable[[SparseShard], object]) -> list[Step]:
+        return [Step(shard, partial(work, shard)) for shard in self.shards]
 
     def steps(self, ids: U64, work: Callable[[SparseShard, U64, I64], object]) -> list[Step]:
         """`work` for each shard that has some of `ids`, given those and their places in `ids`.
@@ -46,3 +100,24 @@ class SparseTable(Trainable[SparseConfig]):
             if len(own):
                 steps.append(Step(shard, partial(work, shard, own, places)))
         return steps
+
+
+def _longest_tick(ttl: float) -> float:
+    return min(1.0, ttl / 10) + _TICK_SLACK
+
+
+class Tick(Operation[SparseTable]):
+    """Move the table's clock on, and drop the rows whose time to live is over."""
+
+    op = "tick"
+    target = SparseTable
+    writes = True
+
+    seconds: float
+
+    def plan(self, table: SparseTable) -> Plan:
+        table.clock += self.seconds
+        now, ttl = table.now(), table.config.eviction.ttl_seconds or 0
+        # A row bears the time of the tick before its write, so allow for the length of a tick.
+        before = table.clock - ttl - _longest_tick(ttl)
+        return Plan(table.on_every_shard(lambda s: s.expire(before, now)), cost=table.row_count())

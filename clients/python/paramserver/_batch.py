@@ -1,5 +1,6 @@
 """Several operations in one round trip."""
 
+from collections.abc import Sequence
 from typing import Any, Generic, Self, TypeVar
 
 from numpy.typing import ArrayLike
@@ -7,7 +8,8 @@ from numpy.typing import ArrayLike
 from ._arrays import Floats
 from ._dense import DenseTable
 from ._errors import Error, InvalidInput
-from ._modes import Awaiting, Blocking, Mode
+from ._global_step import GlobalStep, Progress
+from ._modes import Closing, Mode
 from ._session import Session
 from ._sparse import SparseTable
 from ._table import Op, Table
@@ -27,7 +29,7 @@ class Pending(Generic[T]):
         return self._results[0]
 
 
-class Batch(Generic[Mode]):
+class Batch(Closing[Mode]):
     """Collects operations, and sends them when its block ends: all are applied, or none.
 
     Each method takes a table, then the arguments of that table's method of the same name.
@@ -36,6 +38,7 @@ class Batch(Generic[Mode]):
 
     def __init__(self, session: Session[Mode]) -> None:
         self._session: Session[Mode] = session
+        self._mode = session.mode
         self._queued: list[tuple[Table[Mode], Op[Any], Pending[Any]]] | None = None
 
     def pull(
@@ -56,21 +59,14 @@ class Batch(Generic[Mode]):
     def delete(self, table: SparseTable[Mode], ids: ArrayLike) -> Pending[int]:
         return self._add(table, table._delete(ids))
 
-    def __enter__(self: "Batch[Blocking]") -> "Batch[Blocking]":
-        if self._session.mode is not Blocking:
-            raise TypeError("an AsyncClient's batch needs `async with`")
-        return self._open()
+    def advance(self, table: GlobalStep[Mode], steps: int = 1) -> Pending[Progress]:
+        return self._add(table, table._advance(steps))
 
-    def __exit__(self, failure: object, *_: object) -> None:
-        Blocking.drive(self._close(send=failure is None))
+    def __enter__(self) -> Self:
+        self._queued = []
+        return super().__enter__()
 
-    async def __aenter__(self: "Batch[Awaiting]") -> "Batch[Awaiting]":
-        return self._open()
-
-    async def __aexit__(self, failure: object, *_: object) -> None:
-        await self._close(send=failure is None)
-
-    def _open(self) -> Self:
+    async def __aenter__(self) -> Self:
         self._queued = []
         return self
 
@@ -83,14 +79,23 @@ class Batch(Generic[Mode]):
         self._queued.append((table, op, pending))
         return pending
 
-    async def _close(self, send: bool) -> None:
+    async def _exit(self, failed: bool) -> None:
         queued, self._queued = self._queued, None
-        if not (send and queued):
+        if failed or not queued:
             return
-        ops = [{"table": table.name, "op": op.name, **op.fields} for table, op, _ in queued]
-        writes = any(op.writes for _, op, _ in queued)
-        reply = await self._session.request(
-            "POST", "/v1/batch", {"ops": ops}, writes=writes, binary=True
-        )
-        for (table, op, pending), result in zip(queued, reply["results"], strict=True):
-            pending._results.append(table._read(op, result))
+        results = await send_together(self._session, [(table, op) for table, op, _ in queued])
+        for (_, _, pending), result in zip(queued, results, strict=True):
+            pending._results.append(result)
+
+
+async def send_together(
+    session: Session[Any], calls: Sequence[tuple[Table[Any], Op[Any]]]
+) -> list[Any]:
+    ops, writes = [], False
+    for table, op in calls:
+        await table._complete(op)
+        ops.append({"table": table.name, "op": op.name, **op.fields})
+        writes |= op.writes
+    reply = await session.request("POST", "/v1/batch", {"ops": ops}, writes=writes, binary=True)
+    results = zip(calls, reply["results"], strict=True)
+    return [table._read(op, result) for (table, op), result in results]

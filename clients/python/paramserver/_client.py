@@ -1,23 +1,34 @@
 """The blocking client and the async one."""
 
-from typing import Any, Generic, Self
+from collections.abc import Mapping
+from typing import Any, Literal
 
 import httpx
 
+from ._barrier import Barrier, open_barrier
 from ._batch import Batch
+from ._communicators import Background, Communicator, Geo, Stepwise
 from ._dense import DenseTable
-from ._modes import Awaiting, Blocking, Mode, call
+from ._errors import InvalidInput
+from ._global_step import GlobalStep
+from ._modes import Awaiting, Blocking, Closing, Mode, call
 from ._session import Session
 from ._sparse import SparseTable
-from ._table import Table, table_path
+from ._table import Table, create, table_path
+from ._tensor import TensorTable
 from ._wire import Message
 
-_HANDLES: dict[str, type[Table[Any]]] = {"dense": DenseTable, "sparse": SparseTable}
+_HANDLES: dict[str, type[Table[Any]]] = {
+    "dense": DenseTable,
+    "sparse": SparseTable,
+    "geo": SparseTable,
+    "barrier": Barrier,
+    "global_step": GlobalStep,
+    "tensor": TensorTable,
+}
 
 
-class _Calls(Generic[Mode]):
-    _mode: type[Mode]
-
+class _Calls(Closing[Mode]):
     def __init__(
         self,
         url: str = "http://127.0.0.1:8000",
@@ -30,16 +41,16 @@ class _Calls(Generic[Mode]):
     ) -> None:
         """Nothing is sent until the first call.
 
-        worker: this trainer's number.
+        worker: this trainer's number, from 0, for barriers.
         token: by default, the variable PARAMSERVER_TOKEN.
         timeout: seconds a call may take, retries included.
         connect_timeout: seconds to keep trying a server that has never answered.
         transport: any httpx transport, in place of the built-in one.
         """
-        self.worker = worker
         self._session: Session[Mode] = Session(
             self._mode,
             url,
+            worker=worker,
             token=token,
             timeout=timeout,
             connect_timeout=connect_timeout,
@@ -53,6 +64,10 @@ class _Calls(Generic[Mode]):
     def url(self) -> str:
         return self._session.url
 
+    @property
+    def worker(self) -> int | None:
+        return self._session.worker
+
     @call
     async def info(self) -> Message:
         """The server's version and limits."""
@@ -61,12 +76,64 @@ class _Calls(Generic[Mode]):
     @call
     async def dense_table(self, /, name: str, **config: Any) -> DenseTable[Mode]:
         """Create a dense table, or open it if it was created with the same config."""
-        return DenseTable(self._session, await self._create(name, "dense", config), self.worker)
+        return DenseTable(self._session, await create(self._session, name, "dense", config))
 
     @call
     async def sparse_table(self, /, name: str, **config: Any) -> SparseTable[Mode]:
         """Create a sparse table, or open it if it was created with the same config."""
-        return SparseTable(self._session, await self._create(name, "sparse", config), self.worker)
+        return SparseTable(self._session, await create(self._session, name, "sparse", config))
+
+    @call
+    async def geo_table(self, /, name: str, **config: Any) -> SparseTable[Mode]:
+        """Create or open a sparse table whose pushes are deltas, which it adds as they are."""
+        return SparseTable(self._session, await create(self._session, name, "geo", config))
+
+    @call
+    async def tensor_table(self, name: str) -> TensorTable[Mode]:
+        """Create or open a table of named variables."""
+        return TensorTable(self._session, await create(self._session, name, "tensor", {}))
+
+    @call
+    async def global_step(self, /, name: str, **config: Any) -> GlobalStep[Mode]:
+        """Create or open a count of steps, whose `schedule` scales the tables that name it."""
+        return GlobalStep(self._session, await create(self._session, name, "global_step", config))
+
+    @call
+    async def barrier(self, /, name: str, **config: Any) -> Barrier[Mode]:
+        """Create or open a barrier. A client that has a `worker` joins it."""
+        return await open_barrier(self._session, name, config)
+
+    def communicator(
+        self,
+        mode: Literal["async", "half-async", "sync", "geo"] = "async",
+        *,
+        workers: int = 1,
+        threads: int = 1,
+        queue_size: int = 8,
+        exchange_every: int = 10,
+        barrier: Mapping[str, Any] | None = None,
+    ) -> Communicator[Mode]:
+        """A training loop's way to the server. Each mode ignores the others' options.
+
+        workers: how many trainers there are, for sync and geo.
+        threads: how many threads here call `step` together, for half-async and sync.
+        queue_size: how many steps may wait to be sent, for async.
+        exchange_every: the steps between exchanges, for geo.
+        barrier: more of the barrier's config, such as its `name` and `timeout`, for sync.
+        """
+        if min(workers, threads, queue_size, exchange_every) < 1:
+            raise InvalidInput("workers, threads, queue_size and exchange_every must be 1 or more")
+        match mode:
+            case "async":
+                return Background(self._session, queue_size)
+            case "half-async":
+                return Stepwise(self._session, threads, None)
+            case "sync":
+                config = {"name": "trainers", "workers": workers, **(barrier or {})}
+                return Stepwise(self._session, threads, config)
+            case "geo":
+                return Geo(self._session, workers, exchange_every)
+        raise InvalidInput(f"unknown mode {mode!r}; the modes are async, half-async, sync and geo")
 
     @call
     async def table(self, name: str) -> Any:
@@ -88,13 +155,12 @@ class _Calls(Generic[Mode]):
         """Close the connections. The tables stay on the server."""
         await self._session.close()
 
-    async def _create(self, name: str, kind: str, config: Message) -> Message:
-        config = {"name": name, "kind": kind, **config}
-        return await self._session.request("POST", "/v1/tables", config, writes=True)
+    async def _exit(self, failed: bool) -> None:
+        await self._session.close()
 
     def _handle(self, description: Message) -> Table[Mode]:
         handle = _HANDLES.get(description["config"]["kind"], Table)
-        return handle(self._session, description, self.worker)
+        return handle(self._session, description)
 
 
 class Client(_Calls[Blocking]):
@@ -102,20 +168,8 @@ class Client(_Calls[Blocking]):
 
     _mode = Blocking
 
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.close()
-
 
 class AsyncClient(_Calls[Awaiting]):
     """`Client` for asyncio: the same calls, awaited."""
 
     _mode = Awaiting
-
-    async def __aenter__(self) -> Self:
-        return self
-
-    async def __aexit__(self, *_: object) -> None:
-        await self.close()

@@ -6,14 +6,14 @@ from operator import itemgetter
 import numpy as np
 from numpy.typing import ArrayLike
 
-from ._arrays import Floats, as_floats
+from ._arrays import Floats, as_floats, as_integers
 from ._errors import InvalidInput
 from ._modes import Mode, call
-from ._table import Op, TrainableTable, nothing
+from ._table import Op, TrainableTable, given, nothing
 
 
 class DenseTable(TrainableTable[Mode]):
-    """One flat vector of weights."""
+    """One flat vector of weights. With `name`, a call is for that entry of `shapes` alone."""
 
     @property
     def size(self) -> int:
@@ -21,53 +21,95 @@ class DenseTable(TrainableTable[Mode]):
         return size or sum(math.prod(entry["shape"]) for entry in self.config["shapes"])
 
     @call
-    async def pull(self) -> Floats:
-        """The weights."""
-        size, step = self.size, await self._per_request(0, 4)
-        if size <= step:
-            return await self._run(self._pull())
-        values = np.empty(size, np.float32)
-        for start in range(0, size, step):
-            op = self._pull()
-            op.fields = {"start": start, "count": min(step, size - start)}
-            values[start : start + step] = await self._run(op)
-        return values
+    async def pull(self, name: str | None = None) -> Floats:
+        """The weights: all of them, flat, or one entry in its shape."""
+        return await self._fetch(self._pull(name))
 
     @call
-    async def push(self, grads: ArrayLike) -> None:
-        """Take one optimizer step with this gradient."""
-        await self._run(self._push(grads))
+    async def push(
+        self,
+        grads: ArrayLike,
+        *,
+        name: str | None = None,
+        rows: ArrayLike | None = None,
+        batch_size: int | None = None,
+        scale_data_norm: float | None = None,
+    ) -> None:
+        """Take one optimizer step. With `name` and `rows`, only those rows of that entry move."""
+        options = given(name=name, batch_size=batch_size, scale_data_norm=scale_data_norm)
+        await self._run(self._push(grads, rows=rows, **options))
 
     @call
-    async def assign(self, values: ArrayLike, *, if_unset: bool = False) -> bool:
+    async def assign(
+        self, values: ArrayLike, *, name: str | None = None, if_unset: bool = False
+    ) -> bool:
         """Set the weights and keep the optimizer's state. Returns whether they were set.
 
         With `if_unset`, a table that was already written is left alone.
         """
-        whole, step = self._assign(values, if_unset=if_unset), await self._per_request(4, 0)
-        if self.size <= step:
+        whole, step = (
+            self._assign(values, name=name, if_unset=if_unset),
+            await self._per_request(4, 0),
+        )
+        flat = whole.fields["values"]
+        if len(flat) <= step:
             return await self._run(whole)
-        self._check_before_splitting(whole.fields["values"])
+        self._check_magnitudes("values", flat)
         applied = False
-        for start in range(0, self.size, step):
-            part = {"start": start, "values": whole.fields["values"][start : start + step]}
+        for start in range(0, len(flat), step):
+            part = {"start": start, "values": flat[start : start + step]}
             applied |= await self._run(Op(whole.name, whole.fields | part, whole.read, True))
         return applied
 
-    def _pull(self) -> Op[Floats]:
-        return Op("pull_dense", {}, itemgetter("values"))
+    async def _fetch(self, op: Op[Floats]) -> Floats:
+        shape, step = self._shape(op.fields.get("name")), await self._per_request(0, 4)
+        size = math.prod(shape)
+        if size <= step:
+            return await self._run(op)
+        values = np.empty(size, np.float32)
+        for start in range(0, size, step):
+            part = op.fields | {"start": start, "count": min(step, size - start)}
+            values[start : start + step] = await self._run(Op(op.name, part, op.read))
+        return values.reshape(shape)
 
-    def _push(self, grads: ArrayLike) -> Op[None]:
-        return Op("push_dense", {"grads": self._flat(grads, "grads")}, nothing, writes=True)
+    def _pull(self, name: str | None = None) -> Op[Floats]:
+        return Op("pull_dense", given(name=name), itemgetter("values"))
 
-    def _assign(self, values: ArrayLike, *, if_unset: bool = False) -> Op[bool]:
-        fields = {"values": self._flat(values, "values"), "if_unset": if_unset}
+    def _push(
+        self,
+        grads: ArrayLike,
+        *,
+        name: str | None = None,
+        rows: ArrayLike | None = None,
+        batch_size: int | None = None,
+        scale_data_norm: float | None = None,
+    ) -> Op[None]:
+        fields = given(name=name, batch_size=batch_size, scale_data_norm=scale_data_norm)
+        if rows is None:
+            fields["grads"] = self._flat(grads, "grads", name)
+        else:
+            fields |= {"rows": as_integers(rows, "rows"), "grads": as_floats(grads, "grads")}
+        return Op("push_dense", fields, nothing, writes=True)
+
+    def _assign(
+        self, values: ArrayLike, *, name: str | None = None, if_unset: bool = False
+    ) -> Op[bool]:
+        fields = given(values=self._flat(values, "values", name), name=name, if_unset=if_unset)
         return Op("push_dense_param", fields, itemgetter("applied"), writes=True)
 
-    def _flat(self, values: ArrayLike, name: str) -> Floats:
-        array = as_floats(values, name)
-        if array.size != self.size:
+    def _shape(self, name: str | None) -> tuple[int, ...]:
+        if name is None:
+            return (self.size,)
+        shapes = {entry["name"]: tuple(entry["shape"]) for entry in self.config["shapes"] or ()}
+        if name not in shapes:
+            raise InvalidInput(f"table {self.name!r} has no entry {name!r}, only {list(shapes)}")
+        return shapes[name]
+
+    def _flat(self, values: ArrayLike, field: str, name: str | None) -> Floats:
+        array, shape = as_floats(values, field), self._shape(name)
+        if array.size != math.prod(shape) or (name and array.ndim > 1 and array.shape != shape):
             raise InvalidInput(
-                f"table {self.name!r}: {name} has {array.size} values, but the size is {self.size}"
+                f"table {self.name!r}: {field} has {array.size} values in the shape {array.shape}, "
+                f"but should have the shape {shape}"
             )
         return array.reshape(-1)

@@ -32,11 +32,19 @@ class Unauthorized(Error):
 
 
 class NotFound(Error):
-    """There is no such table."""
+    """There is no such table or variable."""
 
 
 class Conflict(Error):
     """The call does not fit the server's state. Nothing changed."""
+
+
+class BarrierTimeout(Conflict):
+    """Some workers did not arrive in time. The round is still open."""
+
+    @property
+    def missing(self) -> list[int]:
+        return list(self.problem["missing"])
 
 
 class TooLarge(Error):
@@ -69,4 +77,6 @@ _BY_STATUS: dict[int, type[Error]] = {
 
 
 def from_problem(problem: Mapping[str, Any]) -> Error:
+    if problem.get("code") == "barrier_timeout":
+        return BarrierTimeout(problem["detail"], problem)
     return _BY_STATUS.get(problem["status"], Error)(problem["detail"], problem)

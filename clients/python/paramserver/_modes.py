@@ -6,8 +6,10 @@ never suspends, so a coroutine that uses it runs to its end in a single step, wi
 
 import asyncio
 import functools
+import threading
 import time
 from collections.abc import Callable, Coroutine
+from concurrent.futures import Future
 from typing import Any, Concatenate, Generic, ParamSpec, Protocol, Self, TypeVar, overload
 
 import httpx
@@ -31,6 +33,16 @@ class Blocking:
             result: T = finished.value
             return result
         raise RuntimeError("a blocking call tried to suspend")
+
+    @classmethod
+    def spawn(cls, work: Coroutine[Any, Any, None]) -> object:
+        thread = threading.Thread(target=cls.drive, args=[work], name="paramserver")
+        thread.start()
+        return thread
+
+    @staticmethod
+    async def wait(future: Future[T], timeout: float | None = None) -> T:
+        return future.result(timeout)
 
     async def send(self, request: httpx.Request) -> tuple[httpx.Response, _wire.Buffer]:
         response = self._transport.handle_request(request)
@@ -59,6 +71,14 @@ class Awaiting:
     @staticmethod
     def drive(work: Coroutine[Any, Any, T]) -> Coroutine[Any, Any, T]:
         return work
+
+    @staticmethod
+    def spawn(work: Coroutine[Any, Any, None]) -> object:
+        return asyncio.create_task(work)
+
+    @staticmethod
+    async def wait(future: Future[T], timeout: float | None = None) -> T:
+        return await asyncio.wait_for(asyncio.shield(asyncio.wrap_future(future)), timeout)
 
     async def send(self, request: httpx.Request) -> tuple[httpx.Response, _wire.Buffer]:
         response = await self._transport.handle_async_request(request)
@@ -108,3 +128,26 @@ class call(Generic[P, T]):
     ) -> Callable[P, Coroutine[Any, Any, T]]: ...
     def __get__(self, owner: Any, cls: type) -> Any:
         return self._driven.__get__(owner, cls)
+
+
+class Closing(Generic[Mode]):
+    """A context manager for `with` on a `Client`'s objects, and `async with` on the others'."""
+
+    _mode: type[Mode]
+
+    async def _exit(self, failed: bool) -> None:
+        raise NotImplementedError
+
+    def __enter__(self) -> Self:
+        if self._mode is not Blocking:
+            raise TypeError(f"an async {type(self).__name__} needs `async with`")
+        return self
+
+    def __exit__(self, failure: object, *_: object) -> None:
+        Blocking.drive(self._exit(failure is not None))
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, failure: object, *_: object) -> None:
+        await self._exit(failure is not None)

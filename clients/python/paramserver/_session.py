@@ -39,12 +39,22 @@ class _Process:
     idle_lanes: list[_Lane] = field(default_factory=list)
 
 
+@dataclass
+class Place:
+    """Where this worker is in a barrier's rounds."""
+
+    epoch: str
+    round: int
+    left: bool = False
+
+
 class Session(Generic[Mode]):
     def __init__(
         self,
         mode: type[Mode],
         url: str,
         *,
+        worker: int | None,
         token: str | None,
         timeout: float,
         connect_timeout: float,
@@ -53,6 +63,8 @@ class Session(Generic[Mode]):
         self.mode: type[Mode] = mode
         self.url = url.rstrip("/")
         self.timeout = timeout
+        self.worker = worker
+        self.places: dict[str, Place] = {}  # by barrier
         self._connect_timeout = min(connect_timeout, timeout)
         self._transport = transport
         self._headers = [(b"host", _parse_url(self.url).netloc), *_authorization(token)]
@@ -82,7 +94,10 @@ class Session(Generic[Mode]):
         binary: bool = False,
         extra_seconds: float = 0.0,
     ) -> Message:
-        """Send until there is an answer or the deadline passes. A write is applied at most once."""
+        """Send until there is an answer or the deadline passes. A write is applied at most once.
+
+        `extra_seconds` is how long the server may rightly keep this request waiting.
+        """
         limit = (await self.limits())["max_body_size"]
         pieces = [] if message is None else _encode(message, binary)
         size = sum(map(len, pieces))
@@ -96,9 +111,8 @@ class Session(Generic[Mode]):
             (b"content-type", _SAFETENSORS if binary else _JSON),
             (b"content-length", b"%d" % size),
         ]
-        seconds = self.timeout + extra_seconds
         if not writes:
-            return await self._send(method, path, headers, pieces, seconds)
+            return await self._send(method, path, headers, pieces, self.timeout, extra_seconds)
 
         lanes = self._here().idle_lanes
         try:
@@ -108,7 +122,7 @@ class Session(Generic[Mode]):
         lane.count += 1
         headers.append((b"idempotency-key", f"{lane.name}:{lane.count}".encode()))
         try:
-            return await self._send(method, path, headers, pieces, seconds)
+            return await self._send(method, path, headers, pieces, self.timeout, extra_seconds)
         finally:
             # If this request is still on its way, the lane's next one makes the server refuse it.
             lanes.append(lane)
@@ -131,6 +145,7 @@ class Session(Generic[Mode]):
         headers: list[tuple[bytes, bytes]],
         pieces: list[_wire.Buffer],
         seconds: float,
+        extra_seconds: float = 0.0,
     ) -> Message:
         io = self._here().io
         if path not in self._urls:
@@ -140,8 +155,9 @@ class Session(Generic[Mode]):
         )
         deadline, left, pause = time.monotonic() + seconds, seconds, 0.005
         while True:
-            connect = min(left, self._connect_timeout)
-            request.extensions["timeout"] = {"connect": connect, "read": left, "write": left}
+            connect, read = min(left, self._connect_timeout), left + extra_seconds
+            request.extensions["timeout"] = {"connect": connect, "read": read, "write": left}
+            sent_at = time.monotonic()
             try:
                 response, body = await io.send(request)
             except httpx.TransportError as error:
@@ -155,6 +171,9 @@ class Session(Generic[Mode]):
                     raise from_problem(problem)
                 asked = response.headers.get("retry-after", "")
                 wait = float(asked) if asked.isdecimal() else pause
+            # Time that the server kept us waiting on purpose does not count against retries.
+            waited = min(extra_seconds, time.monotonic() - sent_at)
+            deadline += waited if waited > connect else 0
             # Jitter keeps trainers that failed together from coming back together.
             wait *= random.uniform(1.0, 1.5)
             left = deadline - time.monotonic() - wait

@@ -2,15 +2,15 @@
 
 import math
 from operator import itemgetter
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
-from numpy.typing import ArrayLike
+from numpy.typing import ArrayLike, NDArray
 
-from ._arrays import Floats, Ids, as_floats, as_ids, as_integers
+from ._arrays import Floats, Ids, as_floats, as_ids, as_integers, check_offsets
 from ._errors import InvalidInput
 from ._modes import Mode, call
-from ._table import Op, TrainableTable, nothing
+from ._table import Op, TrainableTable, given, nothing
 from ._wire import Message
 
 Combiner = Literal["sum", "mean", "sqrtn"]
@@ -22,6 +22,16 @@ class Page(NamedTuple):
     ids: Ids
     values: Floats
     cursor: str | None
+
+
+class Changes(NamedTuple):
+    """Rows written and ids deleted. If `more`, there is more to read from `cursor` at once."""
+
+    ids: Ids
+    values: Floats
+    deleted: Ids
+    cursor: str
+    more: bool
 
 
 class SparseTable(TrainableTable[Mode]):
@@ -50,13 +60,7 @@ class SparseTable(TrainableTable[Mode]):
         An unknown id gives the value it will start from, or zeros with `training=False`.
         """
         op = self._pull(ids, training=training, offsets=offsets, combiner=combiner, weights=weights)
-        fields = op.fields
-        step = await self._per_request(8 if offsets is None else 20, 4 * self.dim)
-        if max(len(fields["ids"]), len(fields.get("offsets", ())) - 1) <= step:
-            return await self._run(op)
-        parts = _split_ids(fields, step) if offsets is None else _split_bags(fields, step)
-        rows = [await self._run(Op(op.name, part, itemgetter("values"))) for part in parts]
-        return op.read({"values": np.concatenate(rows)})
+        return await self._fetch(op)
 
     @call
     async def push(
@@ -67,9 +71,15 @@ class SparseTable(TrainableTable[Mode]):
         offsets: ArrayLike | None = None,
         combiner: Combiner | None = None,
         weights: ArrayLike | None = None,
+        shows: ArrayLike | None = None,
+        clicks: ArrayLike | None = None,
     ) -> None:
-        """Step each id once, with the sum of its gradients. New ids get a row."""
-        await self._run(self._push(ids, grads, offsets=offsets, combiner=combiner, weights=weights))
+        """Step each id once, with the sum of its gradients. New ids get a row.
+
+        `shows` and `clicks`, one for each row of `grads`, are for the ctr accessor.
+        """
+        options = given(offsets=offsets, combiner=combiner, weights=weights)
+        await self._run(self._push(ids, grads, shows=shows, clicks=clicks, **options))
 
     @call
     async def assign(self, ids: ArrayLike, values: ArrayLike, *, if_unset: bool = False) -> bool:
@@ -81,7 +91,7 @@ class SparseTable(TrainableTable[Mode]):
         step = await self._per_request(8 + 4 * self.dim, 0)
         if len(op.fields["ids"]) <= step:
             return await self._run(op)
-        self._check_before_splitting(op.fields["values"])
+        self._check_magnitudes("values", op.fields["values"])
         applied = False
         for n, part in enumerate(_split_ids(op.fields, step)):
             applied |= await self._run(Op(op.name, part | {"start": n * step}, op.read, True))
@@ -97,6 +107,38 @@ class SparseTable(TrainableTable[Mode]):
         """One page of rows. A row that is present throughout appears in exactly one page."""
         fields = {"cursor": cursor, "limit": limit}
         return Page(*await self._run(Op("scan", fields, itemgetter(*Page._fields))))
+
+    @call
+    async def changes(self, cursor: str | None = None, limit: int | None = None) -> Changes:
+        """What was written or deleted since `cursor`, or without one every row.
+
+        The cursor "latest" lists nothing, and gives a cursor for what changes from now on.
+        """
+        return await self._run(self._changes(cursor, limit))
+
+    @call
+    async def shrink(self) -> int:
+        """Age the rows, and drop those too old or scoring too little. Returns how many."""
+        return await self._run(Op("shrink", {}, itemgetter("deleted"), writes=True))
+
+    @call
+    async def inspect(self, ids: ArrayLike) -> dict[str, NDArray[Any]]:
+        """All that is kept for those of `ids` that have a row: weights, state, tallies, age."""
+        reply = await self._run(Op("inspect", {"ids": as_ids(ids).reshape(-1)}, dict))
+        return {name: value for name, value in reply.items() if isinstance(value, np.ndarray)}
+
+    async def _fetch(self, op: Op[Floats]) -> Floats:
+        fields, pooled = op.fields, "offsets" in op.fields
+        step = await self._per_request(20 if pooled else 8, 4 * self.dim)
+        if max(len(fields["ids"]), len(fields.get("offsets", ())) - 1) <= step:
+            return await self._run(op)
+        parts = _split_bags(fields, step) if pooled else _split_ids(fields, step)
+        rows = [await self._run(Op(op.name, part, itemgetter("values"))) for part in parts]
+        return op.read({"values": np.concatenate(rows)})
+
+    def _changes(self, cursor: str | None, limit: int | None = None) -> Op[Changes]:
+        fields = {"cursor": cursor, "limit": limit}
+        return Op("changes", fields, lambda reply: Changes(*itemgetter(*Changes._fields)(reply)))
 
     def _pull(
         self,
@@ -120,9 +162,13 @@ class SparseTable(TrainableTable[Mode]):
         offsets: ArrayLike | None = None,
         combiner: Combiner | None = None,
         weights: ArrayLike | None = None,
+        shows: ArrayLike | None = None,
+        clicks: ArrayLike | None = None,
     ) -> Op[None]:
         fields, shape = self._bags(ids, offsets, combiner, weights)
         fields["grads"] = self._rows(grads, "grads", shape)
+        for name, values in given(shows=shows, clicks=clicks).items():
+            fields[name] = as_floats(values, name).reshape(-1)
         return Op("push_sparse", fields, nothing, writes=True)
 
     def _assign(self, ids: ArrayLike, values: ArrayLike, *, if_unset: bool = False) -> Op[bool]:
@@ -174,11 +220,8 @@ def _split_ids(fields: Message, step: int) -> list[Message]:
 
 def _split_bags(fields: Message, step: int) -> list[Message]:
     """Parts of at most `step` ids and bags, cut between bags. A larger bag goes alone."""
-    offsets, count = fields["offsets"], len(fields["ids"])
-    rising = len(offsets) > 1 and offsets[0] == 0 and (np.diff(offsets) >= 0).all()
-    weighted = "weights" not in fields or len(fields["weights"]) == count
-    if not (rising and offsets[-1] == count and weighted):
-        raise InvalidInput(f"offsets must rise from 0 to {count}, and weights have one per id")
+    check_offsets(fields)
+    offsets = fields["offsets"]
     parts, first = [], 0
     while first < len(offsets) - 1:
         fitting = int(np.searchsorted(offsets, offsets[first] + step, side="right")) - 1

@@ -3,13 +3,14 @@
 import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
+from operator import itemgetter
 from typing import Any, Generic, TypeVar
 from urllib.parse import quote
 
 from ._arrays import MAX_MAGNITUDE, Floats, first_unfit
 from ._errors import EpochWarning, InvalidInput
 from ._modes import Mode, call
-from ._session import Session
+from ._session import Place, Session
 from ._wire import Message
 
 T = TypeVar("T")
@@ -28,6 +29,10 @@ class Op(Generic[T]):
     writes: bool = False
 
 
+def given(**fields: Any) -> Message:
+    return {name: value for name, value in fields.items() if value is not None}
+
+
 def nothing(reply: Message) -> None:
     return None
 
@@ -38,13 +43,29 @@ def table_path(name: str) -> str:
     return f"/v1/tables/{quote(name)}"
 
 
+async def create(session: Session[Any], name: str, kind: str, config: Message) -> Message:
+    """Create a table unless it exists with this config, and give its description."""
+    config = {"name": name, "kind": kind, **config}
+    return await session.request("POST", "/v1/tables", config, writes=True)
+
+
+async def join(session: Session[Any], barrier: str) -> Place:
+    if session.worker is None:
+        raise InvalidInput(
+            f"barrier {barrier!r} needs to know who calls: use Client(url, worker=n)"
+        )
+    path, fields = f"{table_path(barrier)}/join", {"worker": session.worker}
+    reply = await session.request("POST", path, fields, writes=True)
+    session.places[barrier] = Place(reply["epoch"], reply["round"])
+    return session.places[barrier]
+
+
 class Table(Generic[Mode]):
     """A table on the server. `config` is its config when this handle last asked."""
 
-    def __init__(self, session: Session[Mode], description: Message, worker: int | None) -> None:
+    def __init__(self, session: Session[Mode], description: Message) -> None:
         self._session: Session[Mode] = session
         self._mode: type[Mode] = session.mode
-        self._worker = worker
         self._epoch: str = description["stats"]["epoch"]
         self.config: Message = description["config"]
         self.name: str = self.config["name"]
@@ -72,7 +93,11 @@ class Table(Generic[Mode]):
         """Remove the table from the server."""
         await self._session.request("DELETE", self._path, writes=True)
 
+    async def _complete(self, op: Op[Any]) -> None:
+        """Add the fields that are known only when `op` is about to be sent."""
+
     async def _run(self, op: Op[T], extra_seconds: float = 0.0) -> T:
+        await self._complete(op)
         reply = await self._session.request(
             "POST",
             f"{self._path}/{op.name}",
@@ -109,11 +134,21 @@ class TrainableTable(Table[Mode]):
         """Return to the state at creation: initial weights, and no optimizer state."""
         await self._run(Op("clear", {}, nothing, writes=True))
 
-    def _check_before_splitting(self, values: Floats) -> None:
-        """Refuse here what the server would refuse only after taking the earlier parts."""
+    @call
+    async def pour(self) -> int:
+        """For a sync table without a barrier: step with the held pushes. Returns their number."""
+        return await self._run(Op("pour", {}, itemgetter("pushes"), writes=True))
+
+    async def _complete(self, op: Op[Any]) -> None:
+        if op.name in ("push_dense", "push_sparse") and (barrier := self.config["barrier"]):
+            place = self._session.places.get(barrier) or await join(self._session, barrier)
+            op.fields |= {"worker": self._session.worker, "round": place.round}
+
+    def _check_magnitudes(self, name: str, values: Floats) -> None:
+        """Refuse here what the server would refuse too late: after other parts, or merged."""
         position = first_unfit(values)
         if position is not None:
             raise InvalidInput(
-                f"table {self.name!r}: values{list(position)} is {values[position]}; "
+                f"table {self.name!r}: {name}{list(position)} is {values[position]}; "
                 f"send finite numbers within ±{MAX_MAGNITUDE:g}"
             )

@@ -1,0 +1,58 @@
+"""Arriving at a barrier, joining it and leaving it."""
+
+from ..base import Operation, Plan, public
+from ..model import Index
+from .table import BarrierTable, Worker
+
+
+class _OfWorker(Operation[BarrierTable]):
+    target = BarrierTable
+    writes = True
+    batchable = False
+    example = {"worker": 0}
+
+    worker: Worker
+
+
+@public
+class Barrier(_OfWorker):
+    """Finish a round, and wait until every member has. The round's held pushes are applied."""
+
+    op = "barrier"
+    repeatable = True
+    reply = {"round": int, "workers": list[int]}
+    example = {"worker": 0, "round": 0}
+
+    round: Index
+
+    def check(self, table: BarrierTable) -> None:
+        table.check_arrival(self.worker, self.round)
+
+    def plan(self, table: BarrierTable) -> Plan:
+        return table.arrive(self.worker, self.round)
+
+
+@public
+class Join(_OfWorker):
+    """Become a member, discarding what this worker pushed in the open round. Gives that round."""
+
+    op = "join"
+    reply = {"round": int}
+
+    def plan(self, table: BarrierTable) -> Plan:
+        plan, round = table.join(self.worker), table.round
+        plan.result = lambda: {"round": round}
+        return plan
+
+
+@public
+class Leave(_OfWorker):
+    """Take a worker out, with its held pushes. This may close the open round."""
+
+    op = "leave"
+
+    def check(self, table: BarrierTable) -> None:
+        table.check_member(self.worker)
+
+    def plan(self, table: BarrierTable) -> Plan:
+        return table.remove([self.worker])

@@ -1,0 +1,175 @@
+"""A barrier's members, its rounds, and the callers that wait on them."""
+
+import asyncio
+import time
+from collections.abc import Mapping, Sequence
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import Field, model_validator
+
+from ..base import KINDS, Operation, Plan, Result, Table, TableConfig, refuse_changes
+from ..model import Count, Index
+from ..refusals import Refusal
+
+MAX_WORKERS = 65_536
+Worker = Annotated[int, Field(ge=0, lt=MAX_WORKERS)]
+Workers = Annotated[int, Field(ge=1, le=MAX_WORKERS)]
+
+
+@KINDS.register
+class BarrierConfig(TableConfig):
+    kind: Literal["barrier"] = "barrier"
+    workers: Workers
+    timeout: float = Field(600.0, gt=0, le=1e7, description="Seconds from the first arrival.")
+    on_timeout: Literal["error", "continue"] = "error"
+    min_workers: Count = 1
+    staleness: Index = Field(0, description="Rounds that a worker may run ahead of the slowest.")
+
+    @model_validator(mode="after")
+    def _can_be_met(self) -> Self:
+        if self.min_workers > self.workers:
+            raise ValueError(f"min_workers is above workers, which is {self.workers}; lower it")
+        return self
+
+    def build(self, epoch: str, tables: Mapping[str, Table[Any]]) -> "BarrierTable":
+        return BarrierTable(self, epoch, tables)
+
+
+class BarrierTable(Table[BarrierConfig]):
+    def __init__(self, config: BarrierConfig, epoch: str, tables: Mapping[str, Table[Any]]) -> None:
+        super().__init__(config, epoch, tables)
+        self.round = 0  # the open one
+        # The round that each member is to finish next. Past `round`, the member has arrived.
+        self.members = dict.fromkeys(range(config.workers), 0)
+        self.last_workers: list[int] = []
+        self._waiters: dict[tuple[int, int], asyncio.Future[Result | Refusal]] = {}
+        self._waiting_since: float | None = None
+
+    def missing(self) -> list[int]:
+        return sorted(worker for worker, at in self.members.items() if at == self.round)
+
+    def check_member(self, worker: int) -> None:
+        if worker not in self.members:
+            raise self._not_member(worker)
+
+    def check_push(self, worker: int, round: int) -> None:
+        self.check_member(worker)
+        self._check_round(worker, round, first=self.round, last=self.round)
+
+    def check_arrival(self, worker: int, round: int) -> None:
+        if round == self.round - 1 and worker in self.last_workers:
+            return
+        self.check_member(worker)
+        at = self.members[worker]
+        last = min(at, self.round + self.config.staleness)
+        self._check_round(worker, round, first=min(at, self.round) - 1, last=last)
+
+    def arrive(self, worker: int, round: int) -> Plan:
+        if self.members.get(worker) == round:
+            self.members[worker] += 1
+        if (worker, round) not in self._waiters:
+            self._waiters[worker, round] = asyncio.get_running_loop().create_future()
+        release = self._waiters[worker, round]
+        plan = self._advance([])
+        plan.release = release
+        return plan
+
+    def join(self, worker: int) -> Plan:
+        # A call that the worker's former self left waiting must not count for the new one.
+        plan = self.remove([worker], advance=False)
+        self.members[worker] = self.round
+        return plan
+
+    def remove(self, workers: Sequence[int], advance: bool = True) -> Plan:
+        for worker in workers:
+            self.members.pop(worker, None)
+        for key in [key for key in self._waiters if key[0] not in self.members]:
+            self._waiters.pop(key).set_result(self._not_member(key[0]))
+        if not self._waiters:
+            self._waiting_since = None
+        plans = [table.discard_pushes(worker) for table in self.followers() for worker in workers]
+        return self._advance(plans) if advance else Plan.of_all(plans)
+
+    def due(self, now: float) -> Operation[Any] | None:
+        if self._waiting_since is None or now < self._waiting_since + self.config.timeout:
+            return None
+        missing, config = self.missing(), self.config
+        enough = len(self.members) - len(missing) >= config.min_workers
+        if config.on_timeout == "continue" and enough:
+            return DropMissing(round=self.round, workers=missing)
+        detail = (
+            f"barrier {self.name!r}, round {self.round}: workers {missing} did not arrive within "
+            f"{config.timeout:g} s. The round is still open: restart them, or call `leave` for "
+            "them, and call `barrier` again"
+        )
+        self.interrupt(Refusal("barrier_timeout", detail, missing=missing, round=self.round))
+        return None
+
+    def interrupt(self, refusal: Refusal) -> None:
+        waiters, self._waiters, self._waiting_since = self._waiters, {}, None
+        for release in waiters.values():
+            release.set_result(refusal)
+
+    def check_patch(self, config: BarrierConfig) -> None:
+        refuse_changes(self.config, config, allowed=["timeout", "on_timeout", "min_workers"])
+
+    def stats(self) -> Result:
+        since = self._waiting_since
+        return super().stats() | {
+            "round": self.round,
+            "members": sorted(self.members),
+            "awaited": self.missing(),
+            "waited_seconds": 0.0 if since is None else round(time.monotonic() - since, 3),
+        }
+
+    def _advance(self, plans: list[Plan]) -> Plan:
+        """Close the rounds that everyone has finished, and release whoever may go on."""
+        while self.members and min(self.members.values()) > self.round:
+            self.last_workers = sorted(self.members)
+            self.round += 1
+            self._waiting_since = None
+            # Schedules go last, so that a round is poured at the rate it was opened with.
+            followers = sorted(self.followers(), key=lambda t: t.config.kind == "global_step")
+            plans += [table.close_round(self.last_workers) for table in followers]
+        # They are released before the pour has run, but whatever they ask next queues behind it.
+        for key in [key for key in self._waiters if key[1] < self.round + self.config.staleness]:
+            self._waiters.pop(key).set_result({"round": key[1], "workers": self._done(key[1])})
+        if self._waiters and self._waiting_since is None:
+            self._waiting_since = time.monotonic()
+        return Plan.of_all(plans)
+
+    def _done(self, round: int) -> list[int]:
+        if round < self.round:
+            return self.last_workers
+        return sorted(worker for worker, at in self.members.items() if at > round)
+
+    def _check_round(self, worker: int, round: int, first: int, last: int) -> None:
+        if not first <= round <= last:
+            raise Refusal(
+                "stale_round" if round < first else "future_round",
+                f"worker {worker} sent round {round}, but round {self.round} of barrier "
+                f"{self.name!r} is open; send that, or call `join` to start it afresh",
+                round=self.round,
+            )
+
+    def _not_member(self, worker: int) -> Refusal:
+        return Refusal(
+            "not_member",
+            f"worker {worker} is no member of barrier {self.name!r}: it left, was dropped at a "
+            "timeout, or never joined; call `join`",
+        )
+
+
+class DropMissing(Operation[BarrierTable]):
+    """What a timeout does under `on_timeout: continue`."""
+
+    op = "drop_missing"
+    target = BarrierTable
+    writes = True
+
+    round: int
+    workers: list[int]
+
+    def plan(self, table: BarrierTable) -> Plan:
+        late = set(table.missing()) if table.round == self.round else set()
+        return table.remove(sorted(late.intersection(self.workers)))

@@ -1,0 +1,33 @@
+"""Geo tables: sparse rows to which trainers add the changes that they made locally."""
+
+from collections.abc import Mapping
+from typing import Any, Literal
+
+from .barrier.table import Workers
+from .base import KINDS, Table, public
+from .optimizers.sgd import Sum
+from .sparse import SparseConfig, SparseTable
+from .sparse.changes import Changes
+
+
+@KINDS.register
+class GeoConfig(SparseConfig):
+    kind: Literal["geo"] = "geo"  # type: ignore[assignment]
+    workers: Workers
+    optimizer: Sum = Sum()
+    mode: Literal["async"] = "async"
+
+    def build(self, epoch: str, tables: Mapping[str, Table[Any]]) -> "GeoTable":
+        return GeoTable(self, epoch, tables)
+
+
+class GeoTable(SparseTable):
+    pass
+
+
+@public
+class PullGeoParam(Changes):
+    """`changes`, under the name that PaddlePaddle gives it."""
+
+    op = "pull_geo_param"
+    target = GeoTable

@@ -1,0 +1,70 @@
+"""The global step: a count that all trainers add to, and the schedule that reads it."""
+
+from collections.abc import Mapping, Sequence
+from typing import Annotated, Any, Literal
+
+from pydantic import Field, SerializeAsAny
+
+from paramserver._arrays import MAX_MAGNITUDE
+
+from .base import KINDS, Operation, Plan, Result, Table, TableConfig, public, refuse_changes
+from .model import Index, Name
+from .schedules import SCHEDULES, Schedule
+
+_LAST_STEP = 2**53
+
+
+@KINDS.register
+class GlobalStepConfig(TableConfig):
+    kind: Literal["global_step"] = "global_step"
+    schedule: Annotated[SerializeAsAny[Schedule], SCHEDULES.validator()]
+    barrier: Name | None = Field(None, description="Count each of its rounds as a step.")
+
+    def references(self) -> dict[str, str]:
+        return {"barrier": self.barrier} if self.barrier else {}
+
+    def build(self, epoch: str, tables: Mapping[str, Table[Any]]) -> "GlobalStepTable":
+        return GlobalStepTable(self, epoch, tables)
+
+
+class GlobalStepTable(Table[GlobalStepConfig]):
+    step = 0
+
+    @property
+    def factor(self) -> float:
+        try:
+            return min(self.config.schedule.factor(self.step), MAX_MAGNITUDE)
+        except OverflowError:
+            return MAX_MAGNITUDE
+
+    def add(self, steps: int) -> None:
+        self.step = min(self.step + steps, _LAST_STEP)
+
+    def close_round(self, workers: Sequence[int]) -> Plan:
+        self.version += 1
+        self.add(1)
+        return Plan()
+
+    def check_patch(self, config: GlobalStepConfig) -> None:
+        refuse_changes(self.config, config, allowed=["schedule"])
+
+    def stats(self) -> Result:
+        return super().stats() | {"step": self.step, "factor": self.factor}
+
+
+@public
+class PushGlobalStep(Operation[GlobalStepTable]):
+    """Add to the count of steps."""
+
+    op = "push_global_step"
+    target = GlobalStepTable
+    writes = True
+    reply = {"step": int, "factor": float}
+    example = {"steps": 1}
+
+    steps: Index = 1
+
+    def plan(self, table: GlobalStepTable) -> Plan:
+        table.add(self.steps)
+        result = {"step": table.step, "factor": table.factor}
+        return Plan(result=lambda: result)

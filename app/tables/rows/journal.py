@@ -1,0 +1,34 @@
+"""A bounded record of recent writes."""
+
+from collections import deque
+from itertools import takewhile
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+_SMALLEST = 1 << 17
+_ENTRY_OVERHEAD = 32  # An entry's Python objects take as much memory as this many numbers.
+
+
+class Journal:
+    """The rows or ids that each stamp touched. It is complete for every stamp after `floor`."""
+
+    def __init__(self, dtype: type[np.integer[Any]], floor: int = 0) -> None:
+        self.floor = floor
+        self.entries: deque[tuple[int, NDArray[Any]]] = deque()
+        self._empty = np.empty(0, dtype)
+        self._size = 0
+
+    def add(self, stamp: int, touched: NDArray[Any], room: int) -> None:
+        self.entries.append((stamp, touched))
+        self._size += len(touched) + _ENTRY_OVERHEAD
+        while self._size > max(room, _SMALLEST):
+            self.floor, forgotten = self.entries.popleft()
+            self._size -= len(forgotten) + _ENTRY_OVERHEAD
+
+    def between(self, after: int, until: int) -> NDArray[Any]:
+        """What was touched after one stamp and up to another, sorted, and each once."""
+        recent = takewhile(lambda entry: entry[0] > after, reversed(self.entries))
+        touched = [numbers for stamp, numbers in recent if stamp <= until]
+        return np.unique(np.concatenate([self._empty, *touched]))

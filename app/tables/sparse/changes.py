@@ -1,0 +1,119 @@
+"""Reading what has changed.
+
+A reader goes through passes, each covering the stamps after `since` and up to `until`. A pass
+visits the shards in turn, and lists first a shard's deleted ids, then its written rows.
+"""
+
+from collections.abc import Iterable
+from functools import partial
+from typing import NamedTuple
+
+import numpy as np
+
+from ..arrays import I64, U64, Ids, Matrix
+from ..base import Plan, Result, Step, public
+from .scan import Page, Paged, cursor_text, stale
+from .shard import SparseShard
+from .table import SparseTable
+
+_LATEST = "latest"
+
+
+class Place(NamedTuple):
+    since: int = -1  # -1 in a first pass, which lists every row
+    until: int = -1  # -1 until the pass has begun
+    shard: int = 0
+    deletion: int = 0
+    row: int = 0
+
+
+class _Reading(Page):
+    def __init__(self, room: int, dim: int, start: Place) -> None:
+        super().__init__(room, dim)
+        self.start = start
+        self.stop: Place | None = None  # where the next page starts, if this pass has one
+        self.deleted: list[U64] = [np.empty(0, np.uint64)]
+
+    def visit(self, number: int, shard: SparseShard) -> None:
+        if self.stop is not None:
+            return
+        place = self.start if number == self.start.shard else Place(*self.start[:2], number)
+        if place.since >= 0:
+            if place.since < shard.deletions.floor:
+                # Forgotten since the cursor was checked. The next call is refused.
+                self.stop = place
+                return
+            deleted = shard.deletions.between(place.since, place.until)
+            taken = deleted[place.deletion :][: self.room]
+            self.deleted.append(taken[shard.rows.find(taken)[2]])  # but not those that are back
+            self.room -= len(taken)
+            place = place._replace(deletion=place.deletion + len(taken))
+            if place.deletion < len(deleted):
+                self.stop = place
+                return
+        for rows in self._written(shard, place):
+            if (row := self.take(shard, rows)) is not None:
+                self.stop = place._replace(row=row)
+                return
+
+    def _written(self, shard: SparseShard, place: Place) -> Iterable[I64]:
+        if place.since < shard.writes.floor:
+            return shard.rows.sweep(place.row, max(0, place.since), max(4096, self.room + 1))
+        rows = shard.writes.between(place.since, place.until)
+        rows = rows[np.searchsorted(rows, place.row) :]
+        return [rows[shard.rows.stamps(rows) > 0]]
+
+
+@public
+class Changes(Paged):
+    """List the rows written and the ids deleted since `cursor`, or without one every row.
+
+    The cursor "latest" lists nothing, and gives a cursor for what changes from now on.
+    """
+
+    op = "changes"
+    reply = {"ids": Ids, "values": Matrix, "deleted": Ids, "cursor": str, "more": bool}
+
+    def check(self, table: SparseTable) -> None:
+        since = self._place(table).since
+        if any(0 <= since < shard.deletions.floor for shard in table.shards):
+            raise stale("more ids were deleted than the table remembers")
+
+    def plan(self, table: SparseTable) -> Plan:
+        epoch = table.epoch
+        if self.cursor not in (None, _LATEST) and not str(self.cursor).startswith(epoch):
+            # Cleared earlier in this batch. The next call is refused.
+            empty = Page(0, table.dim).arrays()
+            rest = {"deleted": empty["ids"], "cursor": self.cursor, "more": True}
+            return Plan(result=lambda: empty | rest)
+        start = self._place(table)
+        if start.until < 0:
+            start = start._replace(until=table.version)
+        reading = _Reading(self.page_size(table), table.dim, start)
+
+        def result() -> Result:
+            place = reading.stop or Place(since=start.until)
+            return reading.arrays() | {
+                "deleted": np.concatenate(reading.deleted),
+                "cursor": cursor_text(epoch, table.arrangement, *(n + 1 for n in place)),
+                "more": reading.stop is not None,
+            }
+
+        shards = list(enumerate(table.shards))[start.shard :]
+        steps = [Step(shard, partial(reading.visit, number, shard)) for number, shard in shards]
+        cost = self.values_read(table)
+        return Plan(steps, result, cost, cost, in_turn=True)
+
+    def _place(self, table: SparseTable) -> Place:
+        if self.cursor is None:
+            return Place()
+        if self.cursor == _LATEST:
+            return Place(since=table.version)
+        arrangement, numbers = self.read_cursor(table, len(Place._fields))
+        since, until, *position = (number - 1 for number in numbers)
+        if max(since, until) > table.version:
+            raise stale("the server lost writes")
+        # After a restart the rows lie elsewhere, so the pass starts over.
+        if arrangement != table.arrangement or min(position) < 0:
+            return Place(since, until)
+        return Place(since, until, *position)

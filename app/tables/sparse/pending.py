@@ -1,0 +1,55 @@
+"""The ids of a shard that are being counted, and have no row yet."""
+
+import numpy as np
+
+from ..arrays import I64, U64
+from ..rows.recency import Recency
+from ..rows.store import RowStore
+from .gradients import Gradients
+from .usage import Moment, Usage
+
+
+class Pending:
+    def __init__(self, usage: Usage) -> None:
+        self._usage = usage
+        self.rows = RowStore(usage.columns)
+        self._recency = Recency(self.rows)
+        # Enters each random draw, or an id whose count was lost would draw the same again.
+        self.forgotten = 0
+
+    def admit(self, pushed: Gradients, unknown: I64, now: Moment, room: int) -> Gradients:
+        """Count the ids at the places `unknown`, and leave out those that must go on waiting.
+
+        The ones that are admitted bring along all that was tallied for them.
+        """
+        ids, config = pushed.ids[unknown], now.config
+        rows, slab, new = self.rows.find(ids, "stamp", *self._usage.columns)
+        rows[new] = self.rows.add(ids[new], now.stamp)
+        slab["stamp"].fill(now.stamp)
+        self._usage.start(slab, new)
+        self._usage.record(
+            slab, {name: sums[unknown] for name, sums in pushed.tallies.items()}, now
+        )
+        self.rows.write(rows, slab)
+
+        admitted = np.ones((len(ids), 1), bool) & config.accessor.admits(slab)
+        if config.admission is not None:
+            counts = slab["count"], pushed.tallies["count"][unknown]
+            admitted &= config.admission.admits(config.name, ids, *counts, self.forgotten)
+        self.rows.remove(rows[admitted[:, 0]])
+        if len(self.rows) > room:
+            self.forget(self._recency.oldest(len(self.rows) - room))
+
+        for name in config.tallies():
+            pushed.tallies[name][unknown] = slab[name]
+        return pushed.take(np.delete(np.arange(len(pushed.ids)), unknown[~admitted[:, 0]]))
+
+    def forget(self, rows: I64) -> None:
+        self.rows.remove(rows)
+        self.forgotten += len(rows)
+
+    def discard(self, ids: U64) -> None:
+        """Stop counting these distinct ids."""
+        if len(self.rows):
+            rows, _, _ = self.rows.find(ids)
+            self.rows.remove(rows[rows >= 0])

@@ -1,0 +1,132 @@
+"""Tensor tables: named variables, which come back exactly as they were sent."""
+
+from collections.abc import Mapping, Sequence
+from typing import Annotated, Any, Literal, Self
+
+import numpy as np
+from numpy.typing import NDArray
+from pydantic import Field, PlainValidator, ValidationInfo, WithJsonSchema, model_validator
+
+from .arrays import Integers, check_boundaries, check_rows, from_lists
+from .base import KINDS, Operation, Plan, Result, Table, TableConfig, public
+from .model import Index
+from .refusals import Refusal, quoted
+
+DType = Literal["float32", "float64", "int32", "int64", "bool"]
+VariableName = Annotated[str, Field(min_length=1, max_length=256)]
+
+_JSON_TYPES: dict[str, set[type]] = {
+    "float32": {int, float},
+    "float64": {int, float},
+    "int32": {int},
+    "int64": {int},
+    "bool": {bool},
+}
+
+
+def _values(value: Any, info: ValidationInfo) -> NDArray[Any]:
+    dtype = info.data.get("dtype")
+    if isinstance(value, np.ndarray):
+        if value.dtype.name != dtype if dtype else value.dtype.name not in _JSON_TYPES:
+            raise ValueError(f"the tensor is {value.dtype}; send {dtype or ', '.join(_JSON_TYPES)}")
+        if any(size > max(value.size, 2**20) for size in value.shape[:-1]):
+            raise ValueError(f"the shape {list(value.shape)} is too large for an empty tensor")
+        array = value.copy()  # A view would keep the whole request alive.
+    else:
+        dtype, lists = dtype or "float32", value if isinstance(value, list) else [value]
+        array = from_lists(lists, np.dtype(dtype).type, _JSON_TYPES[dtype])
+        array = array if lists is value else array.reshape(())
+    if not np.isfinite(array).all():
+        position = np.argwhere(~np.isfinite(array))[0].tolist()
+        raise ValueError(f"the value at {position} is not a finite {array.dtype}")
+    return array
+
+
+Values = Annotated[NDArray[Any], PlainValidator(_values), WithJsonSchema({})]
+
+
+@KINDS.register
+class TensorConfig(TableConfig):
+    kind: Literal["tensor"] = "tensor"
+
+    def build(self, epoch: str, tables: Mapping[str, Table[Any]]) -> "TensorTable":
+        return TensorTable(self, epoch, tables)
+
+
+class TensorTable(Table[TensorConfig]):
+    """A variable is replaced whole and never changed, so this table needs no shards."""
+
+    def __init__(self, config: TensorConfig, epoch: str, tables: Mapping[str, Table[Any]]) -> None:
+        super().__init__(config, epoch, tables)
+        self.variables: dict[str, Result] = {}
+
+    def stats(self) -> Result:
+        size = sum(variable["values"].nbytes for variable in self.variables.values())
+        names = sorted(self.variables)
+        return super().stats() | {"rows": len(names), "bytes": size, "variables": names}
+
+
+@public
+class Send(Operation[TensorTable]):
+    """Store a variable: plain, with LoD offsets, or as selected rows of a taller tensor."""
+
+    op = "send"
+    target = TensorTable
+    writes = True
+    example = {"name": "words", "values": [3, 1, 4], "dtype": "int64", "lod": [[0, 1, 3]]}
+
+    name: VariableName
+    dtype: DType | None = Field(None, description="By default the tensor's, or in JSON float32.")
+    values: Values
+    lod: list[list[Index]] | None = Field(None, description="Offsets, outermost level first.")
+    rows: Integers | None = Field(None, description="The row that each of `values` stands for.")
+    height: Index | None = None
+
+    @model_validator(mode="after")
+    def _is_one_form(self) -> Self:
+        count = len(self.values) if self.values.ndim else -1
+        if (self.rows is None) != (self.height is None) or (self.lod and self.rows is not None):
+            raise ValueError("give `rows` and `height` together, and then no `lod`")
+        if self.rows is not None and self.height is not None:
+            if len(self.rows) != count:
+                raise ValueError(f"values must have a row for each of the {len(self.rows)} rows")
+            check_rows(self.rows, self.height)
+        for level, offsets in reversed(list(enumerate(self.lod or []))):
+            check_boundaries(f"lod[{level}]", np.array(offsets, np.int64), count)
+            count = len(offsets) - 1
+        return self
+
+    def plan(self, table: TensorTable) -> Plan:
+        variable = {name: value for name, value in self if value is not None}
+        if self.rows is not None:
+            variable["rows"] = self.rows.copy()
+        table.variables[self.name] = variable | {"dtype": self.values.dtype.name}
+        return Plan()
+
+
+@public
+class Recv(Operation[TensorTable]):
+    """Read a variable, with the fields that it was sent with."""
+
+    op = "recv"
+    target = TensorTable
+    reply = {"name": str, "dtype": DType, "values": Values}
+    example = {"name": "words"}
+
+    name: VariableName
+
+    def check_after(self, earlier: Sequence[Operation[Any]], table: TensorTable) -> None:
+        sent = {operation.name for operation in earlier if isinstance(operation, Send)}
+        if self.name not in table.variables and self.name not in sent:
+            raise Refusal(
+                "variable_not_found",
+                f"there is no variable {quoted(self.name)}, only "
+                f"{quoted(sorted(table.variables))}; `send` it first",
+            )
+
+    def values_read(self, table: TensorTable) -> int:
+        variable = table.variables.get(self.name)
+        return variable["values"].nbytes // 4 if variable else 0
+
+    def plan(self, table: TensorTable) -> Plan:
+        return Plan(result=table.variables[self.name].copy)

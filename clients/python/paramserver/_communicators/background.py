@@ -1,0 +1,86 @@
+"""Async mode: the loop never waits for the server, unless it gets too far ahead."""
+
+from collections import deque
+from concurrent.futures import Future
+from typing import Any
+
+from .._arrays import Floats
+from .._modes import Mode
+from .._session import Session
+from .._table import Op
+from .base import Handle
+from .relaying import Job, Relaying
+
+
+class Background(Relaying[Mode]):
+    """One sender takes all that has queued up while its last request was under way."""
+
+    def __init__(self, session: Session[Any], queue_size: int) -> None:
+        super().__init__(session)
+        self._queue_size = queue_size
+        self._queue: list[Job] = []
+        self._queue_sent: Future[None] = Future()
+        self._unsent_steps: deque[Future[None]] = deque()
+        self._sender: object | None = None
+        self._error: Exception | None = None
+
+    def _check(self) -> None:
+        super()._check()
+        self._raise_error()
+
+    async def _prefetch(self, table: Handle, op: Op[Floats]) -> None:
+        job = Job(table, op, Future())
+        with self._lock:
+            self._prefetched.append(job)
+            self._enqueue([job])
+
+    async def _step(self) -> None:
+        await self._wait_until_at_most(self._queue_size - 1)
+        if pushes := self._take_pushes():
+            with self._lock:
+                self._unsent_steps.append(self._queue_sent)
+                self._enqueue(pushes)
+
+    async def _flush(self) -> None:
+        await self._step()
+        await self._wait_until_at_most(0)
+        self._raise_error()
+
+    async def _wait_until_at_most(self, steps: int) -> None:
+        while True:
+            with self._lock:
+                while self._unsent_steps and self._unsent_steps[0].done():
+                    self._unsent_steps.popleft()
+                if len(self._unsent_steps) <= steps:
+                    return
+                oldest = self._unsent_steps[0]
+            await self._mode.wait(oldest)
+
+    def _enqueue(self, jobs: list[Job]) -> None:
+        self._queue += jobs
+        if self._sender is None:
+            self._sender = self._mode.spawn(self._send_queued())
+
+    async def _send_queued(self) -> None:
+        while True:
+            with self._lock:
+                if not self._queue:
+                    self._sender = None
+                    return
+                jobs, self._queue = self._queue, []
+                sent, self._queue_sent = self._queue_sent, Future()
+            try:
+                await self._send(jobs)
+            except Exception as error:
+                if any(job.rows is None for job in jobs):
+                    self._error = self._error or error
+                for job in jobs:
+                    if job.rows is not None and not job.rows.done():
+                        job.rows.set_exception(error)
+            finally:
+                sent.set_result(None)
+
+    def _raise_error(self) -> None:
+        error, self._error = self._error, None
+        if error is not None:
+            raise error

@@ -1,0 +1,128 @@
+"""The calls that every mode has."""
+
+from abc import ABC, abstractmethod
+from typing import Any, Generic
+
+import numpy as np
+
+from .._arrays import Floats, check_offsets
+from .._dense import DenseTable
+from .._errors import Error
+from .._modes import Closing, Mode, call
+from .._session import Session
+from .._sparse import SparseTable
+from .._table import Op, create
+from .._wire import Message
+
+Handle = DenseTable[Any] | SparseTable[Any]
+
+
+class Parameters(Generic[Mode]):
+    """A table, reached through a communicator. Calls take the arguments of `table`'s own."""
+
+    def __init__(self, communicator: "Communicator[Mode]", table: Handle) -> None:
+        self._communicator: Communicator[Mode] = communicator
+        self._mode: type[Mode] = communicator._mode
+        self.table: Any = table
+
+    @call
+    async def pull(self, /, *args: Any, **options: Any) -> Floats:
+        """The weights to compute with."""
+        self._communicator._check()
+        return await self._communicator._pull(self.table, self.table._pull(*args, **options))
+
+    @call
+    async def prefetch(self, /, *args: Any, **options: Any) -> None:
+        """Announce a `pull` that will follow the next `step`, so that it need not wait."""
+        self._communicator._check()
+        await self._communicator._prefetch(self.table, _copied(self.table._pull(*args, **options)))
+
+    @call
+    async def push(self, /, *args: Any, **options: Any) -> None:
+        """Add gradients to this step. They are checked and copied at once."""
+        self._communicator._check()
+        op = self.table._push(*args, **options)
+        if "offsets" in op.fields:
+            check_offsets(op.fields)
+        for name, value in op.fields.items():
+            if isinstance(value, np.ndarray) and value.dtype == np.float32:
+                self.table._check_magnitudes(name, value)
+        if op.fields.get("ids", op.fields["grads"]).size:
+            await self._communicator._push(self.table, _copied(op))
+
+
+def _copied(op: Op[Any]) -> Op[Any]:
+    for name, value in op.fields.items():
+        if isinstance(value, np.ndarray):
+            op.fields[name] = value.copy()
+    return op
+
+
+class Communicator(Closing[Mode], ABC):
+    """Made by `Client.communicator`. As a context manager, it closes on exit."""
+
+    def __init__(self, session: Session[Any]) -> None:
+        self._session: Session[Mode] = session
+        self._mode: type[Mode] = session.mode
+        self._closed = False
+
+    @call
+    async def dense_table(self, /, name: str, **config: Any) -> Parameters[Mode]:
+        """Create or open a dense table, with what this mode needs added to its config."""
+        return Parameters(self, await self._open(DenseTable, name, "dense", config))
+
+    @call
+    async def sparse_table(self, /, name: str, **config: Any) -> Parameters[Mode]:
+        """Create or open a sparse table, with what this mode needs added to its config."""
+        return Parameters(self, await self._open(SparseTable, name, "sparse", config))
+
+    @call
+    async def step(self) -> None:
+        """End a training step. What was pushed in it is merged, and goes on its way."""
+        self._check()
+        await self._step()
+
+    @call
+    async def flush(self) -> None:
+        """Return once the server has all that was pushed. In sync mode it is held for the round."""
+        self._check()
+        await self._flush()
+
+    @call
+    async def close(self) -> None:
+        """Send what is left. In sync mode, leave the barrier."""
+        await self._exit(failed=False)
+
+    async def _exit(self, failed: bool) -> None:
+        if not self._closed:
+            self._closed = True
+            try:
+                await self._finish(failed)
+            except Error:
+                if not failed:  # Otherwise the error that ended the block says more.
+                    raise
+
+    def _check(self) -> None:
+        if self._closed:
+            raise Error("this communicator is closed")
+
+    async def _open(self, handle: type[Handle], name: str, kind: str, config: Message) -> Handle:
+        return handle(self._session, await create(self._session, name, kind, config))
+
+    async def _prefetch(self, table: Handle, op: Op[Floats]) -> None:
+        return None
+
+    async def _finish(self, failed: bool) -> None:
+        await self._flush()
+
+    @abstractmethod
+    async def _pull(self, table: Handle, op: Op[Floats]) -> Floats: ...
+
+    @abstractmethod
+    async def _push(self, table: Handle, op: Op[None]) -> None: ...
+
+    @abstractmethod
+    async def _step(self) -> None: ...
+
+    @abstractmethod
+    async def _flush(self) -> None: ...

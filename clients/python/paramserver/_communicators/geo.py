@@ -1,0 +1,141 @@
+"""Geo mode: train on a local copy, and now and then average the changes through the server."""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from .._arrays import Floats, Ids, check_offsets
+from .._dense import DenseTable
+from .._errors import Conflict, InvalidInput
+from .._modes import Mode
+from .._session import Session
+from .._sparse import SparseTable
+from .._table import Op
+from .._wire import Message
+from .base import Communicator, Handle
+from .replica import Places, Replica, local_rule
+
+_THE_ROW = np.zeros(1, np.uint64)
+
+
+class Geo(Communicator[Mode]):
+    """For one thread or task at a time."""
+
+    def __init__(self, session: Session[Any], workers: int, exchange_every: int) -> None:
+        super().__init__(session)
+        self._workers = workers
+        self._exchange_every = exchange_every
+        self._steps = 0
+        self._replicas: dict[Handle, Replica] = {}
+        self._cursors: dict[Handle, str] = {}
+
+    async def _open(self, handle: type[Handle], name: str, kind: str, config: Message) -> Handle:
+        rule = local_rule(config.get("optimizer"))
+        if config.get("global_step"):
+            raise InvalidInput("geo mode trains locally, where `global_step` has no effect")
+        config = config | {"optimizer": {"type": "sum"}}
+        if kind == "sparse":
+            kind, config = "geo", config | {"workers": self._workers}
+        table = await super()._open(handle, name, kind, config)
+        if isinstance(table, SparseTable):
+            self._cursors[table] = (await table._run(table._changes("latest"))).cursor
+        width = table.dim if isinstance(table, SparseTable) else table.size
+        self._replicas[table] = Replica(width, rule)
+        return table
+
+    async def _pull(self, table: Handle, op: Op[Floats]) -> Floats:
+        if "training" in op.fields:  # Evaluation reads the shared model.
+            return await table._fetch(op)
+        fields = _supported(op)
+        rows = self._replicas[table].read(await self._places(table, fields.get("ids", _THE_ROW)))
+        if isinstance(table, DenseTable):
+            return rows.reshape(-1)
+        if "offsets" in fields:
+            bags, scales = _bags(table, fields)
+            pooled = np.zeros((len(fields["offsets"]) - 1, table.dim), np.float32)
+            np.add.at(pooled, bags, scales * rows)
+            rows = pooled
+        return op.read({"values": rows})
+
+    async def _push(self, table: Handle, op: Op[None]) -> None:
+        fields = _supported(op)
+        ids, grads = fields.get("ids", _THE_ROW), np.atleast_2d(fields["grads"])
+        if "offsets" in fields:
+            bags, scales = _bags(table, fields)
+            grads = scales * grads[bags]
+        counted = _not_padding(table, ids)
+        self._replicas[table].step(await self._places(table, ids[counted]), grads[counted])
+
+    async def _step(self) -> None:
+        self._steps += 1
+        if self._steps % self._exchange_every == 0:
+            await self._flush()
+
+    async def _flush(self) -> None:
+        for table, replica in self._replicas.items():
+            ids, deltas = replica.take_deltas()
+            deltas /= np.float32(self._workers)
+            if isinstance(table, DenseTable):
+                if len(ids):
+                    await table._run(table._push(deltas))
+                await self._refresh(table, replica.ids)
+                continue
+            step = await table._per_request(8 + 4 * table.dim, 0)
+            for start in range(0, len(ids), step):
+                await table._run(table._push(ids[start:][:step], deltas[start:][:step]))
+            await self._follow(table)
+
+    async def _follow(self, table: SparseTable[Any]) -> None:
+        more = True
+        try:
+            while more:
+                changes = await table._run(table._changes(self._cursors[table]))
+                self._replicas[table].receive(changes.ids, changes.values)
+                deleted = changes.deleted[self._replicas[table].places(changes.deleted) >= 0]
+                await self._refresh(table, deleted)
+                self._cursors[table], more = changes.cursor, changes.more
+        except Conflict:  # The cursor is stale.
+            cursor = (await table._run(table._changes("latest"))).cursor
+            await self._refresh(table, self._replicas[table].ids)
+            self._cursors[table] = cursor
+
+    async def _refresh(self, table: Handle, ids: Ids) -> None:
+        if len(ids):
+            self._replicas[table].receive(ids, await _download(table, ids))
+
+    async def _places(self, table: Handle, ids: Ids) -> Places:
+        replica = self._replicas[table]
+        places = replica.places(ids)
+        if len(new := np.unique(ids[places < 0])) == 0:
+            return places
+        replica.add(new, await _download(table, new))
+        return replica.places(ids)
+
+
+async def _download(table: Handle, ids: Ids) -> Floats:
+    op = table._pull() if isinstance(table, DenseTable) else table._pull(ids)
+    return (await table._fetch(op)).reshape(len(ids), -1)
+
+
+def _supported(op: Op[Any]) -> Message:
+    others = op.fields.keys() - {"ids", "grads", "offsets", "combiner", "weights"}
+    if others:
+        raise InvalidInput(f"geo mode does not take {', '.join(sorted(others))}")
+    return op.fields
+
+
+def _not_padding(table: Handle, ids: Ids) -> NDArray[np.bool_]:
+    padding_id = table.config.get("padding_id")
+    return np.ones(len(ids), bool) if padding_id is None else ids != np.uint64(padding_id)
+
+
+def _bags(table: Handle, fields: Message) -> tuple[Places, Floats]:
+    """For each id, its bag, and its share in that bag's row."""
+    check_offsets(fields)
+    sizes = np.diff(fields["offsets"])
+    bags = np.repeat(np.arange(len(sizes)), sizes)
+    counted = np.bincount(bags[_not_padding(table, fields["ids"])], minlength=len(sizes))
+    power = {"sum": 0.0, "mean": -1.0, "sqrtn": -0.5}[fields.get("combiner", "sum")]
+    scales = fields.get("weights", 1) * np.maximum(counted, 1)[bags] ** power
+    return bags, scales[:, None].astype(np.float32)

@@ -1,0 +1,123 @@
+"""What the modes share in which the server runs the optimizer: merging, and prefetching."""
+
+import functools
+import threading
+from collections import deque
+from collections.abc import Iterator, Sequence
+from concurrent.futures import Future
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from .._arrays import Floats, first_unfit
+from .._batch import send_together
+from .._modes import Mode
+from .._session import Session
+from .._table import Op
+from .base import Communicator, Handle
+
+_MOST_PREFETCHED = 256
+_HEADER_SIZE = 512
+_PER_ROW = {"ids", "grads", "shows", "clicks"}
+
+
+class Job(NamedTuple):
+    table: Handle
+    op: Op[Any]
+    rows: "Future[Floats] | None" = None  # for a pull
+
+
+class Relaying(Communicator[Mode]):
+    def __init__(self, session: Session[Any]) -> None:
+        super().__init__(session)
+        self._lock = threading.Lock()  # never held across an `await`
+        self._pushes: list[Job] = []
+        self._prefetched: deque[Job] = deque(maxlen=_MOST_PREFETCHED)
+
+    async def _push(self, table: Handle, op: Op[None]) -> None:
+        with self._lock:
+            self._pushes.append(Job(table, op))
+
+    async def _pull(self, table: Handle, op: Op[Floats]) -> Floats:
+        rows = self._take_prefetched(table, op)
+        if rows is None:
+            return await table._fetch(op)
+        return op.read({"values": await self._mode.wait(rows)})
+
+    def _take_pushes(self) -> list[Job]:
+        with self._lock:
+            pushes, self._pushes = self._pushes, []
+        return pushes
+
+    def _take_prefetched(self, table: Handle, op: Op[Floats]) -> "Future[Floats] | None":
+        with self._lock:
+            for number, job in enumerate(self._prefetched):
+                theirs = job.op.fields
+                same = job.table is table and theirs.keys() == op.fields.keys()
+                if same and all(np.array_equal(theirs[name], op.fields[name]) for name in theirs):
+                    del self._prefetched[number]
+                    return job.rows
+        return None
+
+    async def _send(self, jobs: Sequence[Job]) -> None:
+        """The pushes, merged, and then the pulls, in as few requests as the limits allow."""
+        limits = await self._session.limits()
+        room = min(limits["max_body_size"], limits["max_reply_size"])
+        ordered = sorted(jobs, key=lambda job: job.rows is not None)
+        for group in _fitting(ordered, room, limits["max_batch_ops"]):
+            merged = _merged(group)
+            if len(merged) == 1 and merged[0].rows is not None:
+                results = [await merged[0].table._fetch(merged[0].op)]
+            else:
+                results = await send_together(self._session, [job[:2] for job in merged])
+            for job, result in zip(merged, results, strict=True):
+                if job.rows is not None:
+                    job.rows.set_result(result)
+
+
+def _fitting(jobs: Sequence[Job], room: int, most: int) -> Iterator[list[Job]]:
+    group: list[Job] = []
+    used = 0
+    for job in jobs:
+        if group and (used + _size(job) > room or len(group) == most):
+            yield group
+            group, used = [], 0
+        group.append(job)
+        used += _size(job)
+    if group:
+        yield group
+
+
+def _size(job: Job) -> int:
+    """No less than the bytes that it takes in either direction."""
+    fields, table = job.op.fields, job.table
+    sent = sum(value.nbytes for value in fields.values() if isinstance(value, np.ndarray))
+    received = 0
+    if job.rows is not None:
+        rows = len(fields.get("ids", ())) + len(fields.get("offsets", ()))
+        received = 4 * (table.size if hasattr(table, "size") else rows * table.dim)
+    return _HEADER_SIZE + sent + received
+
+
+def _merged(jobs: Sequence[Job]) -> list[Job]:
+    """Plain pushes to one table become one push, in which the server sums repeated ids."""
+    alike: dict[object, list[Job]] = {}
+    for number, job in enumerate(jobs):
+        names = frozenset(job.op.fields)
+        plain = job.op.writes and names <= _PER_ROW
+        alike.setdefault((job.table, names) if plain else number, []).append(job)
+    return [job for group in alike.values() for job in _joined(group)]
+
+
+def _joined(jobs: list[Job]) -> list[Job]:
+    table, first, _ = jobs[0]
+    if len(jobs) == 1:
+        return jobs
+    parts = {name: [job.op.fields[name] for job in jobs] for name in first.fields}
+    if "ids" in parts:
+        fields = {name: np.concatenate(arrays) for name, arrays in parts.items()}
+    else:
+        fields = {"grads": functools.reduce(np.add, parts["grads"])}
+        if first_unfit(fields["grads"]) is not None:
+            return jobs
+    return [Job(table, Op(first.name, fields, first.read, writes=True))]

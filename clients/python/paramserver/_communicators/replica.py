@@ -1,0 +1,95 @@
+"""A geo trainer's own copy of the rows it uses. A dense table is one row, with id 0."""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from .._arrays import Floats, Ids
+from .._errors import InvalidInput
+from .._wire import Message
+
+Places = NDArray[np.intp]
+
+# The server's optimizers cannot run here, so geo has these few rules, with torch's defaults.
+_RULES: dict[str, dict[str, float]] = {
+    "sum": {},
+    "sgd": {"lr": 1e-3},
+    "adagrad": {"lr": 1e-2, "initial_accumulator_value": 0.0, "eps": 1e-10},
+}
+
+
+def local_rule(optimizer: Any) -> Message:
+    defaults = _RULES.get(optimizer.get("type", "")) if isinstance(optimizer, dict) else None
+    if defaults is None or not optimizer.keys() <= {"type", *defaults}:
+        known = ", ".join(f"{name}({', '.join(options)})" for name, options in _RULES.items())
+        raise InvalidInput(f"geo mode trains locally with one of {known}, not {optimizer!r}")
+    return {**defaults, **optimizer}
+
+
+class Replica:
+    def __init__(self, width: int, rule: Message) -> None:
+        self._rule = rule
+        self._sorted_ids = np.empty(0, np.uint64)
+        self._sorted_places = np.empty(0, np.intp)
+        # `shared` is the row as the server last had it. Places are never given up.
+        columns = [("local", "f4", (width,)), ("shared", "f4", (width,))]
+        columns += [("squares", "f4", (width,))] if rule["type"] == "adagrad" else []
+        self._rows = np.zeros(0, [("id", "u8"), *columns])
+        self._touched: list[Places] = []
+
+    @property
+    def ids(self) -> Ids:
+        return self._sorted_ids
+
+    def places(self, ids: Ids) -> Places:
+        """Where each id's row is, or -1."""
+        if len(self._sorted_ids) == 0:
+            return np.full(len(ids), -1)
+        nearest = np.searchsorted(self._sorted_ids, ids).clip(max=len(self._sorted_ids) - 1)
+        return np.where(self._sorted_ids[nearest] == ids, self._sorted_places[nearest], -1)
+
+    def add(self, ids: Ids, values: Floats) -> None:
+        """Take on rows for new ids, which are sorted and distinct."""
+        start, stop = len(self._sorted_ids), len(self._sorted_ids) + len(ids)
+        if stop > len(self._rows):
+            self._rows = np.concatenate([self._rows[:start], np.zeros(stop, self._rows.dtype)])
+        new = self._rows[start:stop]
+        new["id"], new["local"], new["shared"] = ids, values, values
+        between = np.searchsorted(self._sorted_ids, ids)
+        self._sorted_ids = np.insert(self._sorted_ids, between, ids)
+        self._sorted_places = np.insert(self._sorted_places, between, np.arange(start, stop))
+
+    def read(self, places: Places) -> Floats:
+        rows: Floats = self._rows["local"][places]
+        return rows
+
+    def step(self, places: Places, grads: Floats) -> None:
+        """One local update, with repeated rows summed."""
+        places, groups = np.unique(places, return_inverse=True)
+        sums = grads[np.argsort(groups)] if len(places) == len(groups) else None
+        if sums is None:
+            sums = np.zeros((len(places), grads.shape[1]), np.float32)
+            np.add.at(sums, groups, grads)
+        rule = self._rule
+        if rule["type"] == "adagrad":
+            self._rows["squares"][places] += sums * sums
+            squares = self._rows["squares"][places] + rule["initial_accumulator_value"]
+            sums /= np.sqrt(squares) + max(rule["eps"], 1e-30)
+        self._rows["local"][places] += sums if rule["type"] == "sum" else -rule["lr"] * sums
+        self._touched.append(places)
+
+    def take_deltas(self) -> tuple[Ids, Floats]:
+        """How each row has moved since the last exchange. That movement then counts as sent."""
+        places = np.unique(np.concatenate([np.empty(0, np.intp), *self._touched]))
+        self._touched = []
+        rows = self._rows[places]
+        self._rows["shared"][places] = rows["local"]
+        return np.ascontiguousarray(rows["id"]), rows["local"] - rows["shared"]
+
+    def receive(self, ids: Ids, values: Floats) -> None:
+        """Take the server's values for those of `ids` that are here, keeping unsent movement."""
+        places = self.places(ids)
+        places, values = places[places >= 0], values[places >= 0]
+        unsent = self._rows["local"][places] - self._rows["shared"][places]
+        self._rows["local"][places], self._rows["shared"][places] = values + unsent, values
