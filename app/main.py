@@ -8,23 +8,24 @@ from importlib.metadata import version
 from fastapi import FastAPI
 from fastapi_offline import FastAPIOffline
 
-from .api import operations, problems, schema, service, tables
+from .api import checkpoints, operations, problems, schema, service, tables
 from .api.entrance import Entrance
 from .api.exchange import Exchanges
 from .api.guard import Guard
-from .engine import Engine
-from .settings import Settings, usable_memory
+from .engine import Service
+from .settings import Settings
 
 
 def create_app(settings: Settings | None = None) -> FastAPI:
     settings = settings or Settings()
-    engine = Engine(usable_memory())
+    served = Service(settings)
 
     @asynccontextmanager
     async def lifespan(app: FastAPI) -> AsyncIterator[None]:
-        clock = asyncio.create_task(engine.keep_time())
+        # uvicorn listens only after this yields, so recovery runs beside it, with /readyz at 503.
+        app.state.running = asyncio.create_task(served.run())
         yield
-        clock.cancel()
+        await served.stop(app.state.running)
 
     app = FastAPIOffline(
         lifespan=lifespan,
@@ -37,11 +38,12 @@ def create_app(settings: Settings | None = None) -> FastAPI:
         # Otherwise the page sends this server's address to a validator on the internet.
         swagger_ui_parameters={"validatorUrl": None},
     )
-    app.state.engine = engine
-    exchanges = Exchanges(engine, settings.limits)
+    app.state.service = served
+    exchanges = Exchanges(served.engine, settings.limits)
     operations.add_routes(app, exchanges)
     tables.add_routes(app, exchanges)
-    service.add_routes(app, settings)
+    checkpoints.add_routes(app, exchanges, served.checkpointing)
+    service.add_routes(app, served.engine, settings)
     problems.add_handlers(app)
     schema.add_components(app)
     app.add_middleware(Entrance, guard=Guard(settings), exchanges=exchanges)

@@ -1,11 +1,12 @@
 """The server's settings. Each is a flag of `paramserver serve`, and a PARAMSERVER_ variable."""
 
+import re
 from contextlib import suppress
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Literal, Self
 
 import psutil
-from pydantic import ByteSize, Field, SecretStr, field_validator
+from pydantic import ByteSize, Field, SecretStr, field_validator, model_validator
 from pydantic_settings import BaseSettings, SettingsConfigDict
 
 Size = Annotated[ByteSize, Field(ge=1024)]
@@ -19,6 +20,12 @@ class Settings(BaseSettings):
     host: str = "127.0.0.1"
     port: int = Field(8000, ge=0, le=65535)
     token: SecretStr | None = None
+    data_dir: Path | None = None
+    fsync: Literal["interval", "always"] = "interval"
+    snapshot_after: Size = ByteSize(1 << 30)
+    checkpoint_dir: str | None = None
+    keep_checkpoints: int | None = Field(None, ge=1)
+    restore: Annotated[str, Field(pattern=r"^\w[\w.-]*$")] | None = None
     max_body_size: Size = ByteSize(256 << 20)
     max_reply_size: Size = ByteSize(256 << 20)
 
@@ -32,6 +39,27 @@ class Settings(BaseSettings):
         if not text:
             raise ValueError("it is empty; give a token, or leave the flag out")
         return SecretStr(text)
+
+    @field_validator("data_dir")
+    @classmethod
+    def _on_this_machine(cls, path: Path | None) -> Path | None:
+        if path is not None and re.match(r"\w\w+:/", path.as_posix()):
+            raise ValueError("give a local directory; only --checkpoint-dir takes a URL")
+        return path and path.expanduser()
+
+    @model_validator(mode="after")
+    def _flags_have_their_directories(self) -> Self:
+        if self.fsync == "always" and self.data_dir is None:
+            raise ValueError("--fsync needs --data-dir, without which nothing is logged")
+        if (self.restore or self.keep_checkpoints) and self.checkpoint_location is None:
+            raise ValueError("--restore and --keep-checkpoints need --checkpoint-dir or --data-dir")
+        return self
+
+    @property
+    def checkpoint_location(self) -> str | None:
+        return self.checkpoint_dir or (
+            str(self.data_dir / "checkpoints") if self.data_dir else None
+        )
 
     @property
     def limits(self) -> dict[str, int]:

@@ -1,6 +1,7 @@
 import importlib
 import itertools
 import os
+import shutil
 
 import httpx
 import hypothesis
@@ -44,3 +45,12 @@ def torch():
     if os.environ.get("REQUIRE_ALL_TOOLS"):
         return importlib.import_module("torch")
     return pytest.importorskip("torch")
+
+
+@pytest.fixture
+def weed():
+    """The path of SeaweedFS, a real S3 server."""
+    path = shutil.which("weed")
+    if path is None and not os.environ.get("REQUIRE_ALL_TOOLS"):
+        pytest.skip("SeaweedFS is not installed")
+    return path

@@ -1,3 +1,4 @@
+import hashlib
 import json
 import multiprocessing
 import socket
@@ -10,8 +11,11 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import httpx
+import numpy as np
 import pytest
 import safetensors.numpy
+
+import paramserver as ps
 
 SGD = {"type": "sgd", "lr": 1}
 SUM = {"type": "sum"}
@@ -115,3 +119,64 @@ def lossy(url, drops):
         yield proxy
     finally:
         proxy.close()
+
+
+class Server:
+    """A server process that can be killed, and started again on the same port."""
+
+    def __init__(self, env=None, **flags):
+        self.flags, self.env = {"port": free_port(), **flags}, env
+        self.url = f"http://127.0.0.1:{self.flags['port']}"
+        self.process = None
+
+    def arguments(self):
+        return ["serve", *(f"--{k.replace('_', '-')}={v}" for k, v in self.flags.items())]
+
+    def launch(self):
+        command = [*COMMAND, *self.arguments()]
+        self.process = subprocess.Popen(command, stdout=subprocess.PIPE, text=True, env=self.env)
+
+    def start(self):
+        self.launch()
+        self.announcement = self.process.stdout.readline()
+        assert self.url in self.announcement
+        return self
+
+    def kill(self):
+        with self.process:
+            self.process.kill()
+
+    def stop(self):
+        with self.process:
+            self.process.terminate()
+        return self.process.returncode
+
+    def restart(self):
+        self.kill()
+        self.start()
+
+    __enter__ = start
+
+    def __exit__(self, *_):
+        self.kill()
+
+
+def contents(client):
+    """All that can be read of every table, in a form that compares bit for bit."""
+    tables = {}
+    for table in client.tables():
+        stats = table.stats()
+        for volatile in ("epoch", "bytes", "waited_seconds"):
+            stats.pop(volatile, None)
+        arrays = {}
+        if isinstance(table, ps.SparseTable):
+            arrays = table.inspect(np.sort(table.scan(limit=10**7).ids))
+        elif isinstance(table, ps.DenseTable):
+            arrays = {"values": table.pull()}
+        elif isinstance(table, ps.TensorTable):
+            arrays = {name: np.array(repr(table.recv(name))) for name in stats["variables"]}
+        digests = {
+            name: hashlib.sha1(array.tobytes()).hexdigest() for name, array in arrays.items()
+        }
+        tables[table.name] = {"config": table.config, **stats, **digests}
+    return tables

@@ -72,11 +72,14 @@ def paddle_adagrad(w, grads, lr=0.05, initial_g2sum=3, accumulator="shared", wei
         squares = [x * x for x in g]
         if accumulator == "shared":
             squares = [sum(squares) / len(g)] * len(g)
+        if accumulator == "first_apart":
+            squares[1:] = [sum(squares[1:]) / len(g[1:])] * len(g[1:])
         sums = [total + square for total, square in zip(sums, squares, strict=True)]
     return w
 
 
 FORMULA_RULES = [
+    ({"type": "paddle_adagrad", "lr": 0.5, "accumulator": "first_apart"}, paddle_adagrad),
     ({"type": "adam_d2sum", "lr": 0.5}, adam_d2sum),
     ({"type": "adam_d2sum", "lr": 0.5, "momentum": 0.5, "rho": 0.8, "eps": 0.1}, adam_d2sum),
     ({"type": "summary"}, summary),

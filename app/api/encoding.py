@@ -18,6 +18,7 @@ from ..tables.refusals import Refusal, invalid, quoted
 _ROUNDS_TWICE = np.uint32(0x15AE43FD).view(np.float32)
 
 
+_MAX_HEADER_SIZE = 4 << 20
 BODY_SINK = "paramserver.body_sink"
 
 
@@ -101,7 +102,7 @@ def decode(body: Buffer, media_type: str) -> Message:
         return {}
     try:
         if media_type == SAFETENSORS:
-            return _wire.decode(body)
+            return _wire.decode(body, _MAX_HEADER_SIZE)
         # This parser keeps integers exact, and lets NaN through to be refused by position.
         message = pydantic_core.from_json(bytes(body), allow_inf_nan=True, cache_strings="keys")
     except ValueError as error:

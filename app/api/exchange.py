@@ -32,8 +32,7 @@ class Exchanges:
         """Decode the request, have `parse` make calls of it, run them, and encode the reply."""
         sent = encoding.request_type(request)
         wanted = encoding.reply_type(request, sent)
-        header = request.headers.get("idempotency-key")
-        key = None if header is None else RetryKey.parse(header)
+        key = retry_key(request)
         body = await encoding.read_body(request, sent, self.limits)
 
         compute = self.engine.scheduler.compute
@@ -46,6 +45,11 @@ class Exchanges:
         cost = _count_values(results) * _JSON_VALUE_SIZE if wanted == JSON else 0
         pieces = await compute(lambda: encoding.encode(message, wanted), cost)
         return encoding.PiecesResponse(pieces, wanted, 201 if message.get("created") else 200)
+
+
+def retry_key(request: Incoming) -> RetryKey | None:
+    header = request.headers.get("idempotency-key")
+    return None if header is None else RetryKey.parse(header)
 
 
 def _count_values(results: list[Result]) -> int:

@@ -58,6 +58,10 @@ def of_patch() -> Schema:
     return _body({"type": "object"}, {"optimizer": {"lr": 0.01}})
 
 
+def of_save(model: type[BaseModel]) -> Schema:
+    return _body(model.model_json_schema(), {"name": "epoch-3", "meta": {"line": 120_000}})
+
+
 def add_components(app: FastAPI) -> None:
     """Have the document define what the routes refer to. It is built when first asked for."""
     generate = app.openapi

@@ -4,12 +4,13 @@ from typing import Any
 
 from fastapi import FastAPI
 
+from ..engine import Engine
 from ..settings import Settings
 from ..tables.base import KINDS
 from ..tables.optimizers import OPTIMIZERS
 
 
-def add_routes(app: FastAPI, settings: Settings) -> None:
+def add_routes(app: FastAPI, engine: Engine, settings: Settings) -> None:
     @app.get("/healthz", tags=["service"])
     async def alive() -> dict[str, str]:
         """The process answers."""
@@ -17,7 +18,8 @@ def add_routes(app: FastAPI, settings: Settings) -> None:
 
     @app.get("/readyz", tags=["service"])
     async def ready() -> dict[str, str]:
-        """The server takes requests."""
+        """The server has recovered its tables, and takes requests."""
+        engine.check_ready()
         return {"status": "ready"}
 
     @app.get("/v1/info", tags=["service"])
@@ -27,6 +29,7 @@ def add_routes(app: FastAPI, settings: Settings) -> None:
             "version": app.version,
             "limits": settings.limits,
             "peers": [],
+            "durable": settings.data_dir is not None,
             "kinds": sorted(KINDS.classes),
             "optimizers": sorted(OPTIMIZERS.classes),
         }

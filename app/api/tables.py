@@ -38,11 +38,13 @@ def add_routes(app: FastAPI, exchanges: Exchanges) -> None:
     @app.get("/v1/tables", tags=["tables"])
     async def list_tables() -> Message:
         """Every table's config and stats."""
+        exchanges.engine.check_ready()
         return {"tables": [catalog[name].describe() for name in sorted(catalog.tables)]}
 
     @app.get("/v1/tables/{name}", tags=["tables"])
     async def describe_table(name: str) -> Message:
         """A table's config, with the defaults filled in, and its stats."""
+        exchanges.engine.check_ready()
         return catalog[name].describe()
 
     @app.patch("/v1/tables/{name}", tags=["tables"], openapi_extra=schema.of_patch())

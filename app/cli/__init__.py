@@ -7,13 +7,22 @@ import typer
 
 import paramserver as ps
 
+from ..storage import Damaged
+from .checkpoint import checkpoint
 from .demo import demo
+from .export import export
 from .failure import Failure
+from .import_file import import_file
+from .import_paddle import import_paddle
 from .serve import serve
 
 cli = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 cli.command()(serve)
 cli.command()(demo)
+cli.add_typer(checkpoint, name="checkpoint")
+cli.command()(export)
+cli.command("import")(import_file)
+cli.command()(import_paddle)
 
 
 def _print_version(asked: bool) -> None:
@@ -34,6 +43,6 @@ def _options(
 def main() -> None:
     try:
         cli(prog_name="paramserver")
-    except (Failure, ps.Error) as error:
+    except (Failure, Damaged, OSError, ps.Error) as error:
         typer.echo(f"error: {error}", err=True)
         raise SystemExit(1) from None

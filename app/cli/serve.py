@@ -19,6 +19,30 @@ def serve(
     host: Annotated[str | None, _flag("The address to listen on.", "127.0.0.1")] = None,
     port: Annotated[int | None, _flag("The port; 0 takes a free one.", "8000")] = None,
     token: Annotated[str | None, _flag("Require this bearer token.")] = None,
+    data_dir: Annotated[
+        str | None, _flag("Log every write here, and recover from here.", metavar="DIR")
+    ] = None,
+    fsync: Annotated[
+        str | None,
+        _flag(
+            "Force the log to disk within a second, or before replying.",
+            "interval",
+            "interval|always",
+        ),
+    ] = None,
+    snapshot_after: Annotated[
+        str | None, _flag("Replace the log by a snapshot at this size.", "1GiB", "BYTES")
+    ] = None,
+    checkpoint_dir: Annotated[
+        str | None, _flag("A directory or an fsspec URL.", "in the data directory", "DIR")
+    ] = None,
+    keep_checkpoints: Annotated[
+        int | None, _flag("Keep only the latest N, and their bases.", "all", "N")
+    ] = None,
+    restore: Annotated[
+        str | None,
+        _flag("Start from this checkpoint if the data directory is empty.", metavar="NAME"),
+    ] = None,
     max_body_size: Annotated[str | None, _flag("The largest request.", "256MiB", "BYTES")] = None,
     max_reply_size: Annotated[str | None, _flag("The largest reply.", "256MiB", "BYTES")] = None,
     until_stdin_closes: Annotated[bool, typer.Option("--until-stdin-closes", hidden=True)] = False,

@@ -1,6 +1,7 @@
 """The server's process: its socket, uvicorn, and how it stops."""
 
 import gc
+import logging
 import os
 import signal
 import socket
@@ -8,12 +9,16 @@ import threading
 from types import FrameType
 
 import uvicorn
+from fastapi import FastAPI
 
 from ..api.guard import is_loopback
 from ..api.protocol import ArrayProtocol
-from ..engine import Engine
+from ..engine import Service
 from ..main import create_app
 from ..settings import Settings
+from ..storage import Damaged
+from ..storage.data_dir import InUse
+from ..tables.refusals import Refusal
 from .failure import Failure
 
 # Longer than any client's, so that the server never closes a connection that is about to be used.
@@ -22,19 +27,26 @@ _DRAIN_SECONDS = 10
 
 
 class _Server(uvicorn.Server):
-    def __init__(self, config: uvicorn.Config, engine: Engine, announcement: str) -> None:
+    def __init__(self, config: uvicorn.Config, app: FastAPI, announcement: str) -> None:
         super().__init__(config)
-        self._engine = engine
-        self._announcement = announcement
+        self._app = app
+        self._service: Service = app.state.service
+        self._announcement: str | None = announcement
+        self.failure: BaseException | None = None
 
-    async def startup(self, sockets: list[socket.socket] | None = None) -> None:
-        await super().startup(sockets)
-        # numba leaves a million objects behind, which would make each full collection a stall.
-        gc.freeze()
-        print(self._announcement, flush=True)
+    async def on_tick(self, counter: int) -> bool:
+        if self._app.state.running.done():
+            self.failure = self._app.state.running.exception()
+            return True
+        if self._announcement and self._service.started.is_set():
+            # numba leaves a million objects behind, which would make each full collection a stall.
+            gc.freeze()
+            print(self._announcement, flush=True)
+            self._announcement = None
+        return await super().on_tick(counter)
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
-        self._engine.stop_waiting()
+        self._service.engine.stop_waiting()
         await super().shutdown(sockets)
 
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:
@@ -44,7 +56,15 @@ class _Server(uvicorn.Server):
 
 
 def run(settings: Settings, until_stdin_closes: bool) -> None:
-    app = create_app(settings)
+    logging.basicConfig(format="%(levelname)s: %(message)s")
+    try:
+        app = create_app(settings)
+    except (InUse, OSError) as error:
+        raise Failure(f"--data-dir: {error}") from None
+    except (ImportError, ValueError) as error:
+        raise Failure(
+            f"--checkpoint-dir: {error}. For s3://, install paramserver's s3 extra"
+        ) from None
     config = uvicorn.Config(
         app,
         http=ArrayProtocol,
@@ -59,10 +79,14 @@ def run(settings: Settings, until_stdin_closes: bool) -> None:
     )
     with _listen(settings) as listener:
         announcement = _announcement(settings, listener.getsockname()[1])
-        server = _Server(config, app.state.engine, announcement)
+        server = _Server(config, app, announcement)
         if until_stdin_closes:
             threading.Thread(target=_stop_with_parent, args=[server], daemon=True).start()
         server.run([listener])
+    if isinstance(server.failure, Damaged | Refusal | OSError):
+        raise Failure(str(server.failure))
+    if server.failure is not None:
+        raise server.failure
 
 
 def _listen(settings: Settings) -> socket.socket:
@@ -78,7 +102,8 @@ def _listen(settings: Settings) -> socket.socket:
 
 def _announcement(settings: Settings, port: int) -> str:
     host = f"[{settings.host}]" if ":" in settings.host else settings.host
-    line = f"paramserver is listening on http://{host}:{port} (state is in memory only)"
+    kept = f"kept in {settings.data_dir}" if settings.data_dir else "in memory only"
+    line = f"paramserver is listening on http://{host}:{port} (state is {kept})"
     if settings.token is None and not is_loopback(settings.host):
         line += "\nwarning: there is no --token, so whoever reaches this port has full access"
     return line

@@ -1,8 +1,9 @@
 """An operation addressed to a table, and how one is read from a message."""
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from ..tables.base import OPERATIONS, Operation
+from ..tables.base import INTERNAL_OPERATIONS, OPERATIONS, Operation
 from ..tables.refusals import Refusal, invalid, quoted
 
 
@@ -43,3 +44,12 @@ def parse_batch(message: dict[str, Any], max_ops: int) -> list[Call]:
             raise invalid(f"ops[{number}]: give an object with `table`, `op` and the op's fields")
         calls.append(parse_call(entry.pop("table"), entry.pop("op", None), entry, number))
     return calls
+
+
+def to_record(calls: Sequence[Call]) -> list[dict[str, Any]]:
+    return [{"table": table, "op": op.op, **op.fields()} for table, op in calls]
+
+
+def from_record(ops: list[dict[str, Any]]) -> list[Call]:
+    known = OPERATIONS | INTERNAL_OPERATIONS
+    return [Call(entry.pop("table"), known[entry.pop("op")].parse(entry)) for entry in ops]

@@ -6,7 +6,7 @@ from typing import Annotated, Any
 import orjson
 from pydantic import Field, SerializeAsAny, ValidationError
 
-from ..tables.base import KINDS, Operation, Plan, Result, Table, TableConfig, differences
+from ..tables.base import KINDS, Operation, Plan, Result, Table, TableConfig, differences, internal
 from ..tables.model import explain
 from ..tables.refusals import Refusal, invalid, quoted
 
@@ -25,6 +25,9 @@ class Catalog:
             raise Refusal("table_not_found", detail)
         return self.tables[name]
 
+    def bytes_used(self) -> int:
+        return sum(table.stats()["bytes"] for table in self.tables.values())
+
     def check_room(self, config: TableConfig) -> None:
         needed = config.bytes_needed()
         if needed > self.max_memory:
@@ -33,7 +36,7 @@ class Catalog:
                 f"at this size it needs {needed:,} bytes of memory, with optimizer state, and "
                 f"the server has {self.max_memory:,}; make it smaller, or use a sparse table",
             )
-        free = self.max_memory - sum(table.stats()["bytes"] for table in self.tables.values())
+        free = self.max_memory - self.bytes_used()
         if needed > max(0, free):
             raise Refusal(
                 "out_of_memory",
@@ -55,6 +58,7 @@ def new_epoch() -> str:
     return secrets.token_hex(8)
 
 
+@internal
 class Create(Operation[Catalog]):
     op = "create"
     target = Catalog
@@ -88,6 +92,7 @@ class Create(Operation[Catalog]):
         return plan
 
 
+@internal
 class Drop(Operation[Catalog]):
     op = "drop"
     target = Catalog
@@ -106,6 +111,7 @@ class Drop(Operation[Catalog]):
         return Plan(result=lambda: {"dropped": self.name})
 
 
+@internal
 class Patch(Operation[Table[Any]]):
     op = "patch"
     target = Table

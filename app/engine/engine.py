@@ -1,20 +1,23 @@
 """Checks calls, commits them, and has them run."""
 
 import asyncio
+import itertools
 import sys
 import time
-from collections.abc import Sequence
+from collections.abc import AsyncIterator, Sequence
+from contextlib import asynccontextmanager
 from typing import Any, NamedTuple
 
 from ..tables.base import OPERATIONS, Operation, Plan, Result, Table
 from ..tables.refusals import Refusal
 from .calls import Call, context
 from .catalog import Catalog
-from .retries import Memo, Retries, RetryKey
+from .durability import Durability, Flush
+from .retries import Memo, Retries, RetryKey, shape_of
 from .scheduler import Scheduler
 
 _TICK_SECONDS = 0.05
-_SHUTTING_DOWN = Refusal("shutting_down", "the server is stopping; send the request again")
+SHUTTING_DOWN = Refusal("shutting_down", "the server is stopping; send the request again")
 
 
 class Outcome(NamedTuple):
@@ -23,11 +26,19 @@ class Outcome(NamedTuple):
 
 
 class Engine:
-    def __init__(self, max_memory: int) -> None:
+    def __init__(self, max_memory: int, always_sync: bool = False) -> None:
         self.catalog = Catalog(max_memory)
         self.retries = Retries()
         self.scheduler = Scheduler()
+        self.durability = Durability(always_sync)
+        self.ready = False
         self._stopping = False
+        self._turn = asyncio.Lock()
+        self._pauses = 0  # under way, or waiting their turn
+
+    def check_ready(self) -> None:
+        if not self.ready:
+            raise Refusal("not_ready", "the server is loading its tables; try again shortly")
 
     async def execute(
         self, calls: Sequence[Call], key: RetryKey | None = None, max_values: int = sys.maxsize
@@ -36,31 +47,68 @@ class Engine:
 
         `max_values` bounds what they may read for their replies.
         """
-        if not any(op.writes and not op.repeatable for _, op in calls):
+        writes = [call for call in calls if call.operation.writes]
+        if writes and self._pauses:
+            async with self._turn:  # Waiting in line keeps pauses from starving writes.
+                pass
+        self.check_ready()
+        if all(call.operation.repeatable for call in writes):
             key = None
-        if key is not None and (memo := self.retries.find(key, calls)):
-            return await self._repeat(memo, calls, max_values)
+        if key is not None and (memo := self.retries.find(key, _shape(writes))):
+            outcome = await self._repeat(memo, calls, max_values)
+        else:
+            plans, done = await self.commit(calls, key, max_values)
+            outcome = Outcome(await asyncio.shield(done))
+            if len(plans) == 1 and plans[0].release is not None:
+                outcome.results[0] |= await self._released(plans[0].release)
 
-        # From here to `remember` nothing yields, so every shard sees writes in one order.
+        flushes = [n for n, call in enumerate(calls) if type(call.operation) is Flush]
+        if flushes or (writes and self.durability.always_sync):
+            await self.durability.sync()
+            for number in flushes:
+                outcome.results[number]["durable"] = self.durability.log is not None
+        return outcome
+
+    async def commit(
+        self, calls: Sequence[Call], key: RetryKey | None, max_values: int = sys.maxsize
+    ) -> tuple[list[Plan], asyncio.Future[list[Result]]]:
+        """Check, log and queue, without yielding. So every shard sees writes in the log's order."""
         checked = self._check(calls, max_values)
+        if writes := [call for call in calls if call.operation.writes]:
+            self.durability.append(writes, key)
         plans = [_plan(*pair) for pair in checked]
         done = await self.scheduler.submit(plans)
         if key is not None:
-            self.retries.remember(key, calls, done)
-        results = await asyncio.shield(done)
-        if len(plans) == 1 and plans[0].release is not None:
-            results[0] |= await self._released(plans[0].release)
-        return Outcome(results)
+            memo = Memo(key.number, _shape(writes), done)
+            _keep_write_results(memo, done, [call.operation.writes for call in calls])
+            self.retries.remember(key.client, memo)
+        return plans, done
+
+    @asynccontextmanager
+    async def writes_paused(self) -> AsyncIterator[None]:
+        """Inside, no table changes. Reads go on."""
+        self._pauses += 1
+        try:
+            async with self._turn:
+                start = time.monotonic()
+                await self.scheduler.drain()
+                try:
+                    yield
+                finally:
+                    for table in self.catalog.tables.values():
+                        table.excuse(time.monotonic() - start)
+        finally:
+            self._pauses -= 1
 
     async def keep_time(self) -> None:
         """Run the writes that tables ask for as time passes: timeouts, and expiry."""
         while True:
             await asyncio.sleep(_TICK_SECONDS)
             for table in list(self.catalog.tables.values()):
-                current = self.catalog.tables.get(table.name) is table
-                if current and (operation := table.due(time.monotonic())) is not None:
+                running = self.ready and not self._pauses
+                if running and (operation := table.due(time.monotonic())) is not None:
                     try:
-                        await self.execute([Call(table.name, operation)])
+                        await self.commit([Call(table.name, operation)], None)
                     except Refusal as refusal:
                         table.interrupt(refusal)
 
@@ -68,10 +116,10 @@ class Engine:
         """Send away those who wait at barriers, now and from now on, so that requests drain."""
         self._stopping = True
         for table in self.catalog.tables.values():
-            table.interrupt(_SHUTTING_DOWN)
+            table.interrupt(SHUTTING_DOWN)
 
     async def _released(self, release: asyncio.Future[Result | Refusal]) -> Result:
-        outcome: Result | Refusal = _SHUTTING_DOWN
+        outcome: Result | Refusal = SHUTTING_DOWN
         if release.done() or not self._stopping:
             outcome = await asyncio.shield(release)
         if isinstance(outcome, Refusal):
@@ -114,16 +162,32 @@ class Engine:
 
     async def _repeat(self, memo: Memo, calls: Sequence[Call], max_values: int) -> Outcome:
         """The first attempt's write results, among fresh reads."""
-        first: Any = memo.results
-        if isinstance(first, asyncio.Future):
-            first = await asyncio.shield(first)
+        if isinstance(running := memo.results, asyncio.Future):
+            await asyncio.wait([running])  # which ends after the memo has taken its results
+            running.result()
+        assert isinstance(memo.results, list)
         reads = [call for call in calls if not call.operation.writes]
-        fresh = iter((await self.execute(reads, None, max_values)).results)
-        results = [
-            result if call.operation.writes else next(fresh)
-            for call, result in zip(calls, first, strict=True)
-        ]
+        first, fresh = (
+            iter(memo.results),
+            iter((await self.execute(reads, None, max_values)).results),
+        )
+        results = [next(first if call.operation.writes else fresh) for call in calls]
         return Outcome(results, replayed=True)
+
+
+def _shape(writes: Sequence[Call]) -> str:
+    return shape_of(*[f"{table}/{operation.op}" for table, operation in writes])
+
+
+def _keep_write_results(memo: Memo, done: asyncio.Future[list[Result]], wrote: list[bool]) -> None:
+    def keep(_: object) -> None:
+        if not done.cancelled() and done.exception() is None:
+            memo.results = list(itertools.compress(done.result(), wrote))
+
+    if done.done():
+        keep(done)
+    else:
+        done.add_done_callback(keep)
 
 
 def _plan(operation: Operation[Any], target: Any) -> Plan:

@@ -3,15 +3,13 @@
 import asyncio
 import re
 from collections import OrderedDict
-from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 import xxhash
 
 from ..tables.base import Result
 from ..tables.refusals import Refusal, quoted
-from .calls import Call
 
 MAX_CLIENTS = 100_000
 _KEY = re.compile(r"([!-~]{1,128}):([0-9]{1,18})")
@@ -35,23 +33,23 @@ class RetryKey(NamedTuple):
 
 @dataclass(slots=True)
 class Memo:
-    """A client's latest write."""
+    """A client's latest request that wrote."""
 
     number: int
-    shape: int
-    # None for reads, which are run again. A future until the write has finished.
-    results: Sequence[Result | None] | asyncio.Future[list[Result]]
+    shape: str
+    # Of its writes alone, since reads are run again. A future until it has finished.
+    results: list[Result] | asyncio.Future[list[Result]]
 
 
 class Retries:
     """The latest write of each of the clients that wrote most recently."""
 
     def __init__(self) -> None:
-        self.memos: OrderedDict[str, Memo] = OrderedDict()
+        self._memos: OrderedDict[str, Memo] = OrderedDict()
 
-    def find(self, key: RetryKey, calls: Sequence[Call]) -> Memo | None:
+    def find(self, key: RetryKey, shape: str) -> Memo | None:
         """The earlier request that this one repeats, if it does."""
-        memo = self.memos.get(key.client)
+        memo = self._memos.get(key.client)
         if memo is None or key.number > memo.number:
             return None
         if key.number < memo.number:
@@ -60,7 +58,7 @@ class Retries:
                 f"Idempotency-Key number {key.number} is below this client's latest, "
                 f"{memo.number}; raise it for each request, and send one request at a time",
             )
-        if memo.shape != _shape(calls):
+        if memo.shape != shape:
             raise Refusal(
                 "key_reused",
                 f"Idempotency-Key number {key.number} was used for other operations; "
@@ -68,26 +66,24 @@ class Retries:
             )
         return memo
 
-    def remember(
-        self, key: RetryKey, calls: Sequence[Call], done: asyncio.Future[list[Result]]
-    ) -> None:
-        memo = self.memos[key.client] = Memo(key.number, _shape(calls), done)
-        self.memos.move_to_end(key.client)
-        if len(self.memos) > MAX_CLIENTS:
-            self.memos.popitem(last=False)
-        writes = [call.operation.writes for call in calls]
+    def remember(self, client: str, memo: Memo) -> None:
+        self._memos[client] = memo
+        self._memos.move_to_end(client)
+        if len(self._memos) > MAX_CLIENTS:
+            self._memos.popitem(last=False)
 
-        def keep_only_writes(_: object) -> None:
-            if not done.cancelled() and done.exception() is None:
-                results = zip(done.result(), writes, strict=True)
-                memo.results = [result if wrote else None for result, wrote in results]
+    def dump(self) -> list[list[Any]]:
+        """As JSON, oldest first. Writes that ended in a fault of the server's have no results."""
+        return [
+            [client, memo.number, memo.shape, memo.results]
+            for client, memo in self._memos.items()
+            if isinstance(memo.results, list)
+        ]
 
-        if done.done():
-            keep_only_writes(done)
-        else:
-            done.add_done_callback(keep_only_writes)
+    def restore(self, dumped: list[list[Any]]) -> None:
+        self._memos = OrderedDict((client, Memo(*rest)) for client, *rest in dumped)
 
 
-def _shape(calls: Sequence[Call]) -> int:
-    names = " ".join(f"{call.table}/{call.operation.op}" for call in calls)
-    return xxhash.xxh32_intdigest(names.encode())
+def shape_of(*names: str) -> str:
+    """Tells a repeat from another request that bears the same key by mistake."""
+    return xxhash.xxh32_hexdigest(" ".join(names).encode())

@@ -6,7 +6,7 @@ Its shards change later, in the steps of that write's plan, each under its shard
 
 import asyncio
 from abc import abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, Generic, NamedTuple, Self, TypeVar
 
@@ -17,6 +17,9 @@ from .refusals import Refusal, invalid
 from .registry import Registry
 
 Result = dict[str, Any]
+
+PART_BYTES = 16 << 20
+_ANCESTORS = 16
 
 
 class Shard:
@@ -99,6 +102,8 @@ class Table(Generic[ConfigT]):
         self.epoch = epoch
         self.version = 0
         self.tables = tables
+        # For epochs that this one was loaded from, the version up to which they are its past.
+        self.ancestry: dict[str, int] = {}
 
     def reset(self) -> Plan:
         """Put the table in its first state."""
@@ -121,10 +126,47 @@ class Table(Generic[ConfigT]):
         """A write that the passing of time calls for. State depends on time in no other way."""
         return None
 
+    def excuse(self, seconds: float) -> None:
+        """Writes were held back for this long, which must not count against any timeout."""
+
     def interrupt(self, refusal: Refusal) -> None:
         """Release the callers that wait on this table."""
 
+    def state(self, with_open_round: bool) -> Result:
+        """The table's own attributes as JSON, for `restore`."""
+        return {"epoch": self.epoch, "version": self.version, "ancestry": self.ancestry}
+
+    def restore(self, state: Result) -> None:
+        self.epoch, self.version, self.ancestry = (
+            state["epoch"],
+            state["version"],
+            state["ancestry"],
+        )
+
+    def parts(self, since: int | None, with_open_round: bool) -> Iterator[Result]:
+        """The shards' contents, for `load`: all, or what changed after the version `since`.
+
+        Each part is a message of about PART_BYTES at most. No write may run meanwhile.
+        """
+        return iter(())
+
+    def load(self, part: Result) -> None:
+        """Take one of `parts`, in their order, into a table that is not being served yet."""
+        raise NotImplementedError
+
+    def knows_changes_since(self, version: int) -> bool:
+        return version == self.version
+
+    def descends_from(self, epoch: str, version: int) -> bool:
+        return version <= (self.ancestry | {self.epoch: self.version}).get(epoch, -1)
+
+    def branch(self, epoch: str) -> None:
+        """Go on from a loaded state, in a new epoch."""
+        self.ancestry = dict([*self.ancestry.items(), (self.epoch, self.version)][-_ANCESTORS:])
+        self.epoch = epoch
+
     def next_epoch(self) -> None:
+        self.ancestry = {}
         # Derived, not drawn, so that replaying the log gives the same one.
         self.epoch = xxhash.xxh64_hexdigest(self.epoch.encode())
 
@@ -153,6 +195,14 @@ class Operation(Model, Generic[TargetT]):
     reply: ClassVar[dict[str, Any]] = {}  # the result's fields and their types, for OpenAPI
     example: ClassVar[dict[str, Any]] = {}
 
+    def fields(self) -> Result:
+        """What `parse` makes this operation from again. Arrays are not copied."""
+        return {
+            name: value.model_dump(mode="json") if isinstance(value, Model) else value
+            for name, value in self.__dict__.items()
+            if value is not None
+        }
+
     def check(self, table: TargetT) -> None:
         """Raise a `Refusal` if this does not fit the table. Changes nothing."""
 
@@ -174,12 +224,19 @@ class Operation(Model, Generic[TargetT]):
 
 
 OPERATIONS: dict[str, type[Operation[Any]]] = {}
+INTERNAL_OPERATIONS: dict[str, type[Operation[Any]]] = {}
 OperationT = TypeVar("OperationT", bound=type[Operation[Any]])
 
 
 def public(operation: OperationT) -> OperationT:
     """Give an operation its route, and allow it in batches."""
     OPERATIONS[operation.op] = operation
+    return operation
+
+
+def internal(operation: OperationT) -> OperationT:
+    """For a write that only the server itself makes, so that the log can name it."""
+    INTERNAL_OPERATIONS[operation.op] = operation
     return operation
 
 

@@ -48,6 +48,13 @@ class GlobalStepTable(Table[GlobalStepConfig]):
     def check_patch(self, config: GlobalStepConfig) -> None:
         refuse_changes(self.config, config, allowed=["schedule"])
 
+    def state(self, with_open_round: bool) -> Result:
+        return super().state(with_open_round) | {"step": self.step}
+
+    def restore(self, state: Result) -> None:
+        super().restore(state)
+        self.step = state["step"]
+
     def stats(self) -> Result:
         return super().stats() | {"step": self.step, "factor": self.factor}
 

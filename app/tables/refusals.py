@@ -11,6 +11,7 @@ STATUSES = {
     "not_found": 404,
     "table_not_found": 404,
     "variable_not_found": 404,
+    "checkpoint_not_found": 404,
     "unknown_operation": 404,
     "method_not_allowed": 405,
     "config_conflict": 409,
@@ -20,6 +21,9 @@ STATUSES = {
     "not_member": 409,
     "barrier_timeout": 409,
     "barrier_dropped": 409,
+    "checkpoint_exists": 409,
+    "checkpoint_in_use": 409,
+    "no_checkpoint_dir": 409,
     "stale_cursor": 409,
     "stale_key": 409,
     "key_reused": 409,
@@ -30,10 +34,13 @@ STATUSES = {
     "invalid_reference": 422,
     "unsupported_operation": 422,
     "table_too_large": 422,
+    "damaged_checkpoint": 422,
     "internal_error": 500,
     "not_ready": 503,
     "shutting_down": 503,
+    "storage_unavailable": 503,
     "out_of_memory": 507,
+    "disk_full": 507,
 }
 
 

@@ -1,6 +1,6 @@
 """Tensor tables: named variables, which come back exactly as they were sent."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Annotated, Any, Literal, Self
 
 import numpy as np
@@ -59,6 +59,12 @@ class TensorTable(Table[TensorConfig]):
     def __init__(self, config: TensorConfig, epoch: str, tables: Mapping[str, Table[Any]]) -> None:
         super().__init__(config, epoch, tables)
         self.variables: dict[str, Result] = {}
+
+    def parts(self, since: int | None, with_open_round: bool) -> Iterator[Result]:
+        return iter(self.variables.values())
+
+    def load(self, part: Result) -> None:
+        self.variables[part["name"]] = part
 
     def stats(self) -> Result:
         size = sum(variable["values"].nbytes for variable in self.variables.values())

@@ -129,6 +129,14 @@ class Trainable(Table[ConfigT]):
                 "create a new table instead"
             )
 
+    def state(self, with_open_round: bool) -> Result:
+        held = sorted(self.held_pushes.items()) if with_open_round else []
+        return super().state(with_open_round) | {"offered": self.offered, "held_pushes": held}
+
+    def restore(self, state: Result) -> None:
+        super().restore(state)
+        self.offered, self.held_pushes = state["offered"], Counter(dict(state["held_pushes"]))
+
     def stats(self) -> Result:
         held = {"held_pushes": self.held_pushes.total()} if self.config.mode == "sync" else {}
         return super().stats() | held

@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, model_validator
 
-from ..base import KINDS, Operation, Plan, Result, Table, TableConfig, refuse_changes
+from ..base import KINDS, Operation, Plan, Result, Table, TableConfig, internal, refuse_changes
 from ..model import Count, Index
 from ..refusals import Refusal
 
@@ -105,6 +105,10 @@ class BarrierTable(Table[BarrierConfig]):
         self.interrupt(Refusal("barrier_timeout", detail, missing=missing, round=self.round))
         return None
 
+    def excuse(self, seconds: float) -> None:
+        if self._waiting_since is not None:
+            self._waiting_since += seconds
+
     def interrupt(self, refusal: Refusal) -> None:
         waiters, self._waiters, self._waiting_since = self._waiters, {}, None
         for release in waiters.values():
@@ -112,6 +116,16 @@ class BarrierTable(Table[BarrierConfig]):
 
     def check_patch(self, config: BarrierConfig) -> None:
         refuse_changes(self.config, config, allowed=["timeout", "on_timeout", "min_workers"])
+
+    def state(self, with_open_round: bool) -> Result:
+        members = [[w, at if with_open_round else self.round] for w, at in self.members.items()]
+        own = {"round": self.round, "members": members, "last_workers": self.last_workers}
+        return super().state(with_open_round) | own
+
+    def restore(self, state: Result) -> None:
+        super().restore(state)
+        self.round, self.last_workers = state["round"], state["last_workers"]
+        self.members = dict(state["members"])
 
     def stats(self) -> Result:
         since = self._waiting_since
@@ -160,6 +174,7 @@ class BarrierTable(Table[BarrierConfig]):
         )
 
 
+@internal
 class DropMissing(Operation[BarrierTable]):
     """What a timeout does under `on_timeout: continue`."""
 

@@ -1,13 +1,14 @@
 """A contiguous section of a dense table."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from ..arrays import F32, I64
+from ..base import PART_BYTES, Result
 from ..initializers import Initializer
 from ..optimizers import Optimizer
 from ..trainable import BLOCK_VALUES, TrainableShard
@@ -109,6 +110,33 @@ class DenseShard(TrainableShard[Held]):
                 for name, array in self.state.items()
             }
             optimizer.step(self.weights[:, span], grads[None, span], state, factor)
+
+    def parts(self, with_open_round: bool) -> Iterator[Result]:
+        step = PART_BYTES // (4 * (1 + len(self.slots)))
+        for first in range(0, self.stop - self.start, step):
+            span = slice(first, first + step)
+            state = {
+                f"state_{name}": array[0] if self.slots[name].per_row else array[0, span]
+                for name, array in self.state.items()
+            }
+            start, values = self.start + first, self.weights[0, span]
+            yield {"part": "weights", "start": start, "values": values, **state}
+        for worker, (sums, counts) in self.held.items() if with_open_round else ():
+            held = {"worker": worker, "start": self.start, "grads": sums, "counts": counts}
+            yield {"part": "held", **held}
+
+    def load(self, part: Result) -> None:
+        if part["part"] == "held":
+            if part["start"] == self.start:
+                self.held[part["worker"]] = Held(part["grads"], part["counts"])
+            return
+        mine, theirs = self._overlap(part["start"], len(part["values"]))
+        self.weights[0, mine] = part["values"][theirs]
+        for name, array in self.state.items():
+            if self.slots[name].per_row:
+                array[0] = part[f"state_{name}"]
+            else:
+                array[0, mine] = part[f"state_{name}"][theirs]
 
     def _overlap(self, start: int, count: int) -> tuple[slice, slice]:
         low = max(start, self.start)

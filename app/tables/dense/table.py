@@ -1,7 +1,7 @@
 """The dense table and its config."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
 from itertools import pairwise
 from typing import Annotated, Any, Literal, NamedTuple, Self
@@ -100,6 +100,14 @@ class DenseTable(Trainable[DenseConfig]):
         initializer = self.config.initializer
         steps = [Step(shard, partial(shard.reset, self.name, initializer)) for shard in self.shards]
         return Plan(steps, cost=4 * self.size)
+
+    def parts(self, since: int | None, with_open_round: bool) -> Iterator[Result]:
+        for shard in self.shards:
+            yield from shard.parts(with_open_round)
+
+    def load(self, part: Result) -> None:
+        for shard in self.shards:
+            shard.load(part)
 
     def stats(self) -> Result:
         return super().stats() | {"rows": self.size, "bytes": self.config.bytes_needed()}

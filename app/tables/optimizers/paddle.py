@@ -57,18 +57,26 @@ class PaddleAdagrad(Optimizer):
     """w -= lr·g·√(initial_g2sum / (initial_g2sum + G)), and only then G += g².
 
     A `shared` G serves a whole row, and takes the mean of g². A dense table is one row.
+    `first_apart` gives a row's first weight a G of its own, as Paddle's sparse tables do.
     """
 
     type: Literal["paddle_adagrad"] = "paddle_adagrad"
     lr: NonNegative = 0.05
     initial_g2sum: Annotated[float, Field(ge=1e-30, le=1e15)] = 3.0
-    accumulator: Literal["shared", "per_element"] = "shared"
+    accumulator: Literal["shared", "per_element", "first_apart"] = "shared"
 
     def slots(self) -> dict[str, Slot]:
-        return {"g2sum": Slot(per_row=self.accumulator == "shared")}
+        first = {"first_g2sum": Slot(per_row=True)} if self.accumulator == "first_apart" else {}
+        return first | {"g2sum": Slot(per_row=self.accumulator != "per_element")}
 
     def update(self, weights: F32, grads: F32, state: State, lr: float) -> None:
-        weights -= grads * np.sqrt(self.initial_g2sum / (self.initial_g2sum + state["g2sum"])) * lr
+        if self.accumulator == "first_apart":
+            self._update(weights[:, :1], grads[:, :1], state["first_g2sum"], lr)
+            weights, grads = weights[:, 1:], grads[:, 1:]
+        if grads.size:
+            self._update(weights, grads, state["g2sum"], lr)
+
+    def _update(self, weights: F32, grads: F32, sums: F32, lr: float) -> None:
+        weights -= grads * np.sqrt(self.initial_g2sum / (self.initial_g2sum + sums)) * lr
         squares = grads * grads
-        shared = self.accumulator == "shared"
-        state["g2sum"] += squares.mean(axis=1, keepdims=True) if shared else squares
+        sums += squares if sums.shape == squares.shape else squares.mean(axis=1, keepdims=True)

@@ -14,8 +14,8 @@ _ENTRY_OVERHEAD = 32  # An entry's Python objects take as much memory as this ma
 class Journal:
     """The rows or ids that each stamp touched. It is complete for every stamp after `floor`."""
 
-    def __init__(self, dtype: type[np.integer[Any]], floor: int = 0) -> None:
-        self.floor = floor
+    def __init__(self, dtype: type[np.integer[Any]]) -> None:
+        self.floor = 0
         self.entries: deque[tuple[int, NDArray[Any]]] = deque()
         self._empty = np.empty(0, dtype)
         self._size = 0
@@ -24,7 +24,8 @@ class Journal:
         self.entries.append((stamp, touched))
         self._size += len(touched) + _ENTRY_OVERHEAD
         while self._size > max(room, _SMALLEST):
-            self.floor, forgotten = self.entries.popleft()
+            oldest, forgotten = self.entries.popleft()
+            self.floor = max(self.floor, oldest)
             self._size -= len(forgotten) + _ENTRY_OVERHEAD
 
     def between(self, after: int, until: int) -> NDArray[Any]:

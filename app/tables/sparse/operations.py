@@ -9,6 +9,7 @@ from pydantic import Field, model_validator
 from ..arrays import F32, I64, U64, Ids, Matrix, Vector, check_magnitudes
 from ..base import Operation, Plan, Result, public
 from ..model import Index
+from ..optimizers.base import STEP_COUNT, State
 from ..refusals import invalid
 from ..trainable import Push, applied
 from .bags import Bags
@@ -112,7 +113,7 @@ class PushSparse(Push, Bags, Operation[SparseTable]):
 
 @public
 class PushSparseParam(Operation[SparseTable]):
-    """Set rows, and keep the optimizer's state. The last of a repeated id wins."""
+    """Set rows, and by default keep the optimizer's state. The last of a repeated id wins."""
 
     op = "push_sparse_param"
     target = SparseTable
@@ -124,20 +125,44 @@ class PushSparseParam(Operation[SparseTable]):
     values: Matrix
     if_unset: bool = Field(False, description="Apply only to a table that was never written.")
     start: Index = Field(0, description="With `if_unset`: the rows sent in this offer so far.")
+    state: Matrix | None = Field(
+        None, description="Sets the optimizer's state too: its arrays side by side, in order."
+    )
 
     @model_validator(mode="after")
     def _values_fit_ids(self) -> Self:
         _check_row_count("values", self.values, len(self.ids), "ids")
         check_magnitudes("values", self.values, self.ids)
+        if self.state is not None:
+            _check_row_count("state", self.state, len(self.ids), "ids")
+            check_magnitudes("state", self.state, self.ids)
         return self
 
     def check(self, table: SparseTable) -> None:
         _check_width("values", self.values, table)
+        self._slots(table)
+
+    def _slots(self, table: SparseTable) -> State:
+        if self.state is None or len(self.ids) == 0:
+            return {}
+        slots = table.config.optimizer.slots()
+        widths = {name: slot.width(table.dim) for name, slot in slots.items()}
+        if self.state.shape[1] != sum(widths.values()):
+            raise invalid(f"state has rows of {self.state.shape[1]} values; send {widths}")
+        state = dict(
+            zip(widths, np.hsplit(self.state, np.cumsum([*widths.values()])), strict=False)
+        )
+        for name, values in state.items():
+            if slots[name] == STEP_COUNT and (values.min() < 0 or values.max() >= 2**32):
+                raise invalid(f"state: {name} counts steps, so it must be from 0 to 2^32 - 1")
+        return state
 
     def plan(self, table: SparseTable) -> Plan:
         if not table.takes(self.if_unset, self.start, len(self.ids)):
             return Plan(result=partial(applied, False))
-        assign = partial(SparseShard.assign, values=self.values, now=table.now())
+        assign = partial(
+            SparseShard.assign, values=self.values, state=self._slots(table), now=table.now()
+        )
         steps = table.steps(self.ids, assign)
         return Plan(steps, partial(applied, True), cost=len(self.ids) * (table.dim + 8))
 

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from ..arrays import F32, I64, U64
+from ..optimizers import State
 from ..rows.hashing import distinct
 from ..rows.journal import Journal
 from ..rows.recency import Recency
@@ -75,7 +76,7 @@ class SparseShard(TrainableShard[list[Gradients]]):
             grads = np.divide(total.grads, divisor or total.tallies["count"], dtype=np.float32)
             self.step(total._replace(grads=grads), now)
 
-    def assign(self, ids: U64, places: I64, values: F32, now: Moment) -> None:
+    def assign(self, ids: U64, places: I64, values: F32, state: State, now: Moment) -> None:
         """Set each id's row to the one at its place in `values`. The last of a repeated id wins."""
         for block in self._blocks(len(ids)):
             unique, groups = distinct(ids[block])
@@ -83,7 +84,8 @@ class SparseShard(TrainableShard[list[Gradients]]):
             np.maximum.at(last, groups, places[block])
             self.pending.discard(unique)
             rows, slab = self._open(unique, {}, now)
-            slab["weights"][:] = values.take(last, axis=0)
+            for name, source in {"weights": values, **state}.items():
+                slab[name][:] = source.take(last, axis=0)
             self.rows.write(rows, slab)
         self.evict_excess(now)
 

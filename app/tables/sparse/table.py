@@ -1,17 +1,18 @@
 """The sparse table."""
 
 import secrets
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any
 
 import numpy as np
 
 from ..arrays import I64, U64
-from ..base import Operation, Plan, Result, Step, Table
+from ..base import Operation, Plan, Result, Step, Table, internal
 from ..refusals import invalid
 from ..rows.hashing import partition
 from ..trainable import Trainable
+from . import saving
 from .config import SparseConfig
 from .shard import SparseShard
 from .usage import Moment, Usage
@@ -72,6 +73,31 @@ class SparseTable(Trainable[SparseConfig]):
                 "since each row keeps a field for them; create a new table instead"
             )
 
+    def state(self, with_open_round: bool) -> Result:
+        shards = [
+            {"evicted": s.evicted, "forgotten": s.pending.forgotten, "floor": s.deletions.floor}
+            for s in self.shards
+        ]
+        own = {"shrinks": self.shrinks, "clock": self.clock, "shards": shards}
+        return super().state(with_open_round) | own
+
+    def restore(self, state: Result) -> None:
+        super().restore(state)
+        self.shrinks, self.clock = state["shrinks"], state["clock"]
+        for shard, saved in zip(self.shards, state["shards"], strict=True):
+            shard.evicted, shard.pending.forgotten = saved["evicted"], saved["forgotten"]
+            shard.deletions.floor = max(shard.deletions.floor, saved["floor"])
+            shard.writes.floor = self.version
+
+    def parts(self, since: int | None, with_open_round: bool) -> Iterator[Result]:
+        return saving.parts(self.shards, since, with_open_round)
+
+    def load(self, part: Result) -> None:
+        saving.load(self.shards, part)
+
+    def knows_changes_since(self, version: int) -> bool:
+        return all(shard.deletions.floor <= version for shard in self.shards)
+
     def row_count(self) -> int:
         return sum([len(shard.rows) for shard in self.shards])
 
@@ -106,6 +132,7 @@ def _longest_tick(ttl: float) -> float:
     return min(1.0, ttl / 10) + _TICK_SLACK
 
 
+@internal
 class Tick(Operation[SparseTable]):
     """Move the table's clock on, and drop the rows whose time to live is over."""
 

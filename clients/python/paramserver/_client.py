@@ -14,10 +14,11 @@ from ._global_step import GlobalStep
 from ._modes import Awaiting, Blocking, Closing, Mode, call
 from ._session import Session
 from ._sparse import SparseTable
-from ._table import Table, create, table_path
+from ._table import Table, create, path_of
 from ._tensor import TensorTable
 from ._wire import Message
 
+_A_DAY = 86_400.0
 _HANDLES: dict[str, type[Table[Any]]] = {
     "dense": DenseTable,
     "sparse": SparseTable,
@@ -138,13 +139,47 @@ class _Calls(Closing[Mode]):
     @call
     async def table(self, name: str) -> Any:
         """An existing table, as the handle of its kind."""
-        return self._handle(await self._session.request("GET", table_path(name)))
+        return self._handle(await self._session.request("GET", path_of("tables", name)))
 
     @call
     async def tables(self) -> list[Any]:
         """Every table, as the handle of its kind."""
         listing = await self._session.request("GET", "/v1/tables")
         return [self._handle(description) for description in listing["tables"]]
+
+    @call
+    async def save_checkpoint(
+        self, name: str, *, base: str | None = None, meta: Any = None
+    ) -> Message:
+        """Save every table, or with `base` what changed since that one. `meta` is any JSON."""
+        fields = {"name": name, "base": base, "meta": meta}
+        return await self._slowly("POST", "/v1/checkpoints", fields)
+
+    @call
+    async def load_checkpoint(self, name: str) -> Any:
+        """Replace the saved tables with their saved state. Returns the checkpoint's `meta`."""
+        loaded = await self._slowly("POST", f"{path_of('checkpoints', name)}/load")
+        for table in loaded["tables"]:
+            self._session.places.pop(table, None)  # Its round is now another: join again.
+        return loaded["meta"]
+
+    @call
+    async def verify_checkpoint(self, name: str) -> Message:
+        """Have the server read all of a checkpoint. Raises if a file is damaged or missing."""
+        return await self._slowly("POST", f"{path_of('checkpoints', name)}/verify")
+
+    @call
+    async def delete_checkpoint(self, name: str) -> None:
+        """Remove a checkpoint that no other builds on."""
+        await self._slowly("DELETE", path_of("checkpoints", name))
+
+    @call
+    async def checkpoints(self) -> list[Message]:
+        """Every checkpoint, oldest first."""
+        listing: list[Message] = (await self._session.request("GET", "/v1/checkpoints"))[
+            "checkpoints"
+        ]
+        return listing
 
     def batch(self) -> Batch[Mode]:
         """A context manager that sends the operations in its block as one request."""
@@ -154,6 +189,9 @@ class _Calls(Closing[Mode]):
     async def close(self) -> None:
         """Close the connections. The tables stay on the server."""
         await self._session.close()
+
+    async def _slowly(self, method: str, path: str, fields: Message | None = None) -> Message:
+        return await self._session.request(method, path, fields, writes=True, extra_seconds=_A_DAY)
 
     async def _exit(self, failed: bool) -> None:
         await self._session.close()

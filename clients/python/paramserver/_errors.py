@@ -32,7 +32,7 @@ class Unauthorized(Error):
 
 
 class NotFound(Error):
-    """There is no such table or variable."""
+    """There is no such table, variable or checkpoint."""
 
 
 class Conflict(Error):

@@ -82,16 +82,26 @@ class SparseTable(TrainableTable[Mode]):
         await self._run(self._push(ids, grads, shows=shows, clicks=clicks, **options))
 
     @call
-    async def assign(self, ids: ArrayLike, values: ArrayLike, *, if_unset: bool = False) -> bool:
+    async def assign(
+        self,
+        ids: ArrayLike,
+        values: ArrayLike,
+        *,
+        if_unset: bool = False,
+        state: ArrayLike | None = None,
+    ) -> bool:
         """Set rows and keep the optimizer's state. Returns whether they were set.
 
-        With `if_unset`, a table that was already written is left alone.
+        With `if_unset`, a table that was already written is left alone. `state` sets the
+        optimizer's state too: for each id, its arrays side by side.
         """
-        op = self._assign(ids, values, if_unset=if_unset)
-        step = await self._per_request(8 + 4 * self.dim, 0)
+        op = self._assign(ids, values, if_unset=if_unset, state=state)
+        floats = {name: op.fields[name] for name in ("values", "state") if name in op.fields}
+        step = await self._per_request(8 + sum(4 * rows.shape[-1] for rows in floats.values()), 0)
         if len(op.fields["ids"]) <= step:
             return await self._run(op)
-        self._check_magnitudes("values", op.fields["values"])
+        for name, rows in floats.items():
+            self._check_magnitudes(name, rows)
         applied = False
         for n, part in enumerate(_split_ids(op.fields, step)):
             applied |= await self._run(Op(op.name, part | {"start": n * step}, op.read, True))
@@ -171,9 +181,20 @@ class SparseTable(TrainableTable[Mode]):
             fields[name] = as_floats(values, name).reshape(-1)
         return Op("push_sparse", fields, nothing, writes=True)
 
-    def _assign(self, ids: ArrayLike, values: ArrayLike, *, if_unset: bool = False) -> Op[bool]:
+    def _assign(
+        self,
+        ids: ArrayLike,
+        values: ArrayLike,
+        *,
+        if_unset: bool = False,
+        state: ArrayLike | None = None,
+    ) -> Op[bool]:
         fields, shape = self._bags(ids, None, None, None)
         fields |= {"values": self._rows(values, "values", shape), "if_unset": if_unset}
+        if state is not None:
+            fields["state"] = as_floats(state, "state")
+            if fields["state"].shape[:-1] != fields["ids"].shape:
+                raise InvalidInput(f"table {self.name!r}: state must have one row for each id")
         return Op("push_sparse_param", fields, itemgetter("applied"), writes=True)
 
     def _delete(self, ids: ArrayLike) -> Op[int]:

@@ -37,10 +37,10 @@ def nothing(reply: Message) -> None:
     return None
 
 
-def table_path(name: str) -> str:
+def path_of(collection: str, name: str) -> str:
     if not isinstance(name, str) or not name.strip(".") or "/" in name:
-        raise InvalidInput(f"{name!r} is not a table's name")
-    return f"/v1/tables/{quote(name)}"
+        raise InvalidInput(f"{name!r} is not a name that {collection} can have")
+    return f"/v1/{collection}/{quote(name)}"
 
 
 async def create(session: Session[Any], name: str, kind: str, config: Message) -> Message:
@@ -54,7 +54,7 @@ async def join(session: Session[Any], barrier: str) -> Place:
         raise InvalidInput(
             f"barrier {barrier!r} needs to know who calls: use Client(url, worker=n)"
         )
-    path, fields = f"{table_path(barrier)}/join", {"worker": session.worker}
+    path, fields = f"{path_of('tables', barrier)}/join", {"worker": session.worker}
     reply = await session.request("POST", path, fields, writes=True)
     session.places[barrier] = Place(reply["epoch"], reply["round"])
     return session.places[barrier]
@@ -69,7 +69,7 @@ class Table(Generic[Mode]):
         self._epoch: str = description["stats"]["epoch"]
         self.config: Message = description["config"]
         self.name: str = self.config["name"]
-        self._path = table_path(self.name)
+        self._path = path_of("tables", self.name)
 
     def __repr__(self) -> str:
         return f"<{type(self).__name__} {self.name!r} at {self._session.url}>"
@@ -87,6 +87,11 @@ class Table(Generic[Mode]):
         """Change the config of the live table, as in `update(optimizer={"lr": 0.01})`."""
         description = await self._session.request("PATCH", self._path, changes, writes=True)
         self.config = description["config"]
+
+    @call
+    async def flush(self) -> bool:
+        """Force earlier writes to disk. False if the server keeps its state in memory only."""
+        return await self._run(Op("flush", {}, itemgetter("durable")))
 
     @call
     async def drop(self) -> None:

@@ -20,7 +20,6 @@ Message = dict[str, Any]
 Buffer = bytes | memoryview
 
 ALIGNMENT = 64
-MAX_HEADER_SIZE = 4 << 20
 DTYPES: dict[str, np.dtype[Any]] = {
     name: np.dtype(code)
     for name, code in {
@@ -85,9 +84,9 @@ def raw_bytes(array: NDArray[Any]) -> memoryview:
     return np.ascontiguousarray(array).data.cast("B") if array.size else memoryview(b"")
 
 
-def decode(document: Buffer) -> Message:
+def decode(document: Buffer, max_header_size: int = 2**63) -> Message:
     """The message in `document`. Its arrays are views of the document where that is aligned."""
-    entries, data = _split(memoryview(document))
+    entries, data = _split(memoryview(document), max_header_size)
     message = _fields(entries.pop("__metadata__", None))
     layouts = sorted(_layout(name, entry) for name, entry in entries.items())
     position = 0
@@ -136,14 +135,14 @@ def _put_array(message: Message, name: str, array: NDArray[Any]) -> None:
     message[field] = array
 
 
-def _split(document: memoryview) -> tuple[Message, memoryview]:
+def _split(document: memoryview, max_header_size: int) -> tuple[Message, memoryview]:
     if len(document) < 8:
         raise WireError(f"it has {len(document)} bytes, fewer than the header's length takes")
     size = int.from_bytes(document[:8], "little")
     if size > len(document) - 8:
         raise WireError(f"it claims a header of {size} bytes, but {len(document) - 8} follow")
-    if size > MAX_HEADER_SIZE:
-        raise WireError(f"its header is over {MAX_HEADER_SIZE} bytes; send arrays as tensors")
+    if size > max_header_size:
+        raise WireError(f"its header is over {max_header_size} bytes; send arrays as tensors")
     return _json_object(document[8 : 8 + size], "its header"), document[8 + size :]
 
 

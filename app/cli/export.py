@@ -1,0 +1,73 @@
+"""`paramserver export`."""
+
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+import paramserver as ps
+
+from ..storage import exports
+from ..storage.spool import Spool, spool
+from .failure import Failure
+from .remote import DEFAULT_URL, Token, Url, progress, working
+
+_PAGE_VALUES = 1 << 21
+
+
+def export(
+    file: Annotated[Path, typer.Argument(help="Ends in .safetensors, .npz or .parquet.")],
+    table: Annotated[str, typer.Option(help="The table to export.")],
+    since: Annotated[
+        Path | None, typer.Option(help="An earlier export: write only what changed after it.")
+    ] = None,
+    url: Url = DEFAULT_URL,
+    token: Token = "",
+) -> None:
+    """Write a table's ids and weights to a file that any program can read."""
+    exports.check_format(file)
+    if not file.parent.is_dir():
+        raise Failure(f"{file.parent} is not a folder")
+    cursor = None if since is None else _cursor_of(since)
+    with ps.Client(url, token=token) as client, spool(file.parent) as gathered:
+        source = client.table(table)
+        about = {"config": source.config}
+        if isinstance(source, ps.SparseTable):
+            about["cursor"] = _download(source, cursor, gathered)
+            arrays = gathered.arrays()
+        elif isinstance(source, ps.DenseTable) and since is None:
+            arrays = {"values": source.pull()}
+        else:
+            raise Failure(
+                f"{table!r} is a {source.config['kind']} table; export takes a sparse one, "
+                "or a dense one without --since"
+            )
+        with working("Writing"):
+            exports.write(file, exports.Export(arrays, about))
+        counted = f"{len(arrays['values']):,} {'rows' if 'ids' in arrays else 'values'}"
+        deletions = f" and {len(arrays['deleted']):,} deletions" if since else ""
+    typer.echo(f"wrote {counted}{deletions} to {file}")
+
+
+def _cursor_of(earlier: Path) -> str:
+    cursor = exports.read(earlier).about.get("cursor")
+    if not isinstance(cursor, str):
+        raise Failure(f"{earlier} is not an export of a sparse table, so --since cannot use it")
+    return cursor
+
+
+def _download(table: Any, cursor: str | None, gathered: Spool) -> str:
+    """Gather what changed since the cursor, or everything. Returns the next cursor."""
+    is_delta, more = cursor is not None, True
+    with progress() as bars:
+        bar = bars.add_task("Reading", total=None if is_delta else table.stats()["rows"])
+        while more:
+            try:
+                ids, values, deleted, cursor, more = table.changes(
+                    cursor, _PAGE_VALUES // table.dim
+                )
+            except ps.Conflict as error:
+                raise Failure(f"{error}: export the whole table, without --since") from None
+            gathered.append(ids=ids, values=values, **({"deleted": deleted} if is_delta else {}))
+            bars.advance(bar, len(ids))
+    return str(cursor)

@@ -1,0 +1,179 @@
+"""Saving the running tables under a name, and putting saved ones in their place."""
+
+import asyncio
+import errno
+import logging
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, TypeVar
+
+from ..storage import Damaged, images
+from ..storage.checkpoints import CheckpointStore, summary
+from ..storage.images import Image
+from ..tables.base import Result, Table
+from ..tables.refusals import Refusal
+from .catalog import new_epoch
+from .engine import Engine
+from .keeper import Keeper
+from .retries import Memo, RetryKey, shape_of
+
+T = TypeVar("T")
+logger = logging.getLogger("paramserver")
+
+# Up to this size, the tables being replaced stay in memory until their successors are complete.
+_SMALL_ENOUGH_TO_KEEP = 128 << 20
+_REPLAYED = {"replayed": True}
+
+
+@contextmanager
+def _as_refusals() -> Iterator[None]:
+    try:
+        yield
+    except Refusal:
+        raise
+    except Damaged as error:
+        raise Refusal("damaged_checkpoint", f"{error}. Use another checkpoint") from None
+    except Exception as error:  # Each kind of bucket has errors of its own.
+        if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+            raise Refusal("disk_full", f"{error.strerror}; make room, and try again") from None
+        logger.warning("checkpoint storage failed: %r", error)
+        detail = f"checkpoint storage failed ({type(error).__name__}); the server's log says more"
+        raise Refusal("storage_unavailable", detail) from None
+
+
+class Checkpointing:
+    """Each method takes the request's retry key, and does its work once for it."""
+
+    def __init__(
+        self, engine: Engine, store: CheckpointStore | None, keeper: Keeper | None
+    ) -> None:
+        self._engine = engine
+        self._optional_store = store
+        self._keeper = keeper
+        self._one_at_a_time = asyncio.Lock()
+
+    async def listing(self) -> list[Result]:
+        return [] if self._optional_store is None else await _blocking(self._store.listing)
+
+    async def verify(self, name: str) -> Result:
+        async with self._one_at_a_time:
+            chain = await _blocking(self._store.chain, name)
+            await _blocking(images.verify, chain)
+        return summary(name, chain[0].manifest)
+
+    async def save(self, name: str, base: str | None, meta: Any, key: RetryKey | None) -> Result:
+        # The key goes in the manifest, so that it is remembered exactly when the save succeeded.
+        key_text = key and f"{key.client}:{key.number}"
+        async with self._one_at_a_time:
+            if (existing := await _blocking(self._store.find, name)) is not None:
+                if key_text and existing.manifest.key == key_text:
+                    return summary(name, existing.manifest) | _REPLAYED
+                detail = f"there is a checkpoint {name!r} already; use another name, or delete it"
+                raise Refusal("checkpoint_exists", detail)
+            async with self._engine.writes_paused():
+                # A checkpoint must not be ahead of the log, or later deltas would miss writes.
+                await self._engine.durability.sync()
+                tables = self._engine.catalog.tables
+                saved = await _blocking(
+                    self._store.save, name, tables, base, meta=meta, key=key_text
+                )
+            try:
+                await _blocking(self._store.prune)
+            except Refusal as refusal:
+                logger.warning("old checkpoints were not deleted: %s", refusal.detail)
+        return summary(name, saved)
+
+    async def delete(self, name: str, key: RetryKey | None) -> Result:
+        async with self._one_at_a_time:
+            result, shape = {"deleted": name}, shape_of("delete", name)
+            if key and self._engine.retries.find(key, shape):
+                return result | _REPLAYED
+            await _blocking(self._store.delete, name)
+            if key:
+                self._engine.retries.remember(key.client, Memo(key.number, shape, [result]))
+        return result
+
+    async def load(self, name: str, key: RetryKey | None) -> Result:
+        async with self._one_at_a_time:
+            shape = shape_of("load", name)
+            if key and (memo := self._engine.retries.find(key, shape)):
+                assert isinstance(memo.results, list)
+                return memo.results[0] | _REPLAYED
+            chain = await _blocking(self._store.chain, name)
+            result = summary(name, chain[0].manifest)
+            remembered = [[key.client, key.number, shape, [result]]] if key else []
+            async with self._engine.writes_paused():
+                await self._replace(chain, remembered)
+        if self._keeper is not None:
+            await self._keeper.sweep()
+        return result
+
+    @property
+    def _store(self) -> CheckpointStore:
+        if self._optional_store is None:
+            detail = "this server has nowhere to keep checkpoints; start it with --checkpoint-dir"
+            raise Refusal("no_checkpoint_dir", f"{detail} or --data-dir")
+        return self._optional_store
+
+    async def _replace(self, chain: Sequence[Image], remembered: list[list[Any]]) -> None:
+        engine, live = self._engine, self._engine.catalog.tables
+        replaced = [name for name in chain[0].manifest.tables if name in live]
+        self._check_fit(chain[0], replaced)
+        if sum(live[name].stats()["bytes"] for name in replaced) <= _SMALL_ENOUGH_TO_KEEP:
+            await self._install(chain, remembered)
+            return
+        # There may be no memory for both, so make sure of the files, then free the old first.
+        await _blocking(images.verify, chain)
+        engine.ready = False
+        try:
+            for name in replaced:
+                _retire(live.pop(name))
+            await self._install(chain, remembered)
+        except Refusal as refusal:
+            if self._keeper is None:
+                raise refusal.within("the old tables are gone, and the load broke off") from None
+            await self._keeper.recover()
+            raise
+        finally:
+            engine.ready = True
+
+    async def _install(self, chain: Sequence[Image], remembered: list[list[Any]]) -> None:
+        live = self._engine.catalog.tables
+        loaded = await _blocking(images.load, chain, live)
+        for table in loaded.values():
+            table.branch(new_epoch())
+        retries = self._engine.retries.dump() + remembered
+        if self._keeper is not None:
+            # The checkpoint may be deleted later, so the data directory needs its own copy.
+            with _as_refusals():
+                await self._keeper.snapshot(live | loaded, retries)
+        for name in loaded.keys() & live.keys():
+            _retire(live[name])
+        live.update(loaded)
+        self._engine.retries.restore(retries)
+
+    def _check_fit(self, image: Image, replaced: list[str]) -> None:
+        catalog, saved = self._engine.catalog, image.manifest.tables
+        staying = [table for name, table in catalog.tables.items() if name not in replaced]
+        needed = sum(table.bytes for table in saved.values())
+        if needed + sum(table.stats()["bytes"] for table in staying) > catalog.max_memory:
+            detail = f"its tables need {needed:,} bytes of memory, which this server lacks"
+            raise Refusal("out_of_memory", f"{detail}; drop other tables, or use a larger machine")
+        for table in staying:
+            for kind, name in table.config.references().items():
+                config = saved[name].config if name in saved else {"kind": kind}
+                if config["kind"] != kind or (
+                    config.get("staleness") and "mode" in dict(table.config)
+                ):
+                    detail = f"table {table.name!r} needs {name!r} as it is now; drop that first"
+                    raise Refusal("table_in_use", detail)
+
+
+def _retire(table: Table[Any]) -> None:
+    detail = f"table {table.name!r} was replaced from a checkpoint during the wait; call `join`"
+    table.interrupt(Refusal("barrier_dropped", detail))
+
+
+async def _blocking(work: Callable[..., T], *arguments: Any, **options: Any) -> T:
+    with _as_refusals():
+        return await asyncio.to_thread(work, *arguments, **options)

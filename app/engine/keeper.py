@@ -1,0 +1,107 @@
+"""Keeps an engine's state in its data directory: recovery, snapshots and syncing."""
+
+import asyncio
+import logging
+import sys
+import time
+from contextlib import suppress
+from typing import Any
+
+from ..storage import Damaged, images
+from ..storage.data_dir import DataDir
+from ..storage.images import Tables
+from ..storage.log import Log
+from ..tables.refusals import Refusal
+from .calls import from_record
+from .engine import SHUTTING_DOWN, Engine
+from .retries import RetryKey
+
+logger = logging.getLogger("paramserver")
+
+_SYNC_SECONDS = 0.5
+_CHECK_SECONDS = 0.05
+_RETRY_SECONDS = 5.0
+# Replaying a record takes about as long as replaying this many bytes, however small it is.
+_RECORD_WEIGHT = 16_384
+
+
+class Keeper:
+    def __init__(self, engine: Engine, directory: DataDir, snapshot_after: int) -> None:
+        self._engine = engine
+        self._directory = directory
+        self._snapshot_after = snapshot_after
+
+    @property
+    def is_new(self) -> bool:
+        """Whether nothing was ever written to the directory."""
+        log = self._engine.durability.log
+        return self._directory.generation == 0 and log is not None and log.records == 0
+
+    async def recover(self) -> None:
+        """Load the snapshot, and put the log through the path that its writes first took."""
+        engine, catalog = self._engine, self._engine.catalog
+        await engine.durability.switch(None)
+        catalog.tables.clear()
+        snapshot, log = await asyncio.to_thread(self._directory.open)
+        catalog.tables.update(await asyncio.to_thread(images.load, [snapshot], catalog.tables))
+        engine.retries.restore(snapshot.manifest.retries)
+        # What was once acknowledged is not refused now.
+        max_memory, catalog.max_memory = catalog.max_memory, sys.maxsize
+        await self._replay(log)
+        catalog.max_memory = max_memory
+        for table in catalog.tables.values():
+            table.interrupt(SHUTTING_DOWN)  # Those callers are gone, and timeouts start afresh.
+        await engine.durability.switch(log)
+        await asyncio.to_thread(self._directory.sweep)
+
+    async def keep_syncing(self) -> None:
+        while True:
+            await asyncio.sleep(_SYNC_SECONDS)
+            with suppress(Refusal):  # The log now has a fault, which a snapshot mends.
+                await self._engine.durability.sync()
+
+    async def keep_snapshotting(self) -> None:
+        while True:
+            await asyncio.sleep(_CHECK_SECONDS)
+            if not self._wants_snapshot():
+                continue
+            start = time.monotonic()
+            try:
+                async with self._engine.writes_paused():
+                    await self.snapshot(self._engine.catalog.tables, self._engine.retries.dump())
+            except OSError as error:
+                logger.warning("no snapshot could be written, so the log keeps growing: %s", error)
+                # Each attempt holds writes back, so they must be rare next to their length.
+                await asyncio.sleep(_RETRY_SECONDS + 10 * (time.monotonic() - start))
+            await self.sweep()
+
+    async def snapshot(self, tables: Tables, retries: list[list[Any]]) -> None:
+        """Make this the state on disk. Writes must be paused."""
+        log = await asyncio.to_thread(self._directory.advance, tables, retries)
+        await self._engine.durability.switch(log)
+
+    async def sweep(self) -> None:
+        await asyncio.to_thread(self._directory.sweep)
+
+    async def close(self) -> None:
+        await self._engine.durability.sync()
+        await self._engine.durability.switch(None)
+
+    def _wants_snapshot(self) -> bool:
+        log = self._engine.durability.log
+        if log is None or log.fault is not None:
+            return log is not None
+        weight = log.size + _RECORD_WEIGHT * log.records
+        # A log smaller than the tables is quicker to replay than they are to write again.
+        return weight >= self._snapshot_after and weight >= self._engine.catalog.bytes_used()
+
+    async def _replay(self, log: Log) -> None:
+        for record in log.read():
+            key = record["key"] and RetryKey(*record["key"])
+            try:
+                _, done = await self._engine.commit(from_record(record["ops"]), key)
+            except (Refusal, KeyError) as error:
+                place = f"{log.path}, record {log.records}"
+                raise Damaged(f"{place}: this server cannot replay it: {error}") from None
+            await done
+            await asyncio.sleep(0)  # for /healthz, and for a signal to stop

@@ -1,0 +1,7 @@
+"""Files: the log, snapshots, checkpoints, imports and exports. docs/formats.md describes them."""
+
+FORMAT = 1
+
+
+class Damaged(Exception):
+    """A file cannot be used. The message starts with its name."""

@@ -1,0 +1,124 @@
+"""The write-ahead log: checksummed records, each holding the writes of one request."""
+
+import logging
+import mmap
+import os
+import struct
+from collections.abc import Iterator
+from pathlib import Path
+
+import xxhash
+
+from paramserver import _wire
+
+from . import Damaged
+
+logger = logging.getLogger("paramserver")
+
+_MAGIC = b"PSLOG\r\n\x01"
+# The magic, the record's own offset, its payload's size and checksum; then a checksum of these.
+_HEAD = struct.Struct("<8sQQQ")
+_HEADER_SIZE = _HEAD.size + 8
+
+
+class Log:
+    def __init__(self, path: Path, salt: int) -> None:
+        """`salt` is this log's alone, so that no bytes from a client can pass for a record."""
+        self.path = path
+        self._salt = salt
+        try:
+            self._file = path.open("r+b", buffering=0)
+        except FileNotFoundError:
+            raise Damaged(f"{path} is missing") from None
+        self.size = 0  # of the records read or appended
+        self.records = 0
+        self.synced = 0
+        self.fault: OSError | None = None  # once set, the file is not to be trusted
+
+    def read(self) -> Iterator[_wire.Message]:
+        """Every record, before any is appended. A torn last one is then cut off."""
+        end = os.fstat(self._file.fileno()).st_size
+        with self.path.open("rb") as file:
+            while (header := self._parse(file.read(_HEADER_SIZE), self.size)) is not None:
+                size, checksum = header
+                if self.size + _HEADER_SIZE + size > end:
+                    break
+                payload = _wire.allocate(size)
+                file.readinto(payload)
+                if xxhash.xxh3_64_intdigest(payload) != checksum:
+                    break
+                self.size += _HEADER_SIZE + size
+                self.records += 1
+                yield _wire.decode(payload)
+        if self.size < end:
+            self._drop_tail(end)
+        self._file.seek(self.size)
+
+    def append(self, record: _wire.Message) -> None:
+        """Hand a record to the operating system, or raise OSError and leave the log as it was."""
+        if self.fault is not None:
+            raise OSError(*self.fault.args)
+        pieces, checksum = _wire.encode(record), xxhash.xxh3_64()
+        for piece in pieces:
+            checksum.update(piece)
+        size = sum(map(len, pieces))
+        head = _HEAD.pack(_MAGIC, self.size, size, checksum.intdigest())
+        pieces[0] = b"".join([head, self._seal(head), pieces[0]])
+        try:
+            for piece in [memoryview(piece) for piece in pieces]:
+                while len(piece):
+                    piece = piece[self._file.write(piece) :]
+        except OSError:
+            self._roll_back()
+            raise
+        self.size += _HEADER_SIZE + size
+        self.records += 1
+
+    def sync(self) -> None:
+        """Force the records so far to disk. Appending may go on meanwhile."""
+        size = self.size
+        if self.fault is not None:
+            raise OSError(*self.fault.args)
+        try:
+            os.fsync(self._file.fileno())
+        except OSError as error:
+            # The kernel reports a lost write once, and a second fsync would seem to succeed.
+            self.fault = error
+            raise
+        self.synced = size
+
+    def close(self) -> None:
+        self._file.close()
+
+    def _roll_back(self) -> None:
+        try:
+            self._file.truncate(self.size)
+            self._file.seek(self.size)
+        except OSError as error:
+            self.fault = error
+
+    def _seal(self, head: bytes) -> bytes:
+        return xxhash.xxh3_64_digest(head, self._salt)
+
+    def _parse(self, header: bytes, offset: int) -> tuple[int, int] | None:
+        """The payload's size and checksum, if this is a sound header."""
+        head, seal = header[: _HEAD.size], header[_HEAD.size :]
+        if len(header) < _HEADER_SIZE or seal != self._seal(head):
+            return None
+        _, own_offset, size, checksum = _HEAD.unpack(head)
+        if own_offset != offset:
+            raise Damaged(f"{self.path} has lost or gained bytes before byte {offset}")
+        return size, checksum
+
+    def _drop_tail(self, end: int) -> None:
+        with mmap.mmap(self._file.fileno(), 0, access=mmap.ACCESS_READ) as content:
+            later = self.size
+            while (later := content.find(_MAGIC, later + 1)) >= 0:
+                if self._parse(content[later : later + _HEADER_SIZE], later) is not None:
+                    raise Damaged(
+                        f"{self.path} is damaged at byte {self.size}, and sound records follow. "
+                        f"Restore a checkpoint into an empty data directory, or cut the file to "
+                        f"{self.size} bytes to give up every write from there on"
+                    )
+        logger.warning("%s: dropped a torn last record of %d bytes", self.path, end - self.size)
+        self._file.truncate(self.size)

@@ -1,0 +1,77 @@
+"""The JSON file that says what a checkpoint or a snapshot holds, and vouches for its files."""
+
+import re
+from typing import Any, Self
+
+import orjson
+import xxhash
+from pydantic import BaseModel, Field
+
+from . import FORMAT, Damaged
+
+NAME = "manifest.json"
+PART_NAME = r"[0-9]{6,}\.safetensors"
+
+_CHECKSUM = re.compile(rb'"checksum": "([0-9a-f]{16})"')
+_BLANK = "0" * 16
+
+
+class File(BaseModel):
+    name: str = Field(pattern=f"^{PART_NAME}$")
+    size: int
+    xxh3: str
+
+
+class SavedTable(BaseModel):
+    created_with: dict[str, Any]
+    config: dict[str, Any]
+    state: dict[str, Any]
+    rows: int
+    bytes: int
+    whole: bool  # Otherwise its files go on top of the base's.
+    files: list[File]
+
+
+class Base(BaseModel):
+    name: str
+    id: str
+
+
+class Manifest(BaseModel):
+    id: str
+    created: str
+    base: Base | None = None
+    meta: Any = None
+    key: str | None = None  # the retry key of the request that saved it
+    retries: list[list[Any]] = []
+    tables: dict[str, SavedTable]
+
+    def to_bytes(self) -> bytes:
+        document = {"format": FORMAT, "checksum": _BLANK, **self.model_dump()}
+        blank = orjson.dumps(document, option=orjson.OPT_INDENT_2 | orjson.OPT_APPEND_NEWLINE)
+        return blank.replace(_BLANK.encode(), xxhash.xxh3_64_hexdigest(blank).encode(), 1)
+
+    @classmethod
+    def from_bytes(cls, content: bytes, label: str) -> Self:
+        document = read_versioned(content, label)
+        match = _CHECKSUM.search(content)
+        blank = content.replace(match[1], _BLANK.encode(), 1) if match else b""
+        if not match or xxhash.xxh3_64_hexdigest(blank) != match[1].decode():
+            raise Damaged(f"{label} does not match its checksum: it was changed or damaged")
+        return cls.model_validate(document)
+
+
+def read_versioned(content: bytes, label: str) -> dict[str, Any]:
+    """A JSON file of ours, unless a later release wrote it."""
+    try:
+        document: dict[str, Any] = orjson.loads(content)
+        version = document["format"]
+        newer = version > FORMAT
+    except (orjson.JSONDecodeError, KeyError, TypeError):
+        raise Damaged(f"{label} is damaged or cut short: it is not JSON with a format") from None
+    if newer:
+        raise Damaged(
+            f"{label} has format {version}, and this release reads up to {FORMAT}; "
+            "upgrade paramserver"
+        )
+    return document
