@@ -10,7 +10,7 @@ import paramserver as ps
 
 from .workloads import DIM, IDS_PER_STEP, spread_ids
 
-_CONFIG = {"dim": DIM, "optimizer": {"type": "adagrad"}}
+CONFIG: dict[str, Any] = {"dim": DIM, "optimizer": {"type": "adagrad"}}
 _BATCH = IDS_PER_STEP["L"]
 
 
@@ -29,7 +29,7 @@ def push_range(table: ps.SparseTable[Any], start: int, stop: int) -> None:
 
 def stream(ids: int, max_rows: int) -> None:
     with ps.local() as client:
-        table = client.sparse_table("table", eviction={"max_rows": max_rows}, **_CONFIG)
+        table = client.sparse_table("table", eviction={"max_rows": max_rows}, **CONFIG)
         for start in range(0, ids, ids // 10):
             push_range(table, start, start + ids // 10)
             rows, size = table.stats()["rows"], resident() / 2**20
@@ -38,11 +38,11 @@ def stream(ids: int, max_rows: int) -> None:
 
 def per_row(rows: int) -> None:
     with ps.local() as client:
-        warm_up = client.sparse_table("warm-up", **_CONFIG)
+        warm_up = client.sparse_table("warm-up", **CONFIG)
         push_range(warm_up, 0, IDS_PER_STEP["S"])
         warm_up.pull(np.arange(IDS_PER_STEP["S"]))
         warm_up.drop()
-        table = client.sparse_table("table", **_CONFIG)
+        table = client.sparse_table("table", **CONFIG)
         empty = resident()
         push_range(table, 0, rows)
         grown, stats = resident() - empty, table.stats()

@@ -161,8 +161,12 @@ class Server:
         self.kill()
 
 
-def contents(client):
-    """All that can be read of every table, in a form that compares bit for bit."""
+def digest(array):
+    return hashlib.sha1(array.tobytes()).hexdigest()
+
+
+def contents(client, form=digest):
+    """All that can be read of every table; by default in a form that compares bit for bit."""
     tables = {}
     for table in client.tables():
         stats = table.stats()
@@ -174,9 +178,9 @@ def contents(client):
         elif isinstance(table, ps.DenseTable):
             arrays = {"values": table.pull()}
         elif isinstance(table, ps.TensorTable):
-            arrays = {name: np.array(repr(table.recv(name))) for name in stats["variables"]}
-        digests = {
-            name: hashlib.sha1(array.tobytes()).hexdigest() for name, array in arrays.items()
-        }
-        tables[table.name] = {"config": table.config, **stats, **digests}
+            for name in stats["variables"]:
+                variable = table.recv(name)
+                arrays |= {name: variable.values, f"{name}.lod": np.array(variable.lod)}
+        tables[table.name] = {"config": table.config, **stats}
+        tables[table.name] |= {name: form(array) for name, array in arrays.items()}
     return tables

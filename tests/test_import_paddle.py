@@ -45,9 +45,9 @@ def test_real_files_give_what_paddle_pulled_and_then_its_next_step(imported, cas
 
     # Paddle's trainer multiplies gradients by the batch size.
     step = pulled["step_after_save"]
-    table.push(ids, 50 * np.array(step["loss_gradient"])[weights])
+    table.push(ids, 50 * np.array(step["loss_gradient"])[:, : table.dim])
     exact = np.s_[:, 1:] if case == "adam" else np.s_[:]
-    after = np.array(step["values"])[weights]
+    after = np.array(step["values_after"])[weights]
     assert_allclose(table.pull(ids)[exact], after[exact], rtol=0, atol=2e-6)
     assert ("not quite the same" in said) == (case == "adam")
 

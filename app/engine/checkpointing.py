@@ -131,11 +131,12 @@ class Checkpointing:
             await self._install(chain, remembered)
         except Refusal as refusal:
             if self._keeper is None:
-                raise refusal.within("the old tables are gone, and the load broke off") from None
-            await self._keeper.recover()
-            raise
-        finally:
+                refusal = refusal.within("the old tables are gone, and the load broke off")
+            else:
+                await self._keeper.recover()  # If this fails too, the server stays not ready.
             engine.ready = True
+            raise refusal from None
+        engine.ready = True
 
     async def _install(self, chain: Sequence[Image], remembered: list[list[Any]]) -> None:
         live = self._engine.catalog.tables

@@ -104,19 +104,22 @@ class Engine:
         """Run the writes that tables ask for as time passes: timeouts, and expiry."""
         while True:
             await asyncio.sleep(_TICK_SECONDS)
-            for table in list(self.catalog.tables.values()):
-                running = self.ready and not self._pauses
-                if running and (operation := table.due(time.monotonic())) is not None:
-                    try:
-                        await self.commit([Call(table.name, operation)], None)
-                    except Refusal as refusal:
-                        table.interrupt(refusal)
+            if self.ready and not self._pauses:
+                await self._run_what_is_due()
 
     def stop_waiting(self) -> None:
         """Send away those who wait at barriers, now and from now on, so that requests drain."""
         self._stopping = True
         for table in self.catalog.tables.values():
             table.interrupt(SHUTTING_DOWN)
+
+    async def _run_what_is_due(self) -> None:
+        for table in self.catalog.tables.values():
+            if (operation := table.due(time.monotonic())) is not None:
+                try:
+                    await self.commit([Call(table.name, operation)], None)
+                except Refusal as refusal:
+                    table.interrupt(refusal)
 
     async def _released(self, release: asyncio.Future[Result | Refusal]) -> Result:
         outcome: Result | Refusal = SHUTTING_DOWN

@@ -1,6 +1,7 @@
 """paramserver as users get it: default settings, the public client, TCP, retry keys on."""
 
 import argparse
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import httpx
@@ -65,9 +66,14 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--separate", action="store_true", help="two requests a step")
     parser.add_argument("--stock-transport", action="store_true")
+    parser.add_argument("--data-dir", action="store_true")
     options = parser.parse_args()
     transport = httpx.HTTPTransport() if options.stock_transport else None
-    with ps.local() as owner, ps.Client(owner.url, transport=transport) as client:
+    with (
+        TemporaryDirectory() as folder,
+        ps.local(data_dir=folder if options.data_dir else None) as owner,
+        ps.Client(owner.url, transport=transport) as client,
+    ):
         obey(Ours(client, batched=not options.separate))
 
 
