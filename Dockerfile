@@ -1,13 +1,14 @@
 ARG BASE_IMAGE=python:3.12-slim
 
 FROM ${BASE_IMAGE} AS build
+ARG EXTRAS=""
 RUN python3 -m venv /opt/uv && /opt/uv/bin/pip install --no-cache-dir uv
 WORKDIR /src
 COPY pyproject.toml uv.lock README.md ./
 COPY clients/python clients/python
 COPY app app
 RUN UV_PROJECT_ENVIRONMENT=/opt/paramserver /opt/uv/bin/uv sync \
-    --locked --no-dev --no-editable --no-cache --compile-bytecode --python python3
+    --locked --no-dev --no-editable --no-cache --compile-bytecode --python python3 ${EXTRAS}
 
 FROM ${BASE_IMAGE}
 COPY --from=build /opt/paramserver /opt/paramserver

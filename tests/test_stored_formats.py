@@ -11,9 +11,9 @@ from pathlib import Path
 import httpx
 import numpy as np
 import pytest
+from paramserver.app.storage import FORMAT
 
 import paramserver as ps
-from paramserver.app.storage import FORMAT
 
 from . import scenario
 from .helpers import SUM, Server, contents, until
@@ -34,9 +34,10 @@ def assert_holds(found, expected, path=""):
     elif isinstance(expected, list):
         for number, pair in enumerate(zip(found, expected, strict=True)):
             assert_holds(*pair, f"{path}/{number}")
+    elif isinstance(expected, float):
+        assert found == pytest.approx(expected, rel=1e-5, abs=1e-7), path
     else:
-        close = pytest.approx(expected, rel=1e-5, abs=1e-7)
-        assert found == (close if isinstance(expected, float) else expected), path
+        assert found == expected, path
 
 
 @pytest.mark.parametrize("version", range(1, FORMAT + 1))
