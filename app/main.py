@@ -14,10 +14,12 @@ from .api.exchange import Exchanges
 from .api.guard import Guard
 from .engine import Service
 from .settings import Settings
+from .tables.optimizers import load_plugins
 
 
 def create_app(settings: Settings | None = None) -> FastAPI:
     settings = settings or Settings()
+    load_plugins()
     served = Service(settings)
 
     @asynccontextmanager

@@ -1,5 +1,8 @@
 """One suite over every optimizer, on both kinds of table."""
 
+import re
+from pathlib import Path
+
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
@@ -118,3 +121,20 @@ def test_unsafe_patches_are_refused(client, name, changes):
     with pytest.raises(ps.InvalidInput, match=next(iter(changes))):
         table.update(**changes)
     assert client.table(name).config == table.config
+
+
+def test_the_manuals_optimizer_works_as_a_plugin(tmp_path, monkeypatch):
+    manual = (Path(__file__).parents[1] / "docs" / "architecture.md").read_text(encoding="utf-8")
+    (tmp_path / "plugin.py").write_text(re.search(r"```python\n(.*?)```", manual, re.S)[1])
+    info = tmp_path / "plugin-1.dist-info"
+    info.mkdir()
+    (info / "METADATA").write_text("Name: plugin\nVersion: 1\n")
+    (info / "entry_points.txt").write_text("[paramserver.optimizers]\nsign = plugin:SignMomentum\n")
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path))
+    with ps.local(checkpoint_dir=tmp_path) as client:
+        table = client.dense_table("w", size=1, optimizer={"type": "sign_momentum", "lr": 1})
+        table.push([10])
+        client.save_checkpoint("a")
+        client.load_checkpoint("a")
+        client.table("w").push([-1])
+        assert client.table("w").pull() == [-2]

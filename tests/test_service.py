@@ -7,12 +7,14 @@ import socket
 import subprocess
 import sys
 import time
+from pathlib import Path
 
 import httpx
 import psutil
 import pytest
 
 import paramserver as ps
+from paramserver.app.tables.refusals import STATUSES
 
 from .helpers import COMMAND, SGD, free_port, refused, run
 
@@ -107,3 +109,10 @@ def test_a_local_server_ends_when_its_owner_is_killed():
             if server.status() == psutil.STATUS_ZOMBIE:
                 raise psutil.ZombieProcess(server.pid)
             time.sleep(0.1)
+
+
+def test_the_manual_lists_every_error_code():
+    manual = (Path(__file__).parents[1] / "docs" / "http.md").read_text(encoding="utf-8")
+    rows = re.findall(r"^\| (\d{3}) \| (.*?) \|", manual, re.M)
+    listed = {code: int(status) for status, codes in rows for code in re.findall(r"`(\w+)`", codes)}
+    assert listed == STATUSES

@@ -57,6 +57,7 @@ def test_odd_shapes(client, http, name, shape):
         ({"dtype": "int16"}, "int64"),
         ({"dtype": "int32", "values": [2**31]}, "int32"),
         ({"dtype": "int64", "values": [1.5]}, "1.5 at [0]"),
+        ({"values": [2**24 + 1]}, "int64"),
         ({"values": [1e39]}, "finite"),
     ],
 )

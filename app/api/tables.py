@@ -20,7 +20,9 @@ def _parse_create(message: Message) -> list[Call]:
         config = parse_config(message)
     except Refusal as refusal:
         name = message.get("name")
-        raise (refusal.within(context(name, "create")) if name else refusal) from None
+        raise (
+            refusal.within(context(name, "create")) if isinstance(name, str) else refusal
+        ) from None
     return [Call(config.name, Create.model_construct(config=config))]
 
 

@@ -33,8 +33,12 @@ def _values(value: Any, info: ValidationInfo) -> NDArray[Any]:
             raise ValueError(f"the shape {list(value.shape)} is too large for an empty tensor")
         array = value.copy()  # A view would keep the whole request alive.
     else:
-        dtype, lists = dtype or "float32", value if isinstance(value, list) else [value]
-        array = from_lists(lists, np.dtype(dtype).type, _JSON_TYPES[dtype])
+        lists = value if isinstance(value, list) else [value]
+        array = from_lists(
+            lists, np.dtype(dtype or "float32").type, _JSON_TYPES[dtype or "float32"]
+        )
+        if dtype is None and (np.abs(array) >= 2**24).any() and np.array(lists).dtype.kind != "f":
+            raise ValueError('float32 would round integers this large; add "dtype": "int64"')
         array = array if lists is value else array.reshape(())
     if not np.isfinite(array).all():
         position = np.argwhere(~np.isfinite(array))[0].tolist()

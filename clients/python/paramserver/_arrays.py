@@ -60,7 +60,7 @@ def as_floats(values: ArrayLike, name: str) -> Floats:
     array = as_array(values, name)
     if array.dtype == np.float32:
         return array
-    if array.dtype.kind not in "fiu":
+    if array.dtype.kind not in "fiub":
         raise InvalidInput(f"{name} must be numbers, not {array.dtype}")
     # What overflows becomes an infinity, which the server refuses by position.
     with np.errstate(over="ignore"):
