@@ -1,7 +1,7 @@
 """A route for each operation, and one for batches."""
 
 import re
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable
 from typing import Any
 
 from fastapi import FastAPI, Request, Response
@@ -31,23 +31,23 @@ def dispatch(exchanges: Exchanges, request: Incoming, path: str) -> Awaitable[Re
 def add_routes(app: FastAPI, exchanges: Exchanges) -> None:
     """Declare the routes to FastAPI. `Entrance` normally dispatches them before it sees them."""
 
-    async def answer(request: Request, path: str) -> Response:
-        pending = dispatch(exchanges, Incoming(request.scope, request.receive), path)
+    async def answer(request: Request) -> Response:
+        pending = dispatch(exchanges, Incoming(request.scope, request.receive), request.url.path)
         assert pending is not None
         return await pending
 
-    async def batch(request: Request) -> Response:
-        """Run operations in order, over any tables. All are checked before any is applied."""
-        return await answer(request, "/v1/batch")
-
-    def endpoint_for(op: str) -> Callable[..., Any]:
-        async def endpoint(request: Request, name: str) -> Response:
-            return await answer(request, f"/v1/tables/{name}/{op}")
-
-        return endpoint
+    async def answer_for_table(request: Request, name: str) -> Response:
+        return await answer(request)
 
     tags: list[Any] = ["operations"]
-    app.post("/v1/batch", tags=tags, operation_id="batch", openapi_extra=schema.of_batch())(batch)
+    app.post(
+        "/v1/batch",
+        tags=tags,
+        operation_id="batch",
+        summary="batch",
+        description="Run operations in order, over any tables. If one is refused, none is applied.",
+        openapi_extra=schema.of_batch(),
+    )(answer)
     for op, operation in OPERATIONS.items():
         app.post(
             f"/v1/tables/{{name}}/{op}",
@@ -56,4 +56,4 @@ def add_routes(app: FastAPI, exchanges: Exchanges) -> None:
             summary=op,
             description=operation.__doc__,
             openapi_extra=schema.of_operation(operation),
-        )(endpoint_for(op))
+        )(answer_for_table)

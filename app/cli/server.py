@@ -39,7 +39,7 @@ class _Server(uvicorn.Server):
             self.failure = self._app.state.running.exception()
             return True
         if self._announcement and self._service.started.is_set():
-            # numba leaves a million objects behind, which would make each full collection a stall.
+            # Otherwise each full collection would stall on all that numba left behind.
             gc.freeze()
             print(self._announcement, flush=True)
             self._announcement = None

@@ -6,7 +6,8 @@ from typing import Annotated, Any
 import orjson
 from pydantic import Field, SerializeAsAny, ValidationError
 
-from ..tables.base import KINDS, Operation, Plan, Result, Table, TableConfig, differences, internal
+from ..tables.base import KINDS, Operation, Plan, Result, Table, TableConfig, internal
+from ..tables.differences import differences
 from ..tables.model import explain
 from ..tables.refusals import Refusal, invalid, quoted
 

@@ -12,8 +12,9 @@ from typing import Any, ClassVar, Generic, NamedTuple, Self, TypeVar
 
 import xxhash
 
+from .differences import refuse_changes
 from .model import Model, Name
-from .refusals import Refusal, invalid
+from .refusals import Refusal
 from .registry import Registry
 
 Result = dict[str, Any]
@@ -137,11 +138,8 @@ class Table(Generic[ConfigT]):
         return {"epoch": self.epoch, "version": self.version, "ancestry": self.ancestry}
 
     def restore(self, state: Result) -> None:
-        self.epoch, self.version, self.ancestry = (
-            state["epoch"],
-            state["version"],
-            state["ancestry"],
-        )
+        self.epoch, self.version = state["epoch"], state["version"]
+        self.ancestry = state["ancestry"]
 
     def parts(self, since: int | None, with_open_round: bool) -> Iterator[Result]:
         """The shards' contents, for `load`: all, or what changed after the version `since`.
@@ -238,23 +236,3 @@ def internal(operation: OperationT) -> OperationT:
     """For a write that only the server itself makes, so that the log can name it."""
     INTERNAL_OPERATIONS[operation.op] = operation
     return operation
-
-
-def differences(old: Any, new: Any, path: str = "") -> list[tuple[str, Any, Any]]:
-    """Each field in which two configs differ: its path, and its old and new value."""
-    if isinstance(old, Model):
-        old, new = old.model_dump(mode="json"), new.model_dump(mode="json")
-    if not (isinstance(old, dict) and isinstance(new, dict)):
-        return [] if old == new else [(path, old, new)]
-    return [
-        difference
-        for key in old | new
-        for difference in differences(old.get(key), new.get(key), f"{path}.{key}".lstrip("."))
-    ]
-
-
-def refuse_changes(old: TableConfig, new: TableConfig, allowed: Sequence[str]) -> None:
-    for path, _, _ in differences(old, new):
-        if not any(f"{path}.".startswith(f"{field}.") for field in allowed):
-            remedy = f"only {', '.join(allowed)} can" if allowed else "create a new table instead"
-            raise invalid(f"{path} cannot change on a live table; {remedy}")

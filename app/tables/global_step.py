@@ -7,7 +7,8 @@ from pydantic import Field, SerializeAsAny
 
 from paramserver._arrays import MAX_MAGNITUDE
 
-from .base import KINDS, Operation, Plan, Result, Table, TableConfig, public, refuse_changes
+from .base import KINDS, Operation, Plan, Result, Table, TableConfig, public
+from .differences import refuse_changes
 from .model import Index, Name
 from .schedules import SCHEDULES, Schedule
 

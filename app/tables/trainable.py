@@ -9,7 +9,8 @@ from typing import Annotated, Any, Generic, Literal, Self, TypeVar
 from pydantic import Field, SerializeAsAny, model_validator
 
 from .barrier import BarrierTable, Worker
-from .base import Operation, Plan, Result, Shard, Step, Table, TableConfig, public, refuse_changes
+from .base import Operation, Plan, Result, Shard, Step, Table, TableConfig, public
+from .differences import refuse_changes
 from .global_step import GlobalStepTable
 from .initializers import INITIALIZERS, Initializer
 from .model import Index, Model, Name

@@ -7,7 +7,8 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, model_validator
 
-from ..base import KINDS, Operation, Plan, Result, Table, TableConfig, internal, refuse_changes
+from ..base import KINDS, Operation, Plan, Result, Table, TableConfig, internal
+from ..differences import refuse_changes
 from ..model import Count, Index
 from ..refusals import Refusal
 

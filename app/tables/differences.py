@@ -1,0 +1,27 @@
+"""Comparing two configs, for a repeated create and for a PATCH."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from .model import Model
+from .refusals import invalid
+
+
+def differences(old: Any, new: Any, path: str = "") -> list[tuple[str, Any, Any]]:
+    """Each field in which two configs differ: its path, and its old and new value."""
+    if isinstance(old, Model):
+        old, new = old.model_dump(mode="json"), new.model_dump(mode="json")
+    if not (isinstance(old, dict) and isinstance(new, dict)):
+        return [] if old == new else [(path, old, new)]
+    return [
+        difference
+        for key in old | new
+        for difference in differences(old.get(key), new.get(key), f"{path}.{key}".lstrip("."))
+    ]
+
+
+def refuse_changes(old: Model, new: Model, allowed: Sequence[str]) -> None:
+    for path, _, _ in differences(old, new):
+        if not any(f"{path}.".startswith(f"{field}.") for field in allowed):
+            remedy = f"only {', '.join(allowed)} can" if allowed else "create a new table instead"
+            raise invalid(f"{path} cannot change on a live table; {remedy}")
