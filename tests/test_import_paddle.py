@@ -67,7 +67,7 @@ def test_several_servers_empty_shards_and_rows_with_one_weight(imported, tmp_pat
     files = {
         "part-000-00000.gz": f"18446744073709551615 {ROW}\n",
         "part-000-00001": "",
-        "part-001-00002": f"\ufeff1 {ROW}\r\n\r\n2 0 0 0 1 0 0.25 7\r\n",
+        "part-001-00002": f"\ufeff1 {ROW}\r\n\r\n2 0 0 0 1 0 0.25 7",
     }
     write(tmp_path / "001", {"part-000.gz": "0.5\n"})
     table, _ = imported(write(tmp_path / "000", files).parent, 3, "adagrad")
@@ -90,7 +90,7 @@ def test_several_servers_empty_shards_and_rows_with_one_weight(imported, tmp_pat
         (f"1 {ROW}\n2 {ROW[:-1]}nan\n", 3, "adagrad", "line 2: a number is not finite"),
         (f"1 {ROW}\n2 {ROW[:-1]}x\n", 3, "adagrad", "line 2"),
         (f"1 {ROW}\n1e3 {ROW}\n", 3, "adagrad", "line 2: '1e3'"),
-        (f"1 {ROW}\n2 {ROW}", 3, "adagrad", "line 2: the file ends within"),
+        (f"1 {ROW}\n2 {ROW[:-3]}", 3, "adagrad", "line 2 has no line end"),
     ],
 )
 def test_a_line_that_does_not_fit_is_named(imported, tmp_path, text, dim, rule, mention):

@@ -1,5 +1,6 @@
 """Finding a table's files, and reading their lines."""
 
+import logging
 import re
 import zlib
 from collections.abc import Iterator
@@ -14,6 +15,8 @@ from paramserver._arrays import MAX_MAGNITUDE
 
 from .. import Damaged
 from .layouts import Current, Layout, Older, Rule
+
+logger = logging.getLogger("paramserver")
 
 Chunk = dict[str, NDArray[Any]]
 
@@ -58,7 +61,7 @@ def read_rows(path: Path, layout: Layout) -> Iterator[Chunk]:
     for number, line in _lines(path):
         try:
             if not line.endswith("\n"):
-                raise ValueError("the file ends within this line, so it was cut short")
+                logger.warning("%s, line %d has no line end: was the file cut short?", path, number)
             id_, fields = layout.split(line)
             rows += 1
             if fields is None:
