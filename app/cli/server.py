@@ -1,6 +1,5 @@
 """The server's process: its socket, uvicorn, and how it stops."""
 
-import gc
 import logging
 import os
 import signal
@@ -19,6 +18,7 @@ from ..settings import Settings
 from ..storage import Damaged
 from ..storage.data_dir import InUse
 from ..tables.refusals import Refusal
+from . import tuning
 from .failure import Failure
 
 # Longer than any client's, so that the server never closes a connection that is about to be used.
@@ -39,8 +39,7 @@ class _Server(uvicorn.Server):
             self.failure = self._app.state.running.exception()
             return True
         if self._announcement and self._service.started.is_set():
-            # Otherwise each full collection would stall on all that numba left behind.
-            gc.freeze()
+            tuning.collect_less()
             print(self._announcement, flush=True)
             self._announcement = None
         return await super().on_tick(counter)
@@ -56,6 +55,7 @@ class _Server(uvicorn.Server):
 
 
 def run(settings: Settings, until_stdin_closes: bool) -> None:
+    tuning.reuse_buffers()
     logging.basicConfig(format="%(levelname)s: %(message)s")
     try:
         app = create_app(settings)

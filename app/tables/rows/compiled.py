@@ -13,6 +13,7 @@ from numba.extending import intrinsic
 Kernel = Callable[..., Any]
 
 u32, u64, i64, f32 = types.uint32, types.uint64, types.int64, types.float32
+boolean = types.boolean
 
 
 def reads(dtype: Any, ndim: int = 1) -> Any:

@@ -13,7 +13,8 @@ from numpy.typing import NDArray
 from ..arrays import I64, U64
 from .compiled import i64, inlined, kernel, load, prefetch, reads, u32, u64, unsigned, writes
 from .hashing import SALT, mix
-from .records import LOOK_AHEAD, Words, address, fetch, reach, unpack
+from .pages import zeroed
+from .records import GROUP, Words, address, fetch, group_at, locator, move, reach
 
 Slots = NDArray[np.uint32]
 
@@ -45,10 +46,10 @@ def _row(slots: Slots, slot: int) -> Any:
 
 
 @inlined
-def _probe(slots: Slots, salt: int, layout: I64, id_: int) -> Any:
+def _probe(slots: Slots, salt: int, where: Any, id_: int) -> Any:
     mask, hashed = len(slots) - 1, mix(id_ ^ salt)
     slot = _candidate(slots, _home(hashed, mask), _tag(hashed, mask))
-    while _row(slots, slot) >= 0 and load(address(layout, _row(slots, slot))) != id_:
+    while _row(slots, slot) >= 0 and load(address(where, _row(slots, slot))) != id_:
         slot = _candidate(slots, (slot + 1) & mask, _tag(hashed, mask))
     return _row(slots, slot)
 
@@ -60,27 +61,23 @@ def _probe(slots: Slots, salt: int, layout: I64, id_: int) -> Any:
 def _find(
     slots: Slots, salt: int, layout: I64, ids: U64, rows: I64, spans: I64, words: Words, places: I64
 ) -> int:
-    """Two passes, each fetching ahead: guess every row from the slots, then check and copy it."""
-    mask, count, missing = len(slots) - 1, len(ids), 0
-    for n in range(count):
-        rows[n] = np.int64(mix(ids[n] ^ salt))
-    for n in range(count):
-        far = np.uint64(rows[unsigned(min(n + 2 * LOOK_AHEAD, count - 1))])
-        prefetch(np.int64(slots.ctypes.data) + 4 * _home(far, mask))
-        hashed = np.uint64(rows[n])
-        rows[n] = _row(slots, _candidate(slots, _home(hashed, mask), _tag(hashed, mask)))
-
-    size, slab = reach(spans), np.int64(words.ctypes.data)
-    for n in range(count):
-        ahead = rows[unsigned(min(n + LOOK_AHEAD, count - 1))]
-        if ahead >= 0:
-            fetch(address(layout, ahead), size)
-        if rows[n] >= 0 and load(address(layout, rows[n])) != ids[n]:
-            rows[n] = _probe(slots, salt, layout, ids[n])
-        if rows[n] < 0:
-            missing += 1
-        else:
-            unpack(address(layout, rows[n]), spans, slab, count, places[n] if len(places) else n)
+    """A group at a time: fetch the slots, guess the rows, fetch those, then check and copy."""
+    mask, where, wanted, missing = len(slots) - 1, locator(layout), reach(spans), 0
+    for first in range(0, len(ids), GROUP):
+        group = group_at(first, len(ids))
+        for n in group:
+            rows[n] = np.int64(mix(ids[n] ^ salt))
+            prefetch(np.int64(slots.ctypes.data) + 4 * _home(np.uint64(rows[n]), mask))
+        for n in group:
+            hashed = np.uint64(rows[n])
+            rows[n] = _row(slots, _candidate(slots, _home(hashed, mask), _tag(hashed, mask)))
+            if rows[n] >= 0:
+                fetch(address(where, rows[n]), wanted)
+        for n in group:
+            if rows[n] >= 0 and load(address(where, rows[n])) != ids[n]:
+                rows[n] = _probe(slots, salt, where, ids[n])
+            missing += rows[n] < 0
+        move(where, rows, group, spans, np.int64(words.ctypes.data), places, False)
     return missing
 
 
@@ -88,8 +85,8 @@ def _find(
 def _insert(slots: Slots, salt: int, ids: U64, rows: I64) -> None:
     mask, base = len(slots) - 1, np.int64(slots.ctypes.data)
     for n in range(len(ids)):
-        if n + LOOK_AHEAD < len(ids):
-            prefetch(base + 4 * _home(mix(ids[n + LOOK_AHEAD] ^ salt), mask))
+        if n + GROUP < len(ids):
+            prefetch(base + 4 * _home(mix(ids[n + GROUP] ^ salt), mask))
         hashed = mix(ids[n] ^ salt)
         slot = _home(hashed, mask)
         while slots[slot]:
@@ -99,15 +96,15 @@ def _insert(slots: Slots, salt: int, ids: U64, rows: I64) -> None:
 
 @kernel(writes(u32), u64, reads(i64), reads(i64), allocates=False)
 def _remove(slots: Slots, salt: int, layout: I64, rows: I64) -> None:
-    mask = len(slots) - 1
+    mask, where = len(slots) - 1, locator(layout)
     for row in rows:
-        hole = _home(mix(load(address(layout, row)) ^ salt), mask)
+        hole = _home(mix(load(address(where, row)) ^ salt), mask)
         while slots[hole] & mask != row + 1:
             hole = (hole + 1) & mask
         # Pull later entries back over the hole, so that no tombstones build up.
         slot = (hole + 1) & mask
         while slots[slot]:
-            home = _home(mix(load(address(layout, (slots[slot] & mask) - 1)) ^ salt), mask)
+            home = _home(mix(load(address(where, (slots[slot] & mask) - 1)) ^ salt), mask)
             if (slot - home) & mask >= (slot - hole) & mask:
                 slots[hole], hole = slots[slot], slot
             slot = (slot + 1) & mask
@@ -118,7 +115,8 @@ class Index:
     """Holds row numbers below `capacity`. To grow, build a larger one."""
 
     def __init__(self, at_least: int = 0) -> None:
-        self._slots = np.zeros(max(64, 1 << int(at_least / _FULLEST + 1).bit_length()), np.uint32)
+        count = max(64, 1 << int(at_least / _FULLEST + 1).bit_length())
+        self._slots = zeroed(4 * count).view(np.uint32)
         self.capacity = int(len(self._slots) * _FULLEST)
         self.nbytes = self._slots.nbytes
 

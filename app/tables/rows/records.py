@@ -4,23 +4,34 @@ A record keeps a row's id, weights and state side by side. Reaching a random row
 than copying it, so all the columns that are wanted move in one visit.
 """
 
-import mmap
 from collections.abc import Mapping
-from contextlib import suppress
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from ..arrays import I64
-from .compiled import copy, i64, inlined, kernel, prefetch, reads, u32, unsigned, writes
+from .compiled import (
+    boolean,
+    copy,
+    i64,
+    inlined,
+    kernel,
+    load,
+    prefetch,
+    reads,
+    u32,
+    unsigned,
+    writes,
+)
+from .pages import zeroed
 
 Words = NDArray[np.uint32]
 
 _BLOCK_BYTES = 32 << 20
-_HUGE_PAGE = 2 << 20
 _CACHE_LINE = 64
-LOOK_AHEAD = 16
+# Rows are fetched this many at a time, so that their cache misses overlap, and then copied.
+GROUP = 64
 IN_ORDER = np.empty(0, np.int64)
 
 
@@ -46,18 +57,25 @@ class Slab(dict[str, NDArray[Any]]):
 
 
 @inlined
-def address(layout: I64, row: int) -> Any:
-    """`layout` is the record size, log2 of the rows in a block, then each block's address."""
-    block = layout[unsigned(2 + (row >> layout[1]))]
-    return block + (row & ((1 << layout[1]) - 1)) * layout[0]
+def locator(layout: I64) -> Any:
+    """`layout` is the record size, log2 of the rows in a block, then each block's address.
+
+    Read once into registers, since the compiler must assume that any copy could change it.
+    """
+    return layout[0], layout[1], np.int64(layout.ctypes.data) + 16
+
+
+@inlined
+def address(where: Any, row: int) -> Any:
+    size, shift, blocks = where
+    return np.int64(load(blocks + 8 * (row >> shift))) + (row & ((1 << shift) - 1)) * size
 
 
 @inlined
 def fetch(record: int, size: int) -> None:
-    line, end = record & -_CACHE_LINE, record + min(size, 8 * _CACHE_LINE)
-    while line < end:
-        prefetch(line)
-        line += _CACHE_LINE
+    """The cache lines of a record's first bytes. The hardware follows a longer one by itself."""
+    for offset in range(0, 4 * _CACHE_LINE, _CACHE_LINE):
+        prefetch(record + min(offset, size - 1))
 
 
 @inlined
@@ -70,44 +88,46 @@ def reach(spans: I64) -> Any:
 
 
 @inlined
-def copy_column(target: int, source: int, size: int) -> None:
-    # A size known to the compiler becomes a few moves, in place of a call.
-    if size == 64:
-        copy(target, source, 64)
-    elif size == 8:
-        copy(target, source, 8)
-    else:
-        copy(target, source, size)
+def _move_column(
+    where: Any, rows: I64, group: Any, offset: int, size: int, start: int, places: I64, store: bool
+) -> None:
+    for n in group:
+        if rows[n] >= 0:
+            field = address(where, rows[n]) + offset
+            value = start + size * (places[n] if len(places) else np.int64(n))
+            copy(field if store else value, value if store else field, size)
 
 
 @inlined
-def unpack(record: int, spans: I64, slab: int, count: int, place: int) -> None:
+def move(
+    where: Any, rows: I64, group: Any, spans: I64, slab: int, places: I64, store: bool
+) -> None:
+    """Copy a group of rows that are in cache to their places in a slab, or with `store` back."""
     for column in range(len(spans)):
-        size = spans[column, 1]
-        copy_column(slab + place * size, record + spans[column, 0], size)
-        slab += count * size
+        offset, size = spans[column, 0], spans[column, 1]
+        # A size known to the compiler becomes a few moves, in place of a call.
+        if size == 64:
+            _move_column(where, rows, group, offset, 64, slab, places, store)
+        elif size == 8:
+            _move_column(where, rows, group, offset, 8, slab, places, store)
+        else:
+            _move_column(where, rows, group, offset, size, slab, places, store)
+        slab += len(rows) * size
 
 
-@kernel(reads(i64), reads(i64), reads(i64, 2), writes(u32), allocates=False)
-def _gather(layout: I64, rows: I64, spans: I64, words: Words) -> None:
-    wanted = reach(spans)
-    for n in range(len(rows)):
-        if n + LOOK_AHEAD < len(rows):
-            fetch(address(layout, rows[n + LOOK_AHEAD]), wanted)
-        unpack(address(layout, rows[n]), spans, np.int64(words.ctypes.data), len(rows), n)
+@inlined
+def group_at(first: int, count: int) -> Any:
+    return range(unsigned(first), unsigned(min(first + GROUP, count)))
 
 
-@kernel(reads(i64), reads(i64), reads(i64, 2), reads(u32), allocates=False)
-def _scatter(layout: I64, rows: I64, spans: I64, words: Words) -> None:
-    wanted = reach(spans)
-    for n in range(len(rows)):
-        if n + LOOK_AHEAD < len(rows):
-            fetch(address(layout, rows[n + LOOK_AHEAD]), wanted)
-        record, slab = address(layout, rows[n]), np.int64(words.ctypes.data)
-        for column in range(len(spans)):
-            size = spans[column, 1]
-            copy_column(record + spans[column, 0], slab + n * size, size)
-            slab += len(rows) * size
+@kernel(reads(i64), reads(i64), reads(i64, 2), writes(u32), boolean, allocates=False)
+def _transfer(layout: I64, rows: I64, spans: I64, words: Words, store: bool) -> None:
+    where, wanted = locator(layout), reach(spans)
+    for first in range(0, len(rows), GROUP):
+        for n in group_at(first, len(rows)):
+            fetch(address(where, rows[n]), wanted)
+        group = group_at(first, len(rows))
+        move(where, rows, group, spans, np.int64(words.ctypes.data), rows[:0], store)
 
 
 class Records:
@@ -130,11 +150,7 @@ class Records:
         """Make room for rows 0 to `count` - 1. Memory is taken only as they are written."""
         while len(self._blocks) << self._shift < count:
             size = self.record_size << self._shift
-            memory = mmap.mmap(-1, size + -size % _HUGE_PAGE, access=mmap.ACCESS_COPY)
-            # Huge pages spare random access most of its TLB misses, but would bloat a small table.
-            with suppress(AttributeError, OSError):
-                memory.madvise(mmap.MADV_HUGEPAGE, 0 if self._blocks else _HUGE_PAGE)
-            self._blocks.append(np.frombuffer(memory, np.uint8))
+            self._blocks.append(zeroed(size, small_start=not self._blocks))
             self.layout = np.append(self.layout, self._blocks[-1].ctypes.data)
 
     def spans(self, *names: str) -> I64:
@@ -157,14 +173,14 @@ class Records:
 
     def read(self, rows: I64, *names: str) -> Slab:
         slab = self.slab(len(rows), *names)
-        _gather(self.layout, rows, slab.spans, slab.words)
+        _transfer(self.layout, rows, slab.spans, slab.words, False)
         return slab
 
     def write(self, rows: I64, slab: Slab) -> None:
         """Store a slab in these rows, in order, so that the last of a repeated row wins."""
         if len(rows) != slab.count:
             raise ValueError(f"a slab of {slab.count} rows cannot go to {len(rows)}")
-        _scatter(self.layout, rows, slab.spans, slab.words)
+        _transfer(self.layout, rows, slab.spans, slab.words, True)
 
     def set(self, rows: I64, **values: Any) -> None:
         """Store columns, each broadcast to (rows, width)."""

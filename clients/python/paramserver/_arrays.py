@@ -95,7 +95,8 @@ def check_offsets(fields: Mapping[str, Any]) -> None:
 
 def first_unfit(values: NDArray[np.floating[Any]]) -> tuple[int, ...] | None:
     """The position of the first NaN, infinity or magnitude over the limit."""
-    if values.size == 0 or (values.min() >= -MAX_MAGNITUDE and values.max() <= MAX_MAGNITUDE):
+    # One quick pass clears nearly everything: no square is larger than the sum of them all.
+    if np.vdot(values, values) < MAX_MAGNITUDE**2 / 2:
         return None
     fits = np.abs(values) <= MAX_MAGNITUDE
-    return tuple(map(int, np.unravel_index(fits.argmin(), values.shape)))
+    return None if fits.all() else tuple(map(int, np.unravel_index(fits.argmin(), values.shape)))

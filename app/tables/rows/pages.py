@@ -1,0 +1,24 @@
+"""Memory for random access, straight from the system."""
+
+import mmap
+from contextlib import suppress
+
+import numpy as np
+from numpy.typing import NDArray
+
+HUGE_PAGE = 2 << 20
+
+
+def zeroed(size: int, small_start: bool = False) -> NDArray[np.uint8]:
+    """Zeros, which take no memory until written, and give it all back when dropped.
+
+    Huge pages spare random access most of its TLB misses. `small_start` does without the first
+    one, which would bloat a table that stays small.
+    """
+    if size < HUGE_PAGE:
+        return np.zeros(size, np.uint8)
+    # The system aligns a mapping to a huge page only if its size is a multiple of one.
+    memory = mmap.mmap(-1, size + -size % HUGE_PAGE, access=mmap.ACCESS_COPY)
+    with suppress(AttributeError, OSError):
+        memory.madvise(mmap.MADV_HUGEPAGE, HUGE_PAGE if small_start else 0)
+    return np.frombuffer(memory, np.uint8, size)
