@@ -86,6 +86,9 @@ class Log:
             self.fault = error
             raise
         self.synced = size
+        if hasattr(os, "posix_fadvise"):
+            # Only recovery reads these pages, and writing into reused ones is quicker.
+            os.posix_fadvise(self._file.fileno(), 0, size, os.POSIX_FADV_DONTNEED)
 
     def close(self) -> None:
         self._file.close()
