@@ -2,10 +2,10 @@ import gzip
 import re
 
 import pytest
-from paramserver.app.cli.demo.reader import read_ratings
-from paramserver.app.cli.failure import Failure
 
 import paramserver as ps
+from paramserver.app.cli.demo.reader import read_ratings
+from paramserver.app.cli.failure import Failure
 
 from .helpers import run, shared
 

@@ -10,10 +10,10 @@ import httpx
 import numpy as np
 import psutil
 import pytest
-from paramserver.app.storage import Damaged
-from paramserver.app.storage.log import Log
 
 import paramserver as ps
+from paramserver.app.storage import Damaged
+from paramserver.app.storage.log import Log
 
 from . import crash, scenario
 from .helpers import SUM, ZEROS, Server, contents, refused, run, until
@@ -225,3 +225,20 @@ def test_the_log_tells_a_torn_tail_from_damage_at_every_byte(tmp_path):
                 numbers(flipped)
     with pytest.raises(Damaged, match="lost or gained"):
         numbers(whole[: ends[0]] + whole[ends[1] :])
+
+
+@pytest.mark.skipif(not hasattr(psutil.Process, "rlimit"), reason="needs prlimit")
+@pytest.mark.parametrize("size", [10_000, 40_000_000], ids=["kept aside", "freed first"])
+def test_a_load_that_the_disk_has_no_room_for_leaves_the_old_tables(tmp_path, size):
+    with Server(data_dir=tmp_path) as server, ps.Client(server.url) as client:
+        shapes = [{"name": "bias", "shape": [1]}, {"name": "rest", "shape": [size]}]
+        table = client.dense_table("tower", shapes=shapes, optimizer=SUM)
+        client.save_checkpoint("a")
+        table.push([1], name="bias")
+        process = psutil.Process(server.process.pid)
+        process.rlimit(psutil.RLIMIT_FSIZE, (20_000, psutil.RLIM_INFINITY))
+        with pytest.raises(ps.OutOfSpace):
+            client.load_checkpoint("a")
+        table.push([1], name="bias")
+        server.restart()
+        assert table.pull("bias") == [2]

@@ -12,9 +12,9 @@ from pathlib import Path
 import httpx
 import psutil
 import pytest
-from paramserver.app.tables.refusals import STATUSES
 
 import paramserver as ps
+from paramserver.app.tables.refusals import STATUSES
 
 from .helpers import COMMAND, SGD, free_port, refused, run
 

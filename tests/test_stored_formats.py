@@ -11,9 +11,9 @@ from pathlib import Path
 import httpx
 import numpy as np
 import pytest
-from paramserver.app.storage import FORMAT
 
 import paramserver as ps
+from paramserver.app.storage import FORMAT
 
 from . import scenario
 from .helpers import SUM, Server, contents, until
