@@ -59,7 +59,7 @@ class Recommender:
 TABLE_CONFIG: dict[str, Any] = {
     "dim": 1 + FACTORS,
     "initializer": {"type": "normal", "std": 0.05},
-    "optimizer": {"type": "adagrad", "lr": 0.2, "initial_accumulator_value": 1.0},
+    "optimizer": {"type": "adagrad", "lr": 0.1, "initial_accumulator_value": 1.0},
 }
 
 
