@@ -5,6 +5,7 @@ import mmap
 import os
 import struct
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 
 import xxhash
@@ -86,8 +87,8 @@ class Log:
             self.fault = error
             raise
         self.synced = size
-        if hasattr(os, "posix_fadvise"):
-            # Only recovery reads these pages, and writing into reused ones is quicker.
+        # Only recovery reads these pages, and writing into reused ones is quicker.
+        with suppress(AttributeError, OSError):
             os.posix_fadvise(self._file.fileno(), 0, size, os.POSIX_FADV_DONTNEED)
 
     def close(self) -> None:
