@@ -13,6 +13,7 @@ import pytest
 
 import paramserver as ps
 from paramserver.app.storage import Damaged
+from paramserver.app.storage.data_dir import DataDir
 from paramserver.app.storage.log import Log
 
 from . import crash, scenario
@@ -242,3 +243,17 @@ def test_a_load_that_the_disk_has_no_room_for_leaves_the_old_tables(tmp_path, si
         table.push([1], name="bias")
         server.restart()
         assert table.pull("bias") == [2]
+
+
+def test_sweeping_spares_a_snapshot_that_is_being_written(tmp_path):
+    def generations():
+        return sorted(int(path.name[-8:]) for path in tmp_path.glob("generation-*"))
+
+    directory = DataDir(tmp_path)
+    directory.open()[1].close()
+    directory.advance({}, []).close()
+    (tmp_path / "generation-00000002").mkdir()
+    directory.sweep()
+    assert generations() == [1, 2]
+    directory.discard_unfinished()
+    assert generations() == [1]

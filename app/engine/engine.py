@@ -170,10 +170,8 @@ class Engine:
             running.result()
         assert isinstance(memo.results, list)
         reads = [call for call in calls if not call.operation.writes]
-        first, fresh = (
-            iter(memo.results),
-            iter((await self.execute(reads, None, max_values)).results),
-        )
+        first = iter(memo.results)
+        fresh = iter((await self.execute(reads, None, max_values)).results)
         results = [next(first if call.operation.writes else fresh) for call in calls]
         return Outcome(results, replayed=True)
 

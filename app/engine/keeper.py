@@ -51,8 +51,9 @@ class Keeper:
         catalog.max_memory = max_memory
         for table in catalog.tables.values():
             table.interrupt(SHUTTING_DOWN)  # Those callers are gone, and timeouts start afresh.
+        await asyncio.to_thread(self._directory.discard_unfinished)
         await engine.durability.switch(log)
-        await asyncio.to_thread(self._directory.sweep)
+        await self.sweep()
 
     async def keep_syncing(self) -> None:
         while True:

@@ -61,10 +61,15 @@ class DataDir:
         return self._begin(self.generation + 1, tables, retries)
 
     def sweep(self) -> None:
-        """Remove earlier generations, and later ones that were never finished."""
+        """Remove earlier generations. The next one may be being written meanwhile."""
         for path in self.path.iterdir():
-            if _GENERATION.fullmatch(path.name) and path.name != _name(self.generation):
+            match = _GENERATION.fullmatch(path.name)
+            if match and int(match[1]) < self.generation:
                 shutil.rmtree(path, ignore_errors=True)
+
+    def discard_unfinished(self) -> None:
+        """Remove what a crash in a snapshot left. No snapshot may be under way."""
+        shutil.rmtree(self.path / _name(self.generation + 1), ignore_errors=True)
 
     def _begin(self, generation: int, tables: Tables, retries: list[list[Any]]) -> Log:
         folder, path = self._folder / _name(generation), self.path / _name(generation)
