@@ -12,6 +12,7 @@ from .api import checkpoints, operations, problems, schema, service, tables
 from .api.entrance import Entrance
 from .api.exchange import Exchanges
 from .api.guard import Guard
+from .cluster import ClusterService
 from .engine import Service
 from .settings import Settings
 from .tables.optimizers import load_plugins
@@ -20,7 +21,7 @@ from .tables.optimizers import load_plugins
 def create_app(settings: Settings | None = None) -> FastAPI:
     settings = settings or Settings()
     load_plugins()
-    served = Service(settings)
+    served = ClusterService(settings) if settings.share.servers > 1 else Service(settings)
 
     @asynccontextmanager
     async def lifespan(app: FastAPI) -> AsyncIterator[None]:
@@ -41,10 +42,10 @@ def create_app(settings: Settings | None = None) -> FastAPI:
         swagger_ui_parameters={"validatorUrl": None},
     )
     app.state.service = served
-    exchanges = Exchanges(served.engine, settings.limits)
+    exchanges = Exchanges(served, settings.limits)
     operations.add_routes(app, exchanges)
     tables.add_routes(app, exchanges)
-    checkpoints.add_routes(app, exchanges, served.checkpointing)
+    checkpoints.add_routes(app, exchanges)
     service.add_routes(app, served.engine, settings)
     problems.add_handlers(app)
     schema.add_components(app)

@@ -3,12 +3,17 @@
 import re
 from contextlib import suppress
 from pathlib import Path
-from typing import Annotated, Literal, Self
+from typing import Annotated, Any, Literal, Self
+from urllib.parse import urlsplit
 
 import psutil
 from pydantic import ByteSize, Field, SecretStr, field_validator, model_validator
-from pydantic_settings import BaseSettings, SettingsConfigDict
+from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
 
+from paramserver._courier import check_url
+from paramserver._layout import Share
+
+MAX_SERVERS = 1024
 Size = Annotated[ByteSize, Field(ge=1024)]
 
 _CGROUP_LIMITS = ["/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes"]
@@ -28,6 +33,19 @@ class Settings(BaseSettings):
     restore: Annotated[str, Field(pattern=r"^\w[\w.-]*$")] | None = None
     max_body_size: Size = ByteSize(256 << 20)
     max_reply_size: Size = ByteSize(256 << 20)
+    peers: Annotated[list[str], NoDecode] = Field([], max_length=MAX_SERVERS)
+    rank: int | None = Field(None, ge=0)
+
+    @field_validator("peers", mode="before")
+    @classmethod
+    def _are_distinct_urls(cls, peers: Any) -> list[str]:
+        listed = peers.replace(",", " ").split() if isinstance(peers, str) else peers
+        urls = [url.rstrip("/") for url in listed]
+        for url in urls:
+            check_url(url)
+            if urls.count(url) > 1:
+                raise ValueError(f"{url} is there twice; list each server once")
+        return urls
 
     @field_validator("token")
     @classmethod
@@ -48,18 +66,38 @@ class Settings(BaseSettings):
         return path and path.expanduser()
 
     @model_validator(mode="after")
+    def _has_its_place(self) -> Self:
+        if bool(self.peers) != (self.rank is not None):
+            raise ValueError("give --peers and --rank together")
+        if self.rank is not None:
+            if self.rank >= len(self.peers):
+                raise ValueError(f"--rank must be from 0 to {len(self.peers) - 1}, as in --peers")
+            if "port" not in self.model_fields_set:
+                self.port = urlsplit(self.peers[self.rank]).port or self.port
+        return self
+
+    @model_validator(mode="after")
     def _flags_have_their_directories(self) -> Self:
         if self.fsync == "always" and self.data_dir is None:
             raise ValueError("--fsync needs --data-dir, without which nothing is logged")
         if (self.restore or self.keep_checkpoints) and self.checkpoint_location is None:
-            raise ValueError("--restore and --keep-checkpoints need --checkpoint-dir or --data-dir")
+            place = (
+                "a --checkpoint-dir that all servers share"
+                if self.share.servers > 1
+                else "--checkpoint-dir or --data-dir"
+            )
+            raise ValueError(f"--restore and --keep-checkpoints need {place}")
         return self
 
     @property
+    def share(self) -> Share:
+        return Share(self.rank or 0, len(self.peers) or 1)
+
+    @property
     def checkpoint_location(self) -> str | None:
-        return self.checkpoint_dir or (
-            str(self.data_dir / "checkpoints") if self.data_dir else None
-        )
+        if self.checkpoint_dir or self.data_dir is None or self.share.servers > 1:
+            return self.checkpoint_dir
+        return str(self.data_dir / "checkpoints")
 
     @property
     def limits(self) -> dict[str, int]:

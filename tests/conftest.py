@@ -1,13 +1,12 @@
-import importlib
 import itertools
-import os
-import shutil
 
 import httpx
 import hypothesis
 import pytest
 
 import paramserver as ps
+
+from .helpers import needs_module, needs_program
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 hypothesis.settings.load_profile("seeded")
@@ -20,6 +19,13 @@ def url():
     """One real server for every test that needs no flags of its own."""
     with ps.local() as client:
         yield client.url
+
+
+@pytest.fixture(scope="session")
+def peers(tmp_path_factory):
+    """The URLs of a real cluster of three."""
+    with ps.local(servers=3, checkpoint_dir=tmp_path_factory.mktemp("checkpoints")) as client:
+        yield client.info()["peers"]
 
 
 @pytest.fixture
@@ -42,15 +48,10 @@ def name():
 
 @pytest.fixture
 def torch():
-    if os.environ.get("REQUIRE_ALL_TOOLS"):
-        return importlib.import_module("torch")
-    return pytest.importorskip("torch")
+    return needs_module("torch")
 
 
 @pytest.fixture
 def weed():
     """The path of SeaweedFS, a real S3 server."""
-    path = shutil.which("weed")
-    if path is None and not os.environ.get("REQUIRE_ALL_TOOLS"):
-        pytest.skip("SeaweedFS is not installed")
-    return path
+    return needs_program("weed")

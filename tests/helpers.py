@@ -1,6 +1,9 @@
 import hashlib
+import importlib.util
 import json
 import multiprocessing
+import os
+import shutil
 import socket
 import subprocess
 import sys
@@ -22,15 +25,43 @@ SUM = {"type": "sum"}
 ZEROS = {"type": "constant", "value": 0}
 BINARY = {"content-type": "application/x-safetensors"}
 JSON = {"content-type": "application/json"}
+ROOT = Path(__file__).parents[1]
 COMMAND = [sys.executable, "-m", "paramserver.app"]
 
 
 def shared(path):
     """A file of real data, which lies beside the project or nowhere."""
-    found = Path(__file__).parents[2] / "shared" / path
+    found = ROOT.parent / "shared" / path
     if not found.exists():
         pytest.skip(f"no {path} beside the project")
     return found
+
+
+def missing(what):
+    (pytest.fail if os.environ.get("REQUIRE_ALL_TOOLS") else pytest.skip)(f"it needs {what}")
+
+
+def needs_program(name):
+    return shutil.which(name) or missing(name)
+
+
+def needs_module(name):
+    if importlib.util.find_spec(name) is None:
+        missing(name)
+    return importlib.import_module(name)
+
+
+def isolated(*command, **options):
+    """Run a command in namespaces of its own, with no network but loopback. None of it lasts."""
+    enter = [needs_program("unshare"), "--map-root-user", "--net", "--mount", "--pid", "--fork"]
+    enter += ["--mount-proc", "--kill-child", "sh", "-c", 'ip link set lo up && "$@"', "sh"]
+    if subprocess.run([*enter, "true"], capture_output=True).returncode:
+        missing("the right to make namespaces")
+    done = subprocess.run(
+        [*enter, *map(str, command)], capture_output=True, text=True, cwd=ROOT, **options
+    )
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
 
 
 def run(*arguments, **options):
@@ -138,6 +169,9 @@ class Server:
 
     def start(self):
         self.launch()
+        return self.ready()
+
+    def ready(self):
         self.announcement = self.process.stdout.readline()
         assert self.url in self.announcement
         return self
@@ -161,16 +195,48 @@ class Server:
         self.kill()
 
 
+class Cluster:
+    """Servers that can be killed one by one. With `folder`, they keep their data there."""
+
+    def __init__(self, size, folder=None, **flags):
+        ports = set()
+        while len(ports) < size:
+            ports.add(free_port())
+        self.servers = [Server(port=port, rank=n, **flags) for n, port in enumerate(ports)]
+        self.urls = [server.url for server in self.servers]
+        for rank, server in enumerate(self.servers):
+            server.flags["peers"] = ",".join(self.urls)
+            if folder:
+                server.flags["data_dir"] = folder / f"rank{rank}"
+
+    def __getitem__(self, rank):
+        return self.servers[rank]
+
+    def __enter__(self):
+        for server in self.servers:
+            server.launch()
+        for server in self.servers:
+            server.ready()
+        return self
+
+    def __exit__(self, *_):
+        for server in self.servers:
+            if server.process:
+                server.kill()
+
+
 def digest(array):
     return hashlib.sha1(array.tobytes()).hexdigest()
 
 
-def contents(client, form=digest):
+def contents(client, form=digest, ignoring=(), only=""):
     """All that can be read of every table; by default in a form that compares bit for bit."""
     tables = {}
     for table in client.tables():
+        if not table.name.startswith(only):
+            continue
         stats = table.stats()
-        for volatile in ("epoch", "bytes", "waited_seconds"):
+        for volatile in ("epoch", "bytes", "waited_seconds", "servers", *ignoring):
             stats.pop(volatile, None)
         arrays = {}
         if isinstance(table, ps.SparseTable):

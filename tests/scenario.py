@@ -7,7 +7,8 @@ from .helpers import SUM, ZEROS
 ADAM = {"type": "adam", "lr": 0.1}
 
 
-def create(client):
+def create(client, bounded=True):
+    """Bounds apply to each server's share, so only without them do layouts give equal bits."""
     client.barrier("round", workers=1)
     halving = {"type": "exponential", "gamma": 0.5, "decay_steps": 2}
     client.global_step("step", schedule=halving, barrier="round")
@@ -19,8 +20,8 @@ def create(client):
         dim=2,
         optimizer={"type": "ftrl"},
         accessor={"type": "ctr", "decay": 0.9, "delete_threshold": 0.1},
-        admission={"type": "probability", "p": 0.5, "max_pending": 8},
-        eviction={"max_rows": 12, "max_unseen": 3},
+        admission={"type": "probability", "p": 0.5, "max_pending": 8 if bounded else 1000},
+        eviction={"max_rows": 12 if bounded else None, "max_unseen": 3},
     )
     client.sparse_table("plain", dim=1, optimizer=SUM, initializer=ZEROS, shards=3)
     client.geo_table("geo", dim=1, workers=2)

@@ -12,6 +12,7 @@ import psutil
 import pytest
 
 import paramserver as ps
+from paramserver.app.settings import Settings
 from paramserver.app.storage import Damaged
 from paramserver.app.storage.data_dir import DataDir
 from paramserver.app.storage.log import Log
@@ -249,7 +250,7 @@ def test_sweeping_spares_a_snapshot_that_is_being_written(tmp_path):
     def generations():
         return sorted(int(path.name[-8:]) for path in tmp_path.glob("generation-*"))
 
-    directory = DataDir(tmp_path)
+    directory = DataDir(tmp_path, Settings().share)
     directory.open()[1].close()
     directory.advance({}, []).close()
     (tmp_path / "generation-00000002").mkdir()

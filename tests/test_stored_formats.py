@@ -57,6 +57,31 @@ def test_a_stored_data_directory_and_checkpoints_open(tmp_path, version):
             assert_holds(readable(client), expected[name])
 
 
+@pytest.mark.parametrize("version", range(1, FORMAT + 1))
+def test_a_stored_cluster_opens_and_its_checkpoints_reshard(tmp_path, version):
+    folder = shutil.copytree(FIXTURES / f"format{version}", tmp_path / "copy")
+    expected = json.loads((folder / "expected.json").read_text())
+    with ps.local(servers=2, data_dir=folder / "cluster") as client:
+        assert_holds(readable(client), expected["cluster"])
+    with ps.local(checkpoint_dir=folder / "cluster" / "checkpoints", restore="delta") as client:
+        assert_holds(readable(client), expected["resharded"])
+
+
+def write_cluster(folder):
+    with ps.local(servers=2, worker=0, data_dir=folder) as client:
+        scenario.create(client, bounded=False)
+        scenario.train(client, range(2))
+        client.save_checkpoint("full")
+        scenario.train(client, range(2, 4))
+        client.save_checkpoint("delta", base="full")
+        saved = contents(client, np.ndarray.tolist, ignoring=["version", "evicted"])
+        scenario.begin_step(client, 4)
+        expected = {"resharded": saved, "cluster": readable(client)}
+    for lock in folder.glob("*/lock"):
+        lock.unlink()
+    return expected
+
+
 def write_fixture(folder):
     """A snapshot with held pushes, a log with every kind of write, and two checkpoints."""
     data, expected = folder / "data", {}
@@ -100,6 +125,7 @@ def write_fixture(folder):
         client.table("round").wait()
         expected["poured"] = readable(client)
     shutil.rmtree(folder / "scratch")
+    expected |= write_cluster(folder / "cluster")
     (folder / "expected.json").write_text(json.dumps(expected) + "\n")
 
 

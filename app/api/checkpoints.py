@@ -4,41 +4,18 @@ from typing import Any
 
 import orjson
 from fastapi import FastAPI, Request, Response
-from pydantic import Field, field_validator
 
 from paramserver._wire import JSON, Message
 
 from ..engine import RetryKey
-from ..engine.checkpointing import Checkpointing
-from ..tables.model import Model, Name
+from ..engine.checkpoint_fields import Named, Save
 from . import encoding, schema
 from .encoding import Incoming
 from .exchange import Exchanges, retry_key
 
-_MAX_META_SIZE = 1 << 20
 
-
-class Named(Model):
-    name: Name
-
-
-class Save(Named):
-    base: Name | None = Field(None, description="Save only what changed since this checkpoint.")
-    meta: Any = Field(None, description="Any JSON, such as the trainers' place in their data.")
-
-    @field_validator("meta")
-    @classmethod
-    def _comes_back_unchanged(cls, meta: Any) -> Any:
-        try:
-            text = orjson.dumps(meta)
-        except orjson.JSONEncodeError as error:
-            raise ValueError(f"it cannot be kept as JSON: {error}") from None
-        if len(text) > _MAX_META_SIZE or orjson.loads(text) != meta:
-            raise ValueError(f"send at most {_MAX_META_SIZE:,} bytes, with no NaN or infinity")
-        return meta
-
-
-def add_routes(app: FastAPI, exchanges: Exchanges, checkpointing: Checkpointing) -> None:
+def add_routes(app: FastAPI, exchanges: Exchanges) -> None:
+    checkpointing = exchanges.service.checkpoints
     tags: list[Any] = ["checkpoints"]
 
     def accept(request: Request, name: str) -> tuple[str, RetryKey | None]:

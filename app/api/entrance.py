@@ -3,7 +3,7 @@
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from ..tables.refusals import Refusal
-from . import operations
+from . import cluster, operations
 from .encoding import Incoming
 from .exchange import Exchanges
 from .guard import Guard
@@ -27,6 +27,8 @@ class Entrance:
             request, path = Incoming(scope, receive), scope["path"]
             try:
                 self._guard.check(path, request.headers)
+                if "prefer" in request.headers:
+                    cluster.note_patience(request)
                 if scope["method"] == "POST" and (
                     answer := operations.dispatch(self._exchanges, request, path)
                 ):

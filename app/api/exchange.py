@@ -5,9 +5,9 @@ from collections.abc import Callable, Mapping
 import numpy as np
 from starlette.responses import Response
 
-from paramserver._wire import JSON, Message
+from paramserver._wire import JSON, Buffer, Message
 
-from ..engine import Call, Engine, RetryKey
+from ..engine import Call, RetryKey, Service
 from ..tables.base import Result
 from . import encoding
 from .encoding import Incoming
@@ -19,8 +19,9 @@ _JSON_VALUE_SIZE = 16
 
 
 class Exchanges:
-    def __init__(self, engine: Engine, limits: Mapping[str, int]) -> None:
-        self.engine = engine
+    def __init__(self, service: Service, limits: Mapping[str, int]) -> None:
+        self.service = service
+        self.engine = service.engine
         self.limits = limits
 
     async def run(
@@ -36,15 +37,18 @@ class Exchanges:
         body = await encoding.read_body(request, sent, self.limits)
 
         compute = self.engine.scheduler.compute
-        cost = len(body) * _JSON_COST if sent == JSON else len(body) // _BINARY_BYTES_PER_COST
-        calls = await compute(lambda: parse(encoding.decode(body, sent)), cost)
+        calls = await compute(lambda: parse(encoding.decode(body, sent)), decoding_cost(body, sent))
         max_values = self.limits["max_reply_size"] // (_JSON_VALUE_SIZE if wanted == JSON else 4)
-        results, replayed = await self.engine.execute(calls, key, max_values)
+        results, replayed = await self.service.front.execute(calls, key, max_values)
 
         message = present(results) | ({"replayed": True} if replayed else {})
         cost = _count_values(results) * _JSON_VALUE_SIZE if wanted == JSON else 0
         pieces = await compute(lambda: encoding.encode(message, wanted), cost)
         return encoding.PiecesResponse(pieces, wanted, 201 if message.get("created") else 200)
+
+
+def decoding_cost(body: Buffer, media_type: str) -> int:
+    return len(body) * _JSON_COST if media_type == JSON else len(body) // _BINARY_BYTES_PER_COST
 
 
 def retry_key(request: Incoming) -> RetryKey | None:

@@ -8,7 +8,7 @@ from fastapi import FastAPI, Request, Response
 
 from ..engine.calls import parse_batch, parse_call
 from ..tables.base import OPERATIONS
-from . import schema
+from . import cluster, schema
 from .encoding import Incoming
 from .exchange import Exchanges
 
@@ -25,6 +25,8 @@ def dispatch(exchanges: Exchanges, request: Incoming, path: str) -> Awaitable[Re
         )
     if match := _OPERATION_PATH.fullmatch(path):
         return exchanges.run(request, lambda fields: [parse_call(match[1], match[2], fields)])
+    if errand := cluster.PATH.fullmatch(path):
+        return cluster.answer(exchanges, request, errand)
     return None
 
 

@@ -16,10 +16,7 @@ def problem(refusal: Refusal, headers: dict[str, str] | None = None) -> Response
     document = {
         "type": "about:blank",
         "title": HTTPStatus(refusal.status).phrase,
-        "status": refusal.status,
-        "code": refusal.code,
-        "detail": refusal.detail,
-        **refusal.facts,
+        **refusal.document(),
     }
     headers = {"WWW-Authenticate": "Bearer"} if refusal.status == 401 else headers
     return Response(orjson.dumps(document), refusal.status, headers, MEDIA_TYPE)

@@ -4,6 +4,8 @@ from typing import Any
 
 from fastapi import FastAPI
 
+from paramserver._layout import Layout
+
 from ..engine import Engine
 from ..settings import Settings
 from ..tables.base import KINDS
@@ -28,7 +30,9 @@ def add_routes(app: FastAPI, engine: Engine, settings: Settings) -> None:
         return {
             "version": app.version,
             "limits": settings.limits,
-            "peers": [],
+            "peers": settings.peers,
+            "rank": settings.share.rank,
+            "layout": Layout(settings.peers).digest,
             "durable": settings.data_dir is not None,
             "kinds": sorted(KINDS.classes),
             "optimizers": sorted(OPTIMIZERS.classes),

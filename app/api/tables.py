@@ -27,7 +27,7 @@ def _parse_create(message: Message) -> list[Call]:
 
 
 def add_routes(app: FastAPI, exchanges: Exchanges) -> None:
-    catalog = exchanges.engine.catalog
+    front = exchanges.service.front
 
     async def run(request: Request, parse: Callable[[Message], list[Call]]) -> Response:
         return await exchanges.run(Incoming(request.scope, request.receive), parse)
@@ -40,14 +40,12 @@ def add_routes(app: FastAPI, exchanges: Exchanges) -> None:
     @app.get("/v1/tables", tags=["tables"])
     async def list_tables() -> Message:
         """Every table's config and stats."""
-        exchanges.engine.check_ready()
-        return {"tables": [catalog[name].describe() for name in sorted(catalog.tables)]}
+        return {"tables": await front.listing()}
 
     @app.get("/v1/tables/{name}", tags=["tables"])
     async def describe_table(name: str) -> Message:
         """A table's config, with the defaults filled in, and its stats."""
-        exchanges.engine.check_ready()
-        return catalog[name].describe()
+        return await front.describe(name)
 
     @app.patch("/v1/tables/{name}", tags=["tables"], openapi_extra=schema.of_patch())
     async def patch_table(request: Request, name: str) -> Response:

@@ -9,6 +9,7 @@ import paramserver as ps
 
 from ..storage import Damaged
 from .checkpoint import checkpoint
+from .cluster import cluster
 from .demo import demo
 from .export import export
 from .failure import Failure
@@ -18,6 +19,7 @@ from .serve import serve
 
 cli = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 cli.command()(serve)
+cli.command(context_settings={"allow_extra_args": True, "ignore_unknown_options": True})(cluster)
 cli.command()(demo)
 cli.add_typer(checkpoint, name="checkpoint")
 cli.command()(export)

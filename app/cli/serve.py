@@ -17,7 +17,9 @@ def _flag(help: str, default: str | bool = False, metavar: str | None = None) ->
 def serve(
     context: typer.Context,
     host: Annotated[str | None, _flag("The address to listen on.", "127.0.0.1")] = None,
-    port: Annotated[int | None, _flag("The port; 0 takes a free one.", "8000")] = None,
+    port: Annotated[
+        int | None, _flag("The port; 0 takes a free one.", "8000, or its own in --peers")
+    ] = None,
     token: Annotated[str | None, _flag("Require this bearer token.")] = None,
     data_dir: Annotated[
         str | None, _flag("Log every write here, and recover from here.", metavar="DIR")
@@ -45,6 +47,10 @@ def serve(
     ] = None,
     max_body_size: Annotated[str | None, _flag("The largest request.", "256MiB", "BYTES")] = None,
     max_reply_size: Annotated[str | None, _flag("The largest reply.", "256MiB", "BYTES")] = None,
+    peers: Annotated[
+        str | None, _flag("Every server of a cluster, in order of rank.", metavar="URL,URL")
+    ] = None,
+    rank: Annotated[int | None, _flag("This server's place in --peers, from 0.")] = None,
     until_stdin_closes: Annotated[bool, typer.Option("--until-stdin-closes", hidden=True)] = False,
 ) -> None:
     """Run a server. Each flag is also a variable: --max-body-size is PARAMSERVER_MAX_BODY_SIZE."""

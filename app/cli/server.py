@@ -45,7 +45,7 @@ class _Server(uvicorn.Server):
         return await super().on_tick(counter)
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
-        self._service.engine.stop_waiting()
+        self._service.stop_waiting()
         await super().shutdown(sockets)
 
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:
@@ -103,7 +103,9 @@ def _listen(settings: Settings) -> socket.socket:
 def _announcement(settings: Settings, port: int) -> str:
     host = f"[{settings.host}]" if ":" in settings.host else settings.host
     kept = f"kept in {settings.data_dir}" if settings.data_dir else "in memory only"
-    line = f"paramserver is listening on http://{host}:{port} (state is {kept})"
+    rank, servers = settings.share
+    place = f" as rank {rank} of {servers}" if servers > 1 else ""
+    line = f"paramserver is listening on http://{host}:{port}{place} (state is {kept})"
     if settings.token is None and not is_loopback(settings.host):
         line += "\nwarning: there is no --token, so whoever reaches this port has full access"
     return line

@@ -1,6 +1,6 @@
 """An operation addressed to a table, and how one is read from a message."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from ..tables.base import INTERNAL_OPERATIONS, OPERATIONS, Operation
@@ -18,32 +18,50 @@ def context(table: str, op: str, number: int | None = None) -> str:
     return place if number is None else f"ops[{number}], {place}"
 
 
-def parse_call(table: str, op: object, fields: object, number: int | None = None) -> Call:
-    if not isinstance(op, str) or op not in OPERATIONS:
-        detail = f"unknown operation {quoted(op)}; the known ones are {', '.join(OPERATIONS)}"
+Known = Mapping[str, type[Operation[Any]]]
+
+_BETWEEN_SERVERS = ("create", "patch", "drop", "follow")
+
+
+def parse_call(
+    table: str, op: object, fields: object, number: int | None = None, known: Known = OPERATIONS
+) -> Call:
+    if not isinstance(op, str) or op not in known:
+        detail = f"unknown operation {quoted(op)}; the known ones are {', '.join(known)}"
         if number is None:
             raise Refusal("unknown_operation", f"table {quoted(table)}: {detail}")
         raise invalid(f"ops[{number}]: {detail}")
-    if number is not None and not OPERATIONS[op].batchable:
+    if number is not None and not known[op].batchable:
         raise invalid(f"ops[{number}]: {op} cannot be in a batch; send it by itself")
     try:
-        return Call(table, OPERATIONS[op].parse(fields))
+        return Call(table, known[op].parse(fields))
     except Refusal as refusal:
         raise refusal.within(context(table, op, number)) from None
 
 
 def parse_batch(message: dict[str, Any], max_ops: int) -> list[Call]:
+    return [parse_call(*entry, number) for number, entry in enumerate(_entries(message, max_ops))]
+
+
+def parse_parts(message: dict[str, Any], max_ops: int) -> list[Call]:
+    """A batch for one server of a cluster. One operation alone may be of any kind."""
+    entries = _entries(message, max_ops)
+    known = OPERATIONS | {op: INTERNAL_OPERATIONS[op] for op in _BETWEEN_SERVERS}
+    if len(entries) == 1:
+        return [parse_call(*entries[0], None, known)]
+    return [parse_call(*entry, number, known) for number, entry in enumerate(entries)]
+
+
+def _entries(message: dict[str, Any], max_ops: int) -> list[tuple[str, object, object]]:
     ops = message.get("ops")
     if not isinstance(ops, list) or len(message) > 1:
         raise invalid('a batch has one field, `ops`: a list such as [{"table": …, "op": …}]')
     if len(ops) > max_ops:
         raise invalid(f"the batch has {len(ops)} ops and the limit is {max_ops}; split it")
-    calls = []
     for number, entry in enumerate(ops):
         if not isinstance(entry, dict) or not isinstance(entry.get("table"), str):
             raise invalid(f"ops[{number}]: give an object with `table`, `op` and the op's fields")
-        calls.append(parse_call(entry.pop("table"), entry.pop("op", None), entry, number))
-    return calls
+    return [(entry.pop("table"), entry.pop("op", None), entry) for entry in ops]
 
 
 def to_record(calls: Sequence[Call]) -> list[dict[str, Any]]:

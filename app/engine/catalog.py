@@ -6,31 +6,37 @@ from typing import Annotated, Any
 import orjson
 from pydantic import Field, SerializeAsAny, ValidationError
 
-from ..tables.base import KINDS, Operation, Plan, Result, Table, TableConfig, internal
+from paramserver._layout import Share
+
+from ..tables.base import KINDS, Operation, Plan, Result, Site, Table, TableConfig, internal
 from ..tables.differences import differences
 from ..tables.model import explain
 from ..tables.refusals import Refusal, invalid, quoted
 
 
 class Catalog:
-    def __init__(self, max_memory: int) -> None:
+    def __init__(self, max_memory: int, share: Share) -> None:
         self.tables: dict[str, Table[Any]] = {}
+        self.site = Site(self.tables, share)
         self.max_memory = max_memory
 
     def __getitem__(self, name: str) -> Table[Any]:
         if name not in self.tables:
-            names = sorted(self.tables)
-            listed = ", ".join(names[:20]) + (", ..." if len(names) > 20 else "")
-            known = f"the tables are {listed}" if names else "there are none yet"
-            detail = f"there is no table {quoted(name)} ({known}); create it with POST /v1/tables"
-            raise Refusal("table_not_found", detail)
+            raise self.not_found(name)
         return self.tables[name]
+
+    def not_found(self, name: str) -> Refusal:
+        names = sorted(self.tables)
+        listed = ", ".join(names[:20]) + (", ..." if len(names) > 20 else "")
+        known = f"the tables are {listed}" if names else "there are none yet"
+        detail = f"there is no table {quoted(name)} ({known}); create it with POST /v1/tables"
+        return Refusal("table_not_found", detail)
 
     def bytes_used(self) -> int:
         return sum(table.stats()["bytes"] for table in self.tables.values())
 
     def check_room(self, config: TableConfig) -> None:
-        needed = config.bytes_needed()
+        needed = config.bytes_needed(self.site.share)
         if needed > self.max_memory:
             raise Refusal(
                 "table_too_large",
@@ -64,9 +70,13 @@ class Create(Operation[Catalog]):
     op = "create"
     target = Catalog
     writes = True
+    batchable = False
+    ordered = True
+    for_every_copy = True
 
     config: Annotated[SerializeAsAny[TableConfig], KINDS.validator()]
-    epoch: str = Field(default_factory=new_epoch)
+    epoch: str = Field(default_factory=new_epoch, pattern=r"^\w{1,64}$")
+    rejoins: bool = False  # whether a table that exists takes `epoch`, to match the other servers
 
     def check(self, catalog: Catalog) -> None:
         existing = catalog.tables.get(self.config.name)
@@ -86,8 +96,10 @@ class Create(Operation[Catalog]):
         name = self.config.name
         created = name not in catalog.tables
         if created:
-            catalog.tables[name] = self.config.build(self.epoch, catalog.tables)
+            catalog.tables[name] = self.config.build(self.epoch, catalog.site)
         table = catalog.tables[name]
+        if self.rejoins and table.epoch != self.epoch:
+            table.branch(self.epoch)
         plan = table.reset() if created else Plan()
         plan.result = lambda: table.describe() | {"created": created}
         return plan
@@ -98,6 +110,9 @@ class Drop(Operation[Catalog]):
     op = "drop"
     target = Catalog
     writes = True
+    batchable = False
+    ordered = True
+    for_every_copy = True
 
     name: str
 
@@ -117,6 +132,9 @@ class Patch(Operation[Table[Any]]):
     op = "patch"
     target = Table
     writes = True
+    batchable = False
+    ordered = True
+    for_every_copy = True
 
     changes: dict[str, Any]
 

@@ -3,13 +3,17 @@
 import asyncio
 import errno
 import logging
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any, TypeVar
+
+import xxhash
 
 from ..storage import Damaged, images
 from ..storage.checkpoints import CheckpointStore, summary
-from ..storage.images import Image
+from ..storage.images import Image, Saved
+from ..storage.manifest import Manifest
 from ..tables.base import Result, Table
 from ..tables.refusals import Refusal
 from .catalog import new_epoch
@@ -57,26 +61,33 @@ class Checkpointing:
 
     async def verify(self, name: str) -> Result:
         async with self._one_at_a_time:
-            chain = await _blocking(self._store.chain, name)
-            await _blocking(images.verify, chain)
-        return summary(name, chain[0].manifest)
+            saved = await _blocking(self._store.open, name)
+            await _blocking(images.verify, saved, self._engine.share)
+        return summary(name, saved.top.manifest)
 
-    async def save(self, name: str, base: str | None, meta: Any, key: RetryKey | None) -> Result:
+    async def save(
+        self,
+        name: str,
+        base: str | None,
+        meta: Any,
+        key: RetryKey | None,
+        save_shares: Callable[[str, str | None], Awaitable[list[str]]] | None = None,
+    ) -> Result:
+        """In a cluster, `save_shares` has every server save, and gives their images' ids."""
         # The key goes in the manifest, so that it is remembered exactly when the save succeeded.
-        key_text = key and f"{key.client}:{key.number}"
+        header = {"meta": meta, "key": key and str(key)}
         async with self._one_at_a_time:
             if (existing := await _blocking(self._store.find, name)) is not None:
-                if key_text and existing.manifest.key == key_text:
+                if key and existing.manifest.key == str(key):
                     return summary(name, existing.manifest) | _REPLAYED
                 detail = f"there is a checkpoint {name!r} already; use another name, or delete it"
                 raise Refusal("checkpoint_exists", detail)
             async with self._engine.writes_paused():
-                # A checkpoint must not be ahead of the log, or later deltas would miss writes.
-                await self._engine.durability.sync()
-                tables = self._engine.catalog.tables
-                saved = await _blocking(
-                    self._store.save, name, tables, base, meta=meta, key=key_text
-                )
+                if save_shares is None:
+                    saved = await self._write(name, base, **header)
+                else:
+                    ids = await save_shares(name, base)
+                    saved = await _blocking(self._store.publish, name, ids, **header)
             try:
                 await _blocking(self._store.prune)
             except Refusal as refusal:
@@ -93,17 +104,43 @@ class Checkpointing:
                 self._engine.retries.remember(key.client, Memo(key.number, shape, [result]))
         return result
 
-    async def load(self, name: str, key: RetryKey | None) -> Result:
+    async def save_share(self, name: str, base: str | None) -> Result:
+        """This server's share of a cluster's checkpoint. Writes must be paused."""
+        return {"id": (await self._write(name, base)).id}
+
+    def loaded_before(self, name: str, key: RetryKey | None) -> Result | None:
+        if key and (memo := self._engine.retries.find(key, shape_of("load", name))):
+            assert isinstance(memo.results, list)
+            return memo.results[0] | _REPLAYED
+        return None
+
+    async def check_load(self, name: str, restoring: bool) -> Result:
+        """Refuse now what a load would, so that no server of a cluster loads alone."""
+        if restoring and not all(t.is_as_loaded for t in self._engine.catalog.tables.values()):
+            raise Refusal("table_in_use", "it has tables that were written", written=True)
+        self._check_fit((await _blocking(self._store.open, name)).top)
+        return await self.verify(name)
+
+    async def load(
+        self,
+        name: str,
+        key: RetryKey | None,
+        epoch: str | None = None,
+        first: Callable[[], Awaitable[None]] | None = None,
+    ) -> Result:
+        """Servers that are given the same `epoch` agree on it. `first` runs with writes paused."""
         async with self._one_at_a_time:
-            shape = shape_of("load", name)
-            if key and (memo := self._engine.retries.find(key, shape)):
-                assert isinstance(memo.results, list)
-                return memo.results[0] | _REPLAYED
-            chain = await _blocking(self._store.chain, name)
-            result = summary(name, chain[0].manifest)
-            remembered = [[key.client, key.number, shape, [result]]] if key else []
+            if replayed := self.loaded_before(name, key):
+                return replayed
+            saved = await _blocking(self._store.open, name)
+            result = summary(name, saved.top.manifest)
+            remembered = [[*key, shape_of("load", name), [result]]] if key else []
             async with self._engine.writes_paused():
-                await self._replace(chain, remembered)
+                if first is not None:
+                    await first()
+                await self._replace(
+                    saved, partial(self._install, saved, epoch or new_epoch(), remembered)
+                )
         if self._keeper is not None:
             await self._keeper.sweep()
         return result
@@ -111,24 +148,34 @@ class Checkpointing:
     @property
     def _store(self) -> CheckpointStore:
         if self._optional_store is None:
-            detail = "this server has nowhere to keep checkpoints; start it with --checkpoint-dir"
-            raise Refusal("no_checkpoint_dir", f"{detail} or --data-dir")
+            alone = self._engine.share.servers == 1
+            raise Refusal(
+                "no_checkpoint_dir",
+                "this server has nowhere to keep checkpoints; start it with --checkpoint-dir "
+                + ("or --data-dir" if alone else "on a disk or in a bucket that all servers share"),
+            )
         return self._optional_store
 
-    async def _replace(self, chain: Sequence[Image], remembered: list[list[Any]]) -> None:
+    async def _write(self, name: str, base: str | None, **header: Any) -> Manifest:
+        # A checkpoint must not be ahead of the log, or later deltas would miss writes.
+        await self._engine.durability.sync()
+        tables, share = self._engine.catalog.site
+        return await _blocking(self._store.save, name, tables, base, share, **header)
+
+    async def _replace(self, saved: Saved, install: Callable[[], Awaitable[None]]) -> None:
         engine, live = self._engine, self._engine.catalog.tables
-        replaced = [name for name in chain[0].manifest.tables if name in live]
-        self._check_fit(chain[0], replaced)
+        replaced = [name for name in saved.top.manifest.tables if name in live]
+        self._check_fit(saved.top)
         if sum(live[name].stats()["bytes"] for name in replaced) <= _SMALL_ENOUGH_TO_KEEP:
-            await self._install(chain, remembered)
+            await install()
             return
         # There may be no memory for both, so make sure of the files, then free the old first.
-        await _blocking(images.verify, chain)
+        await _blocking(images.verify, saved, engine.share)
         engine.ready = False
         try:
             for name in replaced:
                 _retire(live.pop(name))
-            await self._install(chain, remembered)
+            await install()
         except Refusal as refusal:
             if self._keeper is None:
                 refusal = refusal.within("the old tables are gone, and the load broke off")
@@ -138,11 +185,11 @@ class Checkpointing:
             raise refusal from None
         engine.ready = True
 
-    async def _install(self, chain: Sequence[Image], remembered: list[list[Any]]) -> None:
+    async def _install(self, saved: Saved, epoch: str, remembered: list[list[Any]]) -> None:
         live = self._engine.catalog.tables
-        loaded = await _blocking(images.load, chain, live)
+        loaded = await _blocking(images.load, saved, self._engine.catalog.site)
         for table in loaded.values():
-            table.branch(new_epoch())
+            table.branch(xxhash.xxh64_hexdigest(f"{epoch}/{table.name}".encode()))
         retries = self._engine.retries.dump() + remembered
         if self._keeper is not None:
             # The checkpoint may be deleted later, so the data directory needs its own copy.
@@ -153,10 +200,10 @@ class Checkpointing:
         live.update(loaded)
         self._engine.retries.restore(retries)
 
-    def _check_fit(self, image: Image, replaced: list[str]) -> None:
+    def _check_fit(self, image: Image) -> None:
         catalog, saved = self._engine.catalog, image.manifest.tables
-        staying = [table for name, table in catalog.tables.items() if name not in replaced]
-        needed = sum(table.bytes for table in saved.values())
+        staying = [table for name, table in catalog.tables.items() if name not in saved]
+        needed = sum(table.bytes for table in saved.values()) // self._engine.share.servers
         if needed + sum(table.stats()["bytes"] for table in staying) > catalog.max_memory:
             detail = f"its tables need {needed:,} bytes of memory, which this server lacks"
             raise Refusal("out_of_memory", f"{detail}; drop other tables, or use a larger machine")

@@ -59,6 +59,7 @@ class Flush(Operation[Table[Any]]):
 
     op = "flush"
     target = Table
+    for_every_copy = True
     reply = {"durable": bool}
 
     def plan(self, table: Table[Any]) -> Plan:

@@ -8,8 +8,10 @@ from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager
 from typing import Any, NamedTuple
 
+from paramserver._layout import Share
+
 from ..tables.base import OPERATIONS, Operation, Plan, Result, Table
-from ..tables.refusals import Refusal
+from ..tables.refusals import Refusal, misplaced
 from .calls import Call, context
 from .catalog import Catalog
 from .durability import Durability, Flush
@@ -26,8 +28,9 @@ class Outcome(NamedTuple):
 
 
 class Engine:
-    def __init__(self, max_memory: int, always_sync: bool = False) -> None:
-        self.catalog = Catalog(max_memory)
+    def __init__(self, max_memory: int, share: Share, always_sync: bool = False) -> None:
+        self.share = share
+        self.catalog = Catalog(max_memory, share)
         self.retries = Retries()
         self.scheduler = Scheduler()
         self.durability = Durability(always_sync)
@@ -39,6 +42,14 @@ class Engine:
     def check_ready(self) -> None:
         if not self.ready:
             raise Refusal("not_ready", "the server is loading its tables; try again shortly")
+
+    async def describe(self, name: str) -> Result:
+        self.check_ready()
+        return self.catalog[name].describe()
+
+    async def listing(self) -> list[Result]:
+        self.check_ready()
+        return [self.catalog[name].describe() for name in sorted(self.catalog.tables)]
 
     async def execute(
         self, calls: Sequence[Call], key: RetryKey | None = None, max_values: int = sys.maxsize
@@ -68,6 +79,14 @@ class Engine:
             for number in flushes:
                 outcome.results[number]["durable"] = self.durability.log is not None
         return outcome
+
+    def rehearse(self, calls: Sequence[Call], key: RetryKey | None, max_values: int) -> None:
+        """Refuse what `execute` would refuse now, and change nothing."""
+        self.check_ready()
+        writes = [call for call in calls if call.operation.writes]
+        if key is not None and writes and self.retries.find(key, _shape(writes)):
+            calls = [call for call in calls if not call.operation.writes]
+        self._check(calls, max_values)
 
     async def commit(
         self, calls: Sequence[Call], key: RetryKey | None, max_values: int = sys.maxsize
@@ -134,24 +153,31 @@ class Engine:
         earlier: dict[str, list[Operation[Any]]] = {}
         for number, (name, operation) in enumerate(calls):
             try:
-                target = self._target(name, operation)
+                target = self.target(name, operation)
+                if self.share.servers > 1:
+                    self._check_home(operation, target)
                 operation = operation.trimmed(target, room)
                 operation.check_after(earlier.setdefault(name, []), target)
+                if self.share.servers > 1:
+                    operation.check_placement(target)
                 earlier[name].append(operation)
                 room -= operation.values_read(target)
                 if room < 0:
-                    raise Refusal(
-                        "reply_too_large",
-                        f"the reply would gather over {max_values:,} values; ask for less at a "
-                        "time, accept safetensors, or raise the server's --max-reply-size",
-                    )
+                    raise reply_too_large(max_values)
             except Refusal as refusal:
-                place = context(name, operation.op, number if len(calls) > 1 else None)
-                raise refusal.within(place) from None
+                # A part's numbers are not those of the caller's batch.
+                is_batch = len(calls) > 1 and self.share.servers == 1
+                raise refusal.within(
+                    context(name, operation.op, number if is_batch else None)
+                ) from None
             checked.append((operation, target))
         return checked
 
-    def _target(self, name: str, operation: Operation[Any]) -> Any:
+    def _check_home(self, operation: Operation[Any], target: Any) -> None:
+        if not operation.for_every_copy and not target.is_here:
+            raise misplaced("the table", *self.share)
+
+    def target(self, name: str, operation: Operation[Any]) -> Any:
         if operation.target is Catalog:
             return self.catalog
         table = self.catalog[name]
@@ -174,6 +200,14 @@ class Engine:
         fresh = iter((await self.execute(reads, None, max_values)).results)
         results = [next(first if call.operation.writes else fresh) for call in calls]
         return Outcome(results, replayed=True)
+
+
+def reply_too_large(max_values: int) -> Refusal:
+    return Refusal(
+        "reply_too_large",
+        f"the reply would gather over {max_values:,} values; ask for less at a time, "
+        "accept safetensors, or raise the server's --max-reply-size",
+    )
 
 
 def _shape(writes: Sequence[Call]) -> str:

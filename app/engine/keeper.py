@@ -43,7 +43,7 @@ class Keeper:
         await engine.durability.switch(None)
         catalog.tables.clear()
         snapshot, log = await asyncio.to_thread(self._directory.open)
-        catalog.tables.update(await asyncio.to_thread(images.load, [snapshot], catalog.tables))
+        catalog.tables.update(await asyncio.to_thread(images.load_snapshot, snapshot, catalog.site))
         engine.retries.restore(snapshot.manifest.retries)
         # What was once acknowledged is not refused now.
         max_memory, catalog.max_memory = catalog.max_memory, sys.maxsize

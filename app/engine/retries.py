@@ -30,6 +30,9 @@ class RetryKey(NamedTuple):
             )
         return cls(match[1], int(match[2]))
 
+    def __str__(self) -> str:
+        return f"{self.client}:{self.number}"
+
 
 @dataclass(slots=True)
 class Memo:
@@ -65,6 +68,9 @@ class Retries:
                 "raise it for each new request",
             )
         return memo
+
+    def knows(self, key: RetryKey) -> bool:
+        return key.client in self._memos and key.number <= self._memos[key.client].number
 
     def remember(self, client: str, memo: Memo) -> None:
         self._memos[client] = memo

@@ -2,45 +2,74 @@
 
 import asyncio
 import logging
-from collections.abc import Coroutine
-from typing import Any
+from collections.abc import Coroutine, Sequence
+from typing import Any, Protocol
 
 from ..settings import Settings, usable_memory
 from ..storage.checkpoints import CheckpointStore
 from ..storage.data_dir import DataDir
+from ..tables.base import Result
+from .calls import Call
 from .checkpointing import Checkpointing
-from .engine import Engine
+from .engine import Engine, Outcome
 from .keeper import Keeper
+from .retries import RetryKey
 
 logger = logging.getLogger("paramserver")
 
 
+class Front(Protocol):
+    """Answers whole requests: the engine itself, or in a cluster what divides them."""
+
+    async def execute(
+        self, calls: Sequence[Call], key: RetryKey | None, max_values: int
+    ) -> Outcome: ...
+    async def describe(self, name: str) -> Result: ...
+    async def listing(self) -> list[Result]: ...
+
+
+class Checkpoints(Protocol):
+    async def listing(self) -> list[Result]: ...
+    async def save(
+        self, name: str, base: str | None, meta: Any, key: RetryKey | None
+    ) -> Result: ...
+    async def load(self, name: str, key: RetryKey | None) -> Result: ...
+    async def verify(self, name: str) -> Result: ...
+    async def delete(self, name: str, key: RetryKey | None) -> Result: ...
+
+
 class Service:
     def __init__(self, settings: Settings) -> None:
-        self.engine = Engine(usable_memory(), always_sync=settings.fsync == "always")
-        self._restore = settings.restore
+        self.engine = Engine(usable_memory(), settings.share, settings.fsync == "always")
+        self._checkpoint_to_restore = settings.restore
         self._keeper = None
         if settings.data_dir is not None:
-            self._keeper = Keeper(self.engine, DataDir(settings.data_dir), settings.snapshot_after)
+            directory = DataDir(settings.data_dir, settings.share)
+            self._keeper = Keeper(self.engine, directory, settings.snapshot_after)
         location = settings.checkpoint_location
         store = CheckpointStore(location, settings.keep_checkpoints) if location else None
         self.checkpointing = Checkpointing(self.engine, store, self._keeper)
+        self.front: Front = self.engine
+        self.checkpoints: Checkpoints = self.checkpointing
         self.started = asyncio.Event()
+        self._recovered = False
 
     async def run(self) -> None:
         """Recover, then do the background work until cancelled."""
         if self._keeper:
             await self._keeper.recover()
-        if self._restore and (not self._keeper or self._keeper.is_new):
-            await self.checkpointing.load(self._restore, None)
-        elif self._restore:
+        self._recovered = True
+        if self._checkpoint_to_restore and (not self._keeper or self._keeper.is_new):
+            await self._restore(self._checkpoint_to_restore)
+        elif self._checkpoint_to_restore:
             logger.warning("--restore is ignored, since the data directory is not empty")
         self.engine.ready = True
         self.started.set()
-        work: list[Coroutine[Any, Any, None]] = [self.engine.keep_time()]
-        if self._keeper:
-            work += [self._keeper.keep_syncing(), self._keeper.keep_snapshotting()]
-        await asyncio.gather(*work)
+        await asyncio.gather(*self._background())
+
+    def stop_waiting(self) -> None:
+        """Send away the callers that could wait for ever, so that requests drain."""
+        self.engine.stop_waiting()
 
     async def stop(self, running: asyncio.Task[None]) -> None:
         if not self.started.is_set():
@@ -51,3 +80,12 @@ class Service:
             running.cancel()
             if self._keeper:
                 await self._keeper.close()
+
+    async def _restore(self, name: str) -> None:
+        await self.checkpointing.load(name, None)
+
+    def _background(self) -> list[Coroutine[Any, Any, None]]:
+        work = [self.engine.keep_time()]
+        if self._keeper:
+            work += [self._keeper.keep_syncing(), self._keeper.keep_snapshotting()]
+        return work

@@ -1,12 +1,19 @@
 """Named checkpoints: a folder of images, some of which build on others."""
 
+import functools
+import re
+from itertools import takewhile
 from typing import Any
+
+from paramserver._layout import Share
 
 from ..tables.refusals import Refusal
 from . import Damaged, images, manifest
 from .folder import Folder
-from .images import Image, Tables
-from .manifest import Base, Manifest
+from .images import Image, Saved, Tables
+from .manifest import Base, Manifest, SavedShare, SavedTable
+
+_SHARE = "server-{}"
 
 
 class CheckpointStore:
@@ -15,10 +22,7 @@ class CheckpointStore:
         self._keep = keep
 
     def find(self, name: str) -> Image | None:
-        try:
-            return Image.open(self._root / name)
-        except FileNotFoundError:
-            return None
+        return _find(self._root / name)
 
     def chain(self, name: str) -> list[Image]:
         """A checkpoint, then its base, that one's base, and so on."""
@@ -34,13 +38,48 @@ class CheckpointStore:
             chain.append(image)
         return chain
 
-    def save(self, name: str, tables: Tables, base: str | None, **header: Any) -> Manifest:
-        previous = None
+    def open(self, name: str) -> Saved:
+        chain = self.chain(name)
+        return Saved(chain[0], functools.cache(functools.partial(_chain_of, chain)))
+
+    def save(
+        self, name: str, tables: Tables, base: str | None, share: Share, **header: Any
+    ) -> Manifest:
+        """One server's tables. In a cluster, they count once `publish` has listed all shares."""
+        previous, folder = None, self._root / name
         if base is not None:
-            previous = self.chain(base)[0].manifest
-            header["base"] = Base(name=base, id=previous.id)
-        images.remove(self._root / name)  # what a save that was cut short may have left
-        return images.write(self._root / name, tables, previous, with_open_round=False, **header)
+            saved = self.open(base)
+            header["base"] = Base(name=base, id=saved.top.manifest.id)
+            if saved.top.manifest.servers == share.servers:
+                previous = saved.chain_of(share.rank)[0].manifest
+        if share.servers > 1:
+            folder /= _SHARE.format(share.rank)
+        images.remove(folder)  # what a save that was cut short may have left
+        return images.write(folder, tables, previous, with_open_round=False, **header)
+
+    def publish(self, name: str, ids: list[str], **header: Any) -> Manifest:
+        """Make one checkpoint of the images with these ids, by rank."""
+        shares = []
+        for rank, id_ in enumerate(ids):
+            image = _find(self._root / name / _SHARE.format(rank))
+            if image is None or image.manifest.id != id_:
+                raise Refusal(
+                    "no_checkpoint_dir",
+                    f"what server {rank} saved cannot be seen from server 0; give all servers "
+                    "one --checkpoint-dir, on a shared disk or in a bucket",
+                )
+            shares.append(image.manifest)
+            for table in shares[0].tables.keys() ^ image.manifest.tables.keys():
+                detail = f"table {table!r} is not on all servers; repeat its create, or drop it"
+                raise Refusal("table_not_found", detail)
+        whole = Manifest.new(
+            base=shares[0].base,
+            tables={table: _in_all(table, shares) for table in shares[0].tables},
+            shares=[SavedShare(id=share.id, bytes=share.size) for share in shares],
+            **header,
+        )
+        (self._root / name).publish(manifest.NAME, whole.to_bytes())
+        return whole
 
     def delete(self, name: str) -> None:
         if not (self._root / name).names():
@@ -49,7 +88,7 @@ class CheckpointStore:
         if deltas:
             detail = f"other checkpoints build on {name!r}; first delete {', '.join(deltas)}"
             raise Refusal("checkpoint_in_use", detail)
-        images.remove(self._root / name)
+        _remove(self._root / name)
 
     def prune(self) -> None:
         """Delete all but the latest few and those that they build on. Damaged ones stay."""
@@ -61,7 +100,7 @@ class CheckpointStore:
             if age < self._keep or entry["name"] in needed:
                 needed.add(entry["base"])
             else:
-                images.remove(self._root / entry["name"])
+                _remove(self._root / entry["name"])
 
     def listing(self) -> list[dict[str, Any]]:
         """Oldest first."""
@@ -82,8 +121,46 @@ def summary(name: str, saved: Manifest) -> dict[str, Any]:
         "base": saved.base and saved.base.name,
         "meta": saved.meta,
         "tables": sorted(saved.tables),
-        "bytes": sum(file.size for table in saved.tables.values() for file in table.files),
+        "bytes": saved.size,
+        "servers": saved.servers,
     }
+
+
+def _find(folder: Folder) -> Image | None:
+    try:
+        return Image.open(folder)
+    except FileNotFoundError:
+        return None
+
+
+def _in_all(table: str, shares: list[Manifest]) -> SavedTable:
+    each = [share.tables[table] for share in shares]
+    sums = {"rows": sum(own.rows for own in each), "bytes": sum(own.bytes for own in each)}
+    return each[0].model_copy(update=sums | {"files": []})
+
+
+def _chain_of(chain: list[Image], rank: int) -> list[Image]:
+    """A rank's own images. After a change in the number of servers, all was saved whole."""
+    servers = chain[0].manifest.servers
+    alike = takewhile(lambda top: top.manifest.servers == servers, chain)
+    return [_share_of(top, rank) if servers > 1 else top for top in alike]
+
+
+def _share_of(top: Image, rank: int) -> Image:
+    folder = top.folder / _SHARE.format(rank)
+    image = _find(folder)
+    if image is None or image.manifest.id != top.manifest.shares[rank].id:
+        fault = "is missing" if image is None else "is of another checkpoint"
+        raise Damaged(f"{folder.label(manifest.NAME)} {fault}")
+    return image
+
+
+def _remove(folder: Folder) -> None:
+    images.remove(folder)
+    for name in folder.names():
+        if re.fullmatch(_SHARE.format("[0-9]+"), name):
+            images.remove(folder / name)
+    folder.remove([])
 
 
 def _not_found(name: str) -> Refusal:

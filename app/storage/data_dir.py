@@ -8,6 +8,8 @@ from typing import Any
 import filelock
 import orjson
 
+from paramserver._layout import Share
+
 from . import FORMAT, Damaged, images, manifest
 from .folder import Folder
 from .images import Image, Tables
@@ -25,8 +27,9 @@ class InUse(Exception):
 class DataDir:
     """A snapshot and its log make a generation. Replacing `current.json` moves to the next."""
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, share: Share) -> None:
         self.path = path
+        self._share = share
         self._folder = Folder.at(path, label=str(path))
         path.mkdir(parents=True, exist_ok=True)
         # The system releases it however the process ends.
@@ -45,9 +48,20 @@ class DataDir:
                     raise Damaged(f"{self.path / _CURRENT} is missing")
             self._begin(0, {}, []).close()
         label = self._folder.label(_CURRENT)
-        generation = manifest.read_versioned(self._folder.read(_CURRENT), label).get("generation")
+        pointer = manifest.read_versioned(self._folder.read(_CURRENT), label)
+        generation, share = (
+            pointer.get("generation"),
+            Share(*map(pointer.get, Share._fields, Share())),
+        )
         if type(generation) is not int:
             raise Damaged(f"{label} is damaged: it names no generation")
+        if share != self._share:
+            raise Damaged(
+                f"{self.path} belongs to rank {share.rank} of {share.servers}, and this is rank "
+                f"{self._share.rank} of {self._share.servers}. To change the number of servers, "
+                "save a checkpoint on the old ones, and start the new ones on empty data "
+                "directories with --restore"
+            )
         self.generation = generation
         folder = self._folder / _name(generation)
         try:
@@ -73,7 +87,9 @@ class DataDir:
 
     def _begin(self, generation: int, tables: Tables, retries: list[list[Any]]) -> Log:
         folder, path = self._folder / _name(generation), self.path / _name(generation)
-        pointer = orjson.dumps({"format": FORMAT, "generation": generation})
+        pointer = orjson.dumps(
+            {"format": FORMAT, "generation": generation, **self._share._asdict()}
+        )
         shutil.rmtree(path, ignore_errors=True)
         log = None
         try:

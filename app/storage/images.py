@@ -1,12 +1,10 @@
 """Tables as files. Checkpoints and recovery snapshots are both such images."""
 
 import re
-import secrets
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
-from datetime import UTC, datetime
 from functools import partial
 from itertools import count
 from typing import Any, NamedTuple, TypeVar
@@ -14,8 +12,9 @@ from typing import Any, NamedTuple, TypeVar
 import xxhash
 
 from paramserver import _wire
+from paramserver._layout import Share
 
-from ..tables.base import KINDS, Table
+from ..tables.base import KINDS, Site, Table, TableConfig
 from . import Damaged, manifest
 from .folder import Folder
 from .manifest import File, Manifest, SavedTable
@@ -51,6 +50,26 @@ class Image(NamedTuple):
         return content
 
 
+class Saved(NamedTuple):
+    """What some number of servers saved together."""
+
+    top: Image
+    chain_of: Callable[[int], Sequence[Image]]  # a rank's image, then those that it builds on
+
+    def config(self, name: str, field: str = "created_with") -> TableConfig:
+        try:
+            return KINDS.choose(getattr(self.top.manifest.tables[name], field))
+        except ValueError as error:
+            label = self.top.folder.label(manifest.NAME)
+            raise Damaged(f"{label}: this server cannot make table {name!r}: {error}") from None
+
+    def sources(self, name: str, share: Share) -> dict[Share, Sequence[Image]]:
+        """The chains that hold this share of a table, by who saved them."""
+        servers = self.top.manifest.servers
+        ranks = self.config(name).sources(share, servers)
+        return {Share(rank, servers): self.chain_of(rank) for rank in ranks}
+
+
 def write(
     folder: Folder, tables: Tables, previous: Manifest | None, with_open_round: bool, **header: Any
 ) -> Manifest:
@@ -72,8 +91,7 @@ def write(
                 whole=since is None,
                 files=list(_overlapped(jobs)),
             )
-        created = datetime.now(UTC).isoformat(timespec="microseconds")
-        written = Manifest(id=secrets.token_hex(8), created=created, tables=saved, **header)
+        written = Manifest.new(tables=saved, **header)
         folder.publish(manifest.NAME, written.to_bytes())
     except BaseException:
         with suppress(Exception):
@@ -82,28 +100,48 @@ def write(
     return written
 
 
-def verify(chain: Sequence[Image]) -> None:
-    """Read every file that loading `chain` would."""
-    for name in chain[0].manifest.tables:
-        deque(_contents(chain, name), maxlen=0)
+def verify(saved: Saved, share: Share) -> None:
+    """Read every file that loading this share would."""
+    for name in saved.top.manifest.tables:
+        for chain in saved.sources(name, share).values():
+            deque(_contents(chain, name), maxlen=0)
 
 
-def load(chain: Sequence[Image], catalog: Tables) -> dict[str, Table[Any]]:
-    """The tables of `chain[0]`, which the rest of `chain` are the bases of. `catalog` is where
-    they will look for each other, and is not changed."""
+def load(saved: Saved, site: Site) -> dict[str, Table[Any]]:
+    """The site's share of the saved tables. They will look for each other there."""
     tables = {}
-    for name, saved in chain[0].manifest.tables.items():
-        try:
-            table = KINDS.choose(saved.created_with).build(saved.state["epoch"], catalog)
-            table.config = KINDS.choose(saved.config)
-        except ValueError as error:
-            label = chain[0].folder.label(manifest.NAME)
-            raise Damaged(f"{label}: this server cannot make table {name!r}: {error}") from None
-        for content in _contents(chain, name):
-            table.load(_wire.decode(content))
-        table.restore(saved.state)
-        tables[name] = table
+    for name in saved.top.manifest.tables:
+        sources = saved.sources(name, site.share)
+        table = tables[name] = _filled(saved, name, sources, site)
+        states = [chain[0].manifest.tables[name].state for chain in sources.values()]
+        if saved.top.manifest.servers == site.share.servers:
+            # Copies, such as a global step's, start again from the lead's, but keep their stamps.
+            own = saved.chain_of(site.share.rank)[0].manifest.tables[name].state
+            table.restore(
+                states[0] | {field: own[field] for field in ("epoch", "version", "ancestry")}
+            )
+        else:
+            table.restore_resharded(states)
     return tables
+
+
+def load_snapshot(image: Image, site: Site) -> dict[str, Table[Any]]:
+    tables, saved = {}, Saved(image, lambda _: [image])
+    for name, entry in image.manifest.tables.items():
+        tables[name] = _filled(saved, name, {site.share: [image]}, site)
+        tables[name].restore(entry.state)
+    return tables
+
+
+def _filled(
+    saved: Saved, name: str, sources: Mapping[Share, Sequence[Image]], site: Site
+) -> Table[Any]:
+    table = saved.config(name).build(saved.top.manifest.tables[name].state["epoch"], site)
+    table.config = saved.config(name, "config")
+    for origin, chain in sources.items():
+        for content in _contents(chain, name):
+            table.load(_wire.decode(content), origin)
+    return table
 
 
 def remove(folder: Folder) -> None:

@@ -1,6 +1,8 @@
 """The JSON file that says what a checkpoint or a snapshot holds, and vouches for its files."""
 
 import re
+import secrets
+from datetime import UTC, datetime
 from typing import Any, Self
 
 import orjson
@@ -37,6 +39,11 @@ class Base(BaseModel):
     id: str
 
 
+class SavedShare(BaseModel):
+    id: str
+    bytes: int
+
+
 class Manifest(BaseModel):
     id: str
     created: str
@@ -45,6 +52,21 @@ class Manifest(BaseModel):
     key: str | None = None  # the retry key of the request that saved it
     retries: list[list[Any]] = []
     tables: dict[str, SavedTable]
+    shares: list[SavedShare] = []  # of a cluster, by rank: each is an image in a folder of its own
+
+    @classmethod
+    def new(cls, **fields: Any) -> Self:
+        created = datetime.now(UTC).isoformat(timespec="microseconds")
+        return cls(id=secrets.token_hex(8), created=created, **fields)
+
+    @property
+    def servers(self) -> int:
+        return len(self.shares) or 1
+
+    @property
+    def size(self) -> int:
+        files = (file for table in self.tables.values() for file in table.files)
+        return sum(file.size for file in files) + sum(share.bytes for share in self.shares)
 
     def to_bytes(self) -> bytes:
         document = {"format": FORMAT, "checksum": _BLANK, **self.model_dump()}

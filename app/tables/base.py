@@ -12,6 +12,8 @@ from typing import Any, ClassVar, Generic, NamedTuple, Self, TypeVar
 
 import xxhash
 
+from paramserver._layout import LEAD, Share
+
 from .differences import refuse_changes
 from .model import Model, Name
 from .refusals import Refusal
@@ -54,12 +56,19 @@ class Plan:
         return cls(steps, cost=sum(plan.cost for plan in plans))
 
 
+class Site(NamedTuple):
+    """Where a table stands: among these tables, on this one of the servers."""
+
+    tables: Mapping[str, "Table[Any]"]
+    share: Share
+
+
 class TableConfig(Model):
     name: Name
     kind: str
 
     @abstractmethod
-    def build(self, epoch: str, tables: Mapping[str, "Table[Any]"]) -> "Table[Any]":
+    def build(self, epoch: str, site: Site) -> "Table[Any]":
         """The table, which is usable once its `reset` plan has run."""
 
     def references(self) -> dict[str, str]:
@@ -74,7 +83,15 @@ class TableConfig(Model):
                     f"{kind}: there is no {kind} table named {name!r}; create that first",
                 )
 
-    def bytes_needed(self) -> int:
+    def home(self, servers: int) -> int | None:
+        """The rank that has all of the table, or None if each server has a share or a copy."""
+        return None
+
+    def sources(self, share: Share, saved_by: int) -> list[int]:
+        """The ranks whose files hold this share, in a checkpoint of `saved_by` servers."""
+        return [self.home(saved_by) or LEAD]
+
+    def bytes_needed(self, share: Share) -> int:
         """The memory that the table takes from the start."""
         return 0
 
@@ -96,13 +113,13 @@ ConfigT = TypeVar("ConfigT", bound=TableConfig)
 
 
 class Table(Generic[ConfigT]):
-    def __init__(self, config: ConfigT, epoch: str, tables: Mapping[str, "Table[Any]"]) -> None:
+    def __init__(self, config: ConfigT, epoch: str, site: Site) -> None:
         self.name = config.name
         self.config = config
         self.created_with = config
         self.epoch = epoch
         self.version = 0
-        self.tables = tables
+        self.tables, self.share = site
         # For epochs that this one was loaded from, the version up to which they are its past.
         self.ancestry: dict[str, int] = {}
 
@@ -115,8 +132,13 @@ class Table(Generic[ConfigT]):
         tables = self.tables.values()
         return [table for table in tables if self.name in table.config.references().values()]
 
-    def close_round(self, workers: Sequence[int]) -> Plan:
-        """The barrier that this table names has closed a round with these workers."""
+    @property
+    def is_here(self) -> bool:
+        """False for the empty stand-in of a table that is all on another server."""
+        return self.config.home(self.share.servers) in (None, self.share.rank)
+
+    def close_round(self, workers: Sequence[int], factors: Mapping[str, float]) -> Plan:
+        """The barrier that this table names has closed a round, at these learning-rate factors."""
         return Plan()
 
     def discard_pushes(self, worker: int) -> Plan:
@@ -141,6 +163,12 @@ class Table(Generic[ConfigT]):
         self.epoch, self.version = state["epoch"], state["version"]
         self.ancestry = state["ancestry"]
 
+    def restore_resharded(self, states: Sequence[Result]) -> None:
+        """`restore`, from the states of its `sources` in a cluster of another size."""
+        # Stamps now mean something else, so no delta may build on an earlier checkpoint.
+        version = max(state["version"] for state in states)
+        self.restore(states[0] | {"epoch": "resharded", "version": version, "ancestry": {}})
+
     def parts(self, since: int | None, with_open_round: bool) -> Iterator[Result]:
         """The shards' contents, for `load`: all, or what changed after the version `since`.
 
@@ -148,8 +176,8 @@ class Table(Generic[ConfigT]):
         """
         return iter(())
 
-    def load(self, part: Result) -> None:
-        """Take one of `parts`, in their order, into a table that is not being served yet."""
+    def load(self, part: Result, origin: Share) -> None:
+        """Take this share of one of `parts`, in their order, before the table is served."""
         raise NotImplementedError
 
     def knows_changes_since(self, version: int) -> bool:
@@ -162,6 +190,10 @@ class Table(Generic[ConfigT]):
         """Go on from a loaded state, in a new epoch."""
         self.ancestry = dict([*self.ancestry.items(), (self.epoch, self.version)][-_ANCESTORS:])
         self.epoch = epoch
+
+    @property
+    def is_as_loaded(self) -> bool:
+        return self.version == next(reversed(self.ancestry.values()), None)
 
     def next_epoch(self) -> None:
         self.ancestry = {}
@@ -176,7 +208,9 @@ class Table(Generic[ConfigT]):
         return {"rows": 0, "bytes": 0, "version": self.version, "epoch": self.epoch}
 
     def describe(self) -> Result:
-        return {"config": self.config.model_dump(mode="json"), "stats": self.stats()}
+        servers = self.share.servers
+        place = {"home": self.config.home(servers)} if servers > 1 else {}
+        return {"config": self.config.model_dump(mode="json"), "stats": self.stats(), **place}
 
 
 TargetT = TypeVar("TargetT")
@@ -192,6 +226,10 @@ class Operation(Model, Generic[TargetT]):
     repeatable: ClassVar[bool] = False  # a write that is safe to repeat without a retry key
     reply: ClassVar[dict[str, Any]] = {}  # the result's fields and their types, for OpenAPI
     example: ClassVar[dict[str, Any]] = {}
+    # In a cluster:
+    ordered: ClassVar[bool] = False  # all servers must see such writes in one order
+    checked_by_owners: ClassVar[bool] = False  # its check needs what only they know
+    for_every_copy: ClassVar[bool] = False  # it goes to the stand-ins of an undivided table too
 
     def fields(self) -> Result:
         """What `parse` makes this operation from again. Arrays are not copied."""
@@ -201,12 +239,18 @@ class Operation(Model, Generic[TargetT]):
             if value is not None
         }
 
+    def needs_order(self) -> bool:
+        return self.ordered
+
     def check(self, table: TargetT) -> None:
         """Raise a `Refusal` if this does not fit the table. Changes nothing."""
 
     def check_after(self, earlier: Sequence["Operation[Any]"], table: TargetT) -> None:
         """`check`, for an operation that these come before in its batch, on the same table."""
         self.check(table)
+
+    def check_placement(self, table: TargetT) -> None:
+        """In a cluster, refuse a part that is meant for another server."""
 
     def trimmed(self, table: TargetT, max_values: int) -> Self:
         """This operation, asking for a smaller page if it reads pages and must."""

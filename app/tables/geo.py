@@ -1,10 +1,9 @@
 """Geo tables: sparse rows to which trainers add the changes that they made locally."""
 
-from collections.abc import Mapping
-from typing import Any, Literal
+from typing import Literal
 
 from .barrier.table import Workers
-from .base import KINDS, Table, public
+from .base import KINDS, Site, public
 from .optimizers.sgd import Sum
 from .sparse import SparseConfig, SparseTable
 from .sparse.changes import Changes
@@ -17,8 +16,8 @@ class GeoConfig(SparseConfig):
     optimizer: Sum = Sum()
     mode: Literal["async"] = "async"
 
-    def build(self, epoch: str, tables: Mapping[str, Table[Any]]) -> "GeoTable":
-        return GeoTable(self, epoch, tables)
+    def build(self, epoch: str, site: Site) -> "GeoTable":
+        return GeoTable(self, epoch, site)
 
 
 class GeoTable(SparseTable):

@@ -1,13 +1,13 @@
 """The global step: a count that all trainers add to, and the schedule that reads it."""
 
 from collections.abc import Mapping, Sequence
-from typing import Annotated, Any, Literal
+from typing import Annotated, Literal
 
 from pydantic import Field, SerializeAsAny
 
 from paramserver._arrays import MAX_MAGNITUDE
 
-from .base import KINDS, Operation, Plan, Result, Table, TableConfig, public
+from .base import KINDS, Operation, Plan, Result, Site, Table, TableConfig, public
 from .differences import refuse_changes
 from .model import Index, Name
 from .schedules import SCHEDULES, Schedule
@@ -24,8 +24,8 @@ class GlobalStepConfig(TableConfig):
     def references(self) -> dict[str, str]:
         return {"barrier": self.barrier} if self.barrier else {}
 
-    def build(self, epoch: str, tables: Mapping[str, Table[Any]]) -> "GlobalStepTable":
-        return GlobalStepTable(self, epoch, tables)
+    def build(self, epoch: str, site: Site) -> "GlobalStepTable":
+        return GlobalStepTable(self, epoch, site)
 
 
 class GlobalStepTable(Table[GlobalStepConfig]):
@@ -41,7 +41,7 @@ class GlobalStepTable(Table[GlobalStepConfig]):
     def add(self, steps: int) -> None:
         self.step = min(self.step + steps, _LAST_STEP)
 
-    def close_round(self, workers: Sequence[int]) -> Plan:
+    def close_round(self, workers: Sequence[int], factors: Mapping[str, float]) -> Plan:
         self.version += 1
         self.add(1)
         return Plan()

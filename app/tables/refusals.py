@@ -2,7 +2,7 @@
 
 from typing import Any
 
-# Programs rely on these codes; docs/api.md explains each.
+# Programs rely on these codes; docs/http.md explains each.
 STATUSES = {
     "malformed_body": 400,
     "invalid_key": 400,
@@ -25,6 +25,7 @@ STATUSES = {
     "checkpoint_in_use": 409,
     "no_checkpoint_dir": 409,
     "stale_cursor": 409,
+    "wrong_server": 409,
     "stale_key": 409,
     "key_reused": 409,
     "body_too_large": 413,
@@ -37,6 +38,8 @@ STATUSES = {
     "damaged_checkpoint": 422,
     "internal_error": 500,
     "not_ready": 503,
+    "server_unavailable": 503,
+    "partial_write": 503,
     "shutting_down": 503,
     "storage_unavailable": 503,
     "out_of_memory": 507,
@@ -54,12 +57,19 @@ class Refusal(Exception):
         self.detail = detail
         self.facts = facts
 
+    def document(self) -> dict[str, Any]:
+        return {"status": self.status, "code": self.code, "detail": self.detail, **self.facts}
+
     def within(self, context: str) -> "Refusal":
         return Refusal(self.code, f"{context}: {self.detail}", **self.facts)
 
 
 def invalid(detail: str) -> Refusal:
     return Refusal("invalid_input", detail)
+
+
+def misplaced(what: str, rank: int, servers: int) -> Refusal:
+    return Refusal("wrong_server", f"{what} is not on this server, rank {rank} of {servers}")
 
 
 def quoted(value: object) -> str:

@@ -1,14 +1,16 @@
 """Tensor tables: named variables, which come back exactly as they were sent."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Annotated, Any, Literal, Self
 
 import numpy as np
 from numpy.typing import NDArray
 from pydantic import Field, PlainValidator, ValidationInfo, WithJsonSchema, model_validator
 
+from paramserver._layout import Share, home_of
+
 from .arrays import Integers, check_boundaries, check_rows, from_lists
-from .base import KINDS, Operation, Plan, Result, Table, TableConfig, public
+from .base import KINDS, Operation, Plan, Result, Site, Table, TableConfig, public
 from .model import Index
 from .refusals import Refusal, quoted
 
@@ -53,22 +55,26 @@ Values = Annotated[NDArray[Any], PlainValidator(_values), WithJsonSchema({})]
 class TensorConfig(TableConfig):
     kind: Literal["tensor"] = "tensor"
 
-    def build(self, epoch: str, tables: Mapping[str, Table[Any]]) -> "TensorTable":
-        return TensorTable(self, epoch, tables)
+    def home(self, servers: int) -> int | None:
+        return home_of(self.name, servers)
+
+    def build(self, epoch: str, site: Site) -> "TensorTable":
+        return TensorTable(self, epoch, site)
 
 
 class TensorTable(Table[TensorConfig]):
     """A variable is replaced whole and never changed, so this table needs no shards."""
 
-    def __init__(self, config: TensorConfig, epoch: str, tables: Mapping[str, Table[Any]]) -> None:
-        super().__init__(config, epoch, tables)
+    def __init__(self, config: TensorConfig, epoch: str, site: Site) -> None:
+        super().__init__(config, epoch, site)
         self.variables: dict[str, Result] = {}
 
     def parts(self, since: int | None, with_open_round: bool) -> Iterator[Result]:
         return iter(self.variables.values())
 
-    def load(self, part: Result) -> None:
-        self.variables[part["name"]] = part
+    def load(self, part: Result, origin: Share) -> None:
+        if self.is_here:
+            self.variables[part["name"]] = part
 
     def stats(self) -> Result:
         size = sum(variable["values"].nbytes for variable in self.variables.values())
@@ -120,6 +126,7 @@ class Recv(Operation[TensorTable]):
 
     op = "recv"
     target = TensorTable
+    checked_by_owners = True
     reply = {"name": str, "dtype": DType, "values": Values}
     example = {"name": "words"}
 

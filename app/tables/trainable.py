@@ -7,9 +7,10 @@ from functools import partial
 from typing import Annotated, Any, Generic, Literal, Self, TypeVar
 
 from pydantic import Field, SerializeAsAny, model_validator
+from pydantic.json_schema import SkipJsonSchema
 
 from .barrier import BarrierTable, Worker
-from .base import Operation, Plan, Result, Shard, Step, Table, TableConfig, public
+from .base import Operation, Plan, Result, Shard, Site, Step, Table, TableConfig, public
 from .differences import refuse_changes
 from .global_step import GlobalStepTable
 from .initializers import INITIALIZERS, Initializer
@@ -72,15 +73,15 @@ ConfigT = TypeVar("ConfigT", bound=TrainableConfig)
 class Trainable(Table[ConfigT]):
     shards: Sequence[TrainableShard[Any]]
 
-    def __init__(self, config: ConfigT, epoch: str, tables: Mapping[str, Table[Any]]) -> None:
-        super().__init__(config, epoch, tables)
+    def __init__(self, config: ConfigT, epoch: str, site: Site) -> None:
+        super().__init__(config, epoch, site)
         # How much of an `if_unset` offer has been taken, or None after any other write.
         self.offered: int | None = 0
         self.held_pushes: Counter[int] = Counter()  # by worker
         self.held_cost = 0
 
     @abstractmethod
-    def apply_held(self, workers: Sequence[int], divisor: int | None) -> list[Step]:
+    def apply_held(self, workers: Sequence[int], divisor: int | None, factor: float) -> list[Step]:
         """One step with the sum over `divisor`, or if that is None over each id's own count."""
 
     def factor(self) -> float:
@@ -97,17 +98,17 @@ class Trainable(Table[ConfigT]):
         self.offered = start + count if if_unset else None
         return True
 
-    def close_round(self, workers: Sequence[int]) -> Plan:
+    def close_round(self, workers: Sequence[int], factors: Mapping[str, float]) -> Plan:
         self.version += bool(self.held_pushes)
-        return self.pour(workers, len(workers))
+        return self.pour(workers, len(workers), factors.get(self.config.global_step or "", 1.0))
 
-    def pour(self, workers: Sequence[int], mean_over: int) -> Plan:
+    def pour(self, workers: Sequence[int], mean_over: int, factor: float) -> Plan:
         if not self.held_pushes:
             return Plan()
         divisor = {"mean": mean_over, "sum": 1, "mean_per_id": None}[self.config.reduce]
         cost, self.held_cost = self.held_cost, 0
         self.held_pushes.clear()
-        return Plan(self.apply_held(workers, divisor), cost=cost)
+        return Plan(self.apply_held(workers, divisor, factor), cost=cost)
 
     def discard_pushes(self, worker: int) -> Plan:
         if not self.held_pushes.pop(worker, 0):
@@ -172,6 +173,17 @@ class Push(Model):
         return worker
 
 
+class Offer(Model):
+    """The fields that make setting weights an offer."""
+
+    if_unset: bool = Field(False, description="Apply only to a table that was never written.")
+    # In one server's part: the start and the length of what was divided.
+    whole: SkipJsonSchema[Annotated[list[Index], Field(min_length=2, max_length=2)] | None] = None
+
+    def needs_order(self) -> bool:
+        return self.if_unset
+
+
 def applied(flag: bool) -> Result:
     return {"applied": flag}
 
@@ -183,6 +195,8 @@ class Clear(Operation[Trainable[Any]]):
     op = "clear"
     target = Trainable
     writes = True
+    for_every_copy = True
+    ordered = True
 
     def plan(self, table: Trainable[Any]) -> Plan:
         table.next_epoch()
@@ -198,6 +212,7 @@ class Pour(Operation[Trainable[Any]]):
     op = "pour"
     target = Trainable
     writes = True
+    ordered = True
     reply = {"pushes": int}
 
     def check(self, table: Trainable[Any]) -> None:
@@ -209,6 +224,6 @@ class Pour(Operation[Trainable[Any]]):
 
     def plan(self, table: Trainable[Any]) -> Plan:
         pushes = table.held_pushes.total()
-        plan = table.pour([0], pushes)
+        plan = table.pour([0], pushes, table.factor())
         plan.result = lambda: {"pushes": pushes}
         return plan

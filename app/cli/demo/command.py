@@ -37,6 +37,7 @@ def demo(
     file: Annotated[Path | None, typer.Argument(help=_FILE_HELP, show_default=False)] = None,
     mode: Annotated[Mode, typer.Option(help="How the trainers keep in step.")] = Mode.ASYNC,
     epochs: Annotated[int, typer.Option(min=1, help="Passes over the training data.")] = 12,
+    servers: Annotated[int, typer.Option(min=1, max=64, help="Spread the model over so many.")] = 1,
 ) -> None:
     """Start a server and two trainer processes, and train a recommender."""
     ratings = generate() if file is None else read_ratings(file)
@@ -47,8 +48,9 @@ def demo(
         f"testing on {'a random' if ratings.times is None else 'the latest'} fifth."
     )
     recommender = Recommender(training)
-    typer.echo("Starting a server. Its first start compiles a few kernels, and takes longer.")
-    with ps.local() as client:
+    starting = "a server" if servers == 1 else f"{servers} servers"
+    typer.echo(f"Starting {starting}. The first start compiles a few kernels, and takes longer.")
+    with ps.local(servers=servers) as client:
         typer.echo(f"{TRAINERS} trainers are training in {mode} mode through {client.url}")
         _run_trainers(client.url, mode, recommender.examples, epochs)
         predictions = recommender.predict(client, test)

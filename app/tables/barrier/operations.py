@@ -1,14 +1,16 @@
 """Arriving at a barrier, joining it and leaving it."""
 
-from ..base import Operation, Plan, public
+from ..base import Operation, Plan, internal, public
 from ..model import Index
-from .table import BarrierTable, Worker
+from ..refusals import Refusal
+from .table import BarrierTable, Decision, Worker
 
 
 class _OfWorker(Operation[BarrierTable]):
     target = BarrierTable
     writes = True
     batchable = False
+    checked_by_owners = True
     example = {"worker": 0}
 
     worker: Worker
@@ -56,3 +58,27 @@ class Leave(_OfWorker):
 
     def plan(self, table: BarrierTable) -> Plan:
         return table.remove([self.worker])
+
+
+@internal
+class Follow(Operation[BarrierTable]):
+    """The lead's decision, at another server. One that was followed before is passed over."""
+
+    op = "follow"
+    target = BarrierTable
+    writes = True
+    repeatable = True
+    for_every_copy = True
+
+    epoch: str
+    decision: Decision
+
+    def check(self, table: BarrierTable) -> None:
+        if table.is_here:
+            raise Refusal("wrong_server", "this server makes the decisions, and follows none")
+        if self.epoch != table.epoch:
+            detail = "it is in another epoch here; repeat the load or the create that broke off"
+            raise Refusal("barrier_dropped", detail)
+
+    def plan(self, table: BarrierTable) -> Plan:
+        return table.follow(self.decision)

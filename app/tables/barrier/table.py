@@ -2,14 +2,16 @@
 
 import asyncio
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, model_validator
 
-from ..base import KINDS, Operation, Plan, Result, Table, TableConfig, internal
+from paramserver._layout import LEAD
+
+from ..base import KINDS, Operation, Plan, Result, Site, Table, TableConfig, internal
 from ..differences import refuse_changes
-from ..model import Count, Index
+from ..model import Count, Index, Model, Number
 from ..refusals import Refusal
 
 MAX_WORKERS = 65_536
@@ -32,22 +34,43 @@ class BarrierConfig(TableConfig):
             raise ValueError(f"min_workers is above workers, which is {self.workers}; lower it")
         return self
 
-    def build(self, epoch: str, tables: Mapping[str, Table[Any]]) -> "BarrierTable":
-        return BarrierTable(self, epoch, tables)
+    def home(self, servers: int) -> int | None:
+        return LEAD
+
+    def build(self, epoch: str, site: Site) -> "BarrierTable":
+        return BarrierTable(self, epoch, site)
+
+
+class Decision(Model):
+    """A change in who is in which round. It says all that is needed to follow it."""
+
+    number: Index
+    round: Index  # that was open
+    members: list[Worker]  # from now on
+    discarded: list[Worker]  # whose pushes in that round do not count
+    factors: dict[str, Number] | None  # of the global steps, if it closes the round
 
 
 class BarrierTable(Table[BarrierConfig]):
-    def __init__(self, config: BarrierConfig, epoch: str, tables: Mapping[str, Table[Any]]) -> None:
-        super().__init__(config, epoch, tables)
+    """In a cluster, the lead's decides. The others follow its decisions, and check pushes."""
+
+    def __init__(self, config: BarrierConfig, epoch: str, site: Site) -> None:
+        super().__init__(config, epoch, site)
         self.round = 0  # the open one
         # The round that each member is to finish next. Past `round`, the member has arrived.
         self.members = dict.fromkeys(range(config.workers), 0)
         self.last_workers: list[int] = []
+        self.decided = 0  # the number of the latest decision
+        # Replaying the lead's log makes these again, so none is lost before all have heard it.
+        self.unannounced: list[Decision] = []
         self._waiters: dict[tuple[int, int], asyncio.Future[Result | Refusal]] = {}
         self._waiting_since: float | None = None
 
     def missing(self) -> list[int]:
         return sorted(worker for worker, at in self.members.items() if at == self.round)
+
+    def waited_seconds(self) -> float:
+        return 0.0 if self._waiting_since is None else time.monotonic() - self._waiting_since
 
     def check_member(self, worker: int) -> None:
         if worker not in self.members:
@@ -77,19 +100,25 @@ class BarrierTable(Table[BarrierConfig]):
 
     def join(self, worker: int) -> Plan:
         # A call that the worker's former self left waiting must not count for the new one.
-        plan = self.remove([worker], advance=False)
+        self._take_out([worker])
         self.members[worker] = self.round
-        return plan
+        return self._decide(discarded=[worker])
 
-    def remove(self, workers: Sequence[int], advance: bool = True) -> Plan:
-        for worker in workers:
-            self.members.pop(worker, None)
-        for key in [key for key in self._waiters if key[0] not in self.members]:
-            self._waiters.pop(key).set_result(self._not_member(key[0]))
-        if not self._waiters:
-            self._waiting_since = None
-        plans = [table.discard_pushes(worker) for table in self.followers() for worker in workers]
-        return self._advance(plans) if advance else Plan.of_all(plans)
+    def remove(self, workers: list[int]) -> Plan:
+        self._take_out(workers)
+        return self._advance([self._decide(discarded=workers)])
+
+    def follow(self, decision: Decision) -> Plan:
+        if decision.number <= self.decided:
+            return Plan()
+        if decision.round != self.round:  # Writes were lost, so what is held is of another round.
+            decision = decision.model_copy(
+                update={"discarded": [*self.members, *decision.discarded]}
+            )
+        self.round = decision.round
+        plan = self._carry_out(decision)
+        self.members = dict.fromkeys(decision.members, self.round)
+        return plan
 
     def due(self, now: float) -> Operation[Any] | None:
         if self._waiting_since is None or now < self._waiting_since + self.config.timeout:
@@ -120,37 +149,70 @@ class BarrierTable(Table[BarrierConfig]):
 
     def state(self, with_open_round: bool) -> Result:
         members = [[w, at if with_open_round else self.round] for w, at in self.members.items()]
-        own = {"round": self.round, "members": members, "last_workers": self.last_workers}
+        own: Result = {"round": self.round, "members": members, "last_workers": self.last_workers}
+        unannounced = [*self.unannounced] if with_open_round else []
+        own |= {"decided": self.decided, "unannounced": [d.model_dump() for d in unannounced]}
         return super().state(with_open_round) | own
 
     def restore(self, state: Result) -> None:
         super().restore(state)
         self.round, self.last_workers = state["round"], state["last_workers"]
-        self.members = dict(state["members"])
+        self.members, self.decided = dict(state["members"]), state.get("decided", 0)
+        self.unannounced = [Decision.parse(decision) for decision in state.get("unannounced", ())]
+
+    def branch(self, epoch: str) -> None:
+        super().branch(epoch)
+        if not self.is_here:  # The lead's numbers may have started again.
+            self.decided = 0
 
     def stats(self) -> Result:
-        since = self._waiting_since
         return super().stats() | {
             "round": self.round,
             "members": sorted(self.members),
             "awaited": self.missing(),
-            "waited_seconds": 0.0 if since is None else round(time.monotonic() - since, 3),
+            "waited_seconds": round(self.waited_seconds(), 3),
         }
+
+    def _take_out(self, workers: Sequence[int]) -> None:
+        for worker in workers:
+            self.members.pop(worker, None)
+        for key in [key for key in self._waiters if key[0] not in self.members]:
+            self._waiters.pop(key).set_result(self._not_member(key[0]))
+        if not self._waiters:
+            self._waiting_since = None
 
     def _advance(self, plans: list[Plan]) -> Plan:
         """Close the rounds that everyone has finished, and release whoever may go on."""
         while self.members and min(self.members.values()) > self.round:
-            self.last_workers = sorted(self.members)
-            self.round += 1
             self._waiting_since = None
-            # Schedules go last, so that a round is poured at the rate it was opened with.
-            followers = sorted(self.followers(), key=lambda t: t.config.kind == "global_step")
-            plans += [table.close_round(self.last_workers) for table in followers]
+            named = {table.config.references().get("global_step") for table in self.followers()}
+            steps: list[Any] = [self.tables[name] for name in named if name]
+            plans.append(self._decide([], factors={step.name: step.factor for step in steps}))
         # They are released before the pour has run, but whatever they ask next queues behind it.
         for key in [key for key in self._waiters if key[1] < self.round + self.config.staleness]:
             self._waiters.pop(key).set_result({"round": key[1], "workers": self._done(key[1])})
         if self._waiters and self._waiting_since is None:
             self._waiting_since = time.monotonic()
+        return Plan.of_all(plans)
+
+    def _decide(self, discarded: list[int], factors: dict[str, float] | None = None) -> Plan:
+        decision = Decision.model_construct(
+            number=self.decided + 1,
+            round=self.round,
+            members=sorted(self.members),
+            discarded=discarded,
+            factors=factors,
+        )
+        if self.share.servers > 1:
+            self.unannounced.append(decision)
+        return self._carry_out(decision)
+
+    def _carry_out(self, decision: Decision) -> Plan:
+        self.decided, followers = decision.number, self.followers()
+        plans = [table.discard_pushes(w) for table in followers for w in decision.discarded]
+        if decision.factors is not None:
+            self.round, self.last_workers = self.round + 1, decision.members
+            plans += [table.close_round(decision.members, decision.factors) for table in followers]
         return Plan.of_all(plans)
 
     def _done(self, round: int) -> list[int]:

@@ -10,11 +10,11 @@ from pydantic import Field, model_validator
 from ..arrays import F32, I64, Floats, Integers, check_magnitudes, check_rows
 from ..base import Operation, Plan, Step, public
 from ..model import Count, Index, Number
-from ..refusals import invalid
+from ..refusals import invalid, misplaced
 from ..rows.sums import sum_rows
-from ..trainable import Push, applied
+from ..trainable import Offer, Push, applied
 from .shard import DenseShard
-from .table import DenseTable, Entry
+from .table import DenseTable
 
 _DATA_NORM = re.compile(r"\.batch_(size|sum|square_sum)(@GRAD|$)")
 
@@ -38,6 +38,12 @@ class _OfEntry(Operation[DenseTable]):
             whose = "the table's" if self.name is None else "the entry's"
             raise invalid(f"{count} values from start {start} go past {whose} size, {size}")
 
+    def check_section(self, start: int | None, count: int, table: DenseTable) -> None:
+        first = table.entry(self.name).start + (start or 0)
+        for element in (first, first + count - 1) if count else ():
+            if element not in table.section:
+                raise misplaced(f"element {element}", *table.share)
+
 
 @public
 class PullDense(_OfEntry):
@@ -51,6 +57,9 @@ class PullDense(_OfEntry):
 
     def check(self, table: DenseTable) -> None:
         self.check_range(self.start, self.values_read(table), table)
+
+    def check_placement(self, table: DenseTable) -> None:
+        self.check_section(self.start, self.values_read(table), table)
 
     def values_read(self, table: DenseTable) -> int:
         rest = max(0, table.entry(self.name).size - self.start)
@@ -74,6 +83,7 @@ class PushDense(Push, _OfEntry):
 
     grads: Floats
     rows: Integers | None = Field(None, description="With `name`: the rows that `grads` is for.")
+    start: Index | None = Field(None, description="Where `grads` go, if they are a flat part.")
     batch_size: Count | None = None
     scale_data_norm: Number = Field(-1, description="From 0 up, scales data-norm entries.")
 
@@ -82,12 +92,16 @@ class PushDense(Push, _OfEntry):
         check_magnitudes("grads", self.grads)
         if self.rows is not None and self.name is None:
             raise ValueError("`rows` are those of an entry of `shapes`; give its `name`")
+        if self.rows is not None and self.start is not None:
+            raise ValueError("give either `rows` or `start`")
         if self.scale_data_norm >= 0 and (self.batch_size is None or self.rows is not None):
             raise ValueError("scale_data_norm needs `batch_size`, and whole entries")
         return self
 
     def check(self, table: DenseTable) -> None:
-        if self.rows is None:
+        if self.start is not None:
+            self.check_range(self.start, self.grads.size, table)
+        elif self.rows is None:
             self.check_shape("grads", self.grads, table)
         else:
             height, *row_shape = table.entry(self.name).shape or (1,)
@@ -100,11 +114,16 @@ class PushDense(Push, _OfEntry):
                 raise invalid(str(error)) from None
         self.check_round(table)
 
+    def check_placement(self, table: DenseTable) -> None:
+        if self.rows is None:  # Rows may straddle sections, and each server takes what is its own.
+            self.check_section(self.start, self.grads.size, table)
+
     def plan(self, table: DenseTable) -> Plan:
-        if self.grads.size == 0:
+        # An empty part still counts as a step, as it does for a shard that a push leaves out.
+        if self.grads.size == 0 and self.start is None:
             return Plan()
         cost = self.grads.size // 2 if self.name is None else 4 * self.grads.size
-        worker = self.commit(table, max(cost, table.size // 2))
+        worker = self.commit(table, max(cost, len(table.section) // 2))
         grads, positions = self._gradient(table)
         optimizer, factor = table.config.optimizer, table.factor()
 
@@ -116,33 +135,33 @@ class PushDense(Push, _OfEntry):
 
         return Plan([Step(shard, partial(push, shard)) for shard in table.shards], cost=cost)
 
-    def _gradient(self, table: DenseTable) -> tuple[F32, I64 | None]:
-        """Flat, with the distinct positions that it is for, or None for all."""
+    def _gradient(self, table: DenseTable) -> tuple[F32, I64 | int]:
+        """Flat, with the distinct positions that it is for, or the first of a run of them."""
         entry = table.entry(self.name)
         if self.rows is None:
-            grads = self._scaled(self.grads.reshape(-1), entry, table)
-            return grads, None if self.name is None else entry.start + np.arange(entry.size)
+            start = entry.start + (self.start or 0)
+            return self._scaled(self.grads.reshape(-1), start, table), start
         rows, groups = np.unique(self.rows, return_inverse=True)
         each = self.grads.reshape(len(groups), -1)
         sums = sum_rows(len(rows), groups, each, np.arange(len(groups)))
         width = sums.shape[1]
         return sums.reshape(-1), (entry.start + width * rows[:, None] + np.arange(width)).ravel()
 
-    def _scaled(self, grads: F32, pushed: Entry, table: DenseTable) -> F32:
+    def _scaled(self, grads: F32, start: int, table: DenseTable) -> F32:
         """What PaddlePaddle's push_dense operator does to the statistics of data_norm layers."""
         if self.scale_data_norm < 0 or self.batch_size is None:
             return grads
         grads, size = grads.copy(), self.batch_size
         for name, entry in table.entries.items():
             if self.name in (None, name) and (match := _DATA_NORM.search(name)):
-                part = grads[entry.start - pushed.start :][: entry.size]
+                part = grads[max(0, entry.start - start) : max(0, entry.start + entry.size - start)]
                 shift = size * self.scale_data_norm if match[1] == "square_sum" else 0.0
                 part[:] = (part.astype(np.float64) - shift) / size + shift
         return grads
 
 
 @public
-class PushDenseParam(_OfEntry):
+class PushDenseParam(Offer, _OfEntry):
     """Set the weights, and keep the optimizer's state."""
 
     op = "push_dense_param"
@@ -151,7 +170,6 @@ class PushDenseParam(_OfEntry):
     example = {"values": [1.0, 2.0, 3.0]}
 
     values: Floats
-    if_unset: bool = Field(False, description="Apply only to a table that was never written.")
     start: Index | None = Field(None, description="Where the values go, if they are a part.")
 
     @model_validator(mode="after")
@@ -165,9 +183,13 @@ class PushDenseParam(_OfEntry):
         else:
             self.check_range(self.start, self.values.size, table)
 
+    def check_placement(self, table: DenseTable) -> None:
+        self.check_section(self.start, self.values.size, table)
+
     def plan(self, table: DenseTable) -> Plan:
-        start, values = table.entry(self.name).start + (self.start or 0), self.values.reshape(-1)
-        if not table.takes(self.if_unset, start, len(values)):
+        origin, values = table.entry(self.name).start, self.values.reshape(-1)
+        start, (first, count) = origin + (self.start or 0), self.whole or (self.start, len(values))
+        if not table.takes(self.if_unset, origin + (first or 0), count):
             return Plan(result=partial(applied, False))
         steps = [Step(shard, partial(shard.write, start, values)) for shard in table.shards]
         return Plan(steps, partial(applied, True), cost=len(values) // 4)

@@ -55,12 +55,14 @@ class DenseShard(TrainableShard[Held]):
         mine, theirs = self._overlap(start, len(values))
         self.weights[0, mine] = values[theirs]
 
-    def share(self, grads: F32, positions: I64 | None) -> tuple[F32, I64 | None]:
-        """This shard's part of a gradient for the whole table, or for these distinct positions."""
-        if positions is None:
-            return grads[self.start : self.stop], None
-        mine = (positions >= self.start) & (positions < self.stop)
-        return grads[mine], positions[mine] - self.start
+    def share(self, grads: F32, positions: I64 | int) -> tuple[F32, I64 | None]:
+        """This shard's part of a gradient for distinct positions, or for all from this one on."""
+        if isinstance(positions, int):
+            mine, theirs = self._overlap(positions, len(grads))
+            is_all = mine.stop - mine.start == self.stop - self.start
+            return grads[theirs], None if is_all else np.arange(mine.start, mine.stop)
+        inside = (positions >= self.start) & (positions < self.stop)
+        return grads[inside], positions[inside] - self.start
 
     def hold(self, grads: F32, positions: I64 | None, worker: int) -> None:
         held = Held(grads, 1)

@@ -1,14 +1,16 @@
 """The dense table and its config."""
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from functools import partial
 from itertools import pairwise
 from typing import Annotated, Any, Literal, NamedTuple, Self
 
 from pydantic import Field, model_validator
 
-from ..base import KINDS, Plan, Result, Step, Table
+from paramserver._layout import Share, home_of, overlap
+
+from ..base import KINDS, Plan, Result, Site, Step
 from ..initializers import Constant
 from ..model import Count, Model
 from ..refusals import invalid, quoted
@@ -52,12 +54,27 @@ class DenseConfig(TrainableConfig):
     def length(self) -> int:
         return sum(math.prod(entry.shape) for entry in self.shapes or ()) or self.size or 0
 
-    def bytes_needed(self) -> int:
-        widths = [slot.width(self.length) for slot in self.optimizer.slots().values()]
-        return 4 * (self.length + sum(widths))
+    def home(self, servers: int) -> int | None:
+        return home_of(self.name, servers) if self.optimizer.needs_whole_rows() else None
 
-    def build(self, epoch: str, tables: Mapping[str, Table[Any]]) -> "DenseTable":
-        return DenseTable(self, epoch, tables)
+    def section(self, share: Share) -> range:
+        home = self.home(share.servers)
+        if home is None:
+            return share.section(self.length)
+        return range(self.length if home == share.rank else 0)
+
+    def sources(self, share: Share, saved_by: int) -> list[int]:
+        sections = (self.section(Share(rank, saved_by)) for rank in range(saved_by))
+        found = [rank for rank, saved in enumerate(sections) if overlap(saved, self.section(share))]
+        return found or super().sources(share, saved_by)
+
+    def bytes_needed(self, share: Share) -> int:
+        section = self.section(share)
+        size = section.stop - section.start  # which may be too large for len()
+        return 4 * (size + sum(slot.width(size) for slot in self.optimizer.slots().values()))
+
+    def build(self, epoch: str, site: Site) -> "DenseTable":
+        return DenseTable(self, epoch, site)
 
 
 class Entry(NamedTuple):
@@ -69,13 +86,13 @@ class Entry(NamedTuple):
 class DenseTable(Trainable[DenseConfig]):
     shards: list[DenseShard]
 
-    def __init__(self, config: DenseConfig, epoch: str, tables: Mapping[str, Table[Any]]) -> None:
-        super().__init__(config, epoch, tables)
+    def __init__(self, config: DenseConfig, epoch: str, site: Site) -> None:
+        super().__init__(config, epoch, site)
         self.size = config.length
-        count = min(config.shards, math.ceil(self.size / _SMALLEST_SHARD))
-        if config.optimizer.needs_whole_rows():
-            count = 1
-        bounds = [self.size * n // count for n in range(count + 1)]
+        self.section = section = config.section(self.share)
+        most = 1 if config.optimizer.needs_whole_rows() else config.shards
+        count = min(most, math.ceil(len(section) / _SMALLEST_SHARD))
+        bounds = [section.start + len(section) * n // max(count, 1) for n in range(count + 1)]
         self.shards = [DenseShard(*span, config.optimizer) for span in pairwise(bounds)]
         self.entries: dict[str, Entry] = {}
         start = 0
@@ -92,22 +109,23 @@ class DenseTable(Trainable[DenseConfig]):
             raise invalid(f"name: there is no entry {quoted(name)}; the table has {known}")
         return self.entries[name]
 
-    def apply_held(self, workers: Sequence[int], divisor: int | None) -> list[Step]:
-        work = (workers, divisor, self.config.optimizer, self.factor())
+    def apply_held(self, workers: Sequence[int], divisor: int | None, factor: float) -> list[Step]:
+        work = (workers, divisor, self.config.optimizer, factor)
         return [Step(shard, partial(shard.pour, *work)) for shard in self.shards]
 
     def reset(self) -> Plan:
         initializer = self.config.initializer
         steps = [Step(shard, partial(shard.reset, self.name, initializer)) for shard in self.shards]
-        return Plan(steps, cost=4 * self.size)
+        return Plan(steps, cost=4 * len(self.section))
 
     def parts(self, since: int | None, with_open_round: bool) -> Iterator[Result]:
         for shard in self.shards:
             yield from shard.parts(with_open_round)
 
-    def load(self, part: Result) -> None:
+    def load(self, part: Result, origin: Share) -> None:
         for shard in self.shards:
             shard.load(part)
 
     def stats(self) -> Result:
-        return super().stats() | {"rows": self.size, "bytes": self.config.bytes_needed()}
+        size = self.config.bytes_needed(self.share)
+        return super().stats() | {"rows": len(self.section), "bytes": size}

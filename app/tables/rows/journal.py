@@ -28,6 +28,10 @@ class Journal:
             self.floor = max(self.floor, oldest)
             self._size -= len(forgotten) + _ENTRY_OVERHEAD
 
+    def clear(self) -> None:
+        self.entries.clear()
+        self._size = 0
+
     def between(self, after: int, until: int) -> NDArray[Any]:
         """What was touched after one stamp and up to another, sorted, and each once."""
         recent = takewhile(lambda entry: entry[0] > after, reversed(self.entries))

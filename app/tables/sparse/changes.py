@@ -16,7 +16,7 @@ from .scan import Page, Paged, cursor_text, stale
 from .shard import SparseShard
 from .table import SparseTable
 
-_LATEST = "latest"
+LATEST = "latest"
 
 
 class Place(NamedTuple):
@@ -81,7 +81,7 @@ class Changes(Paged):
 
     def plan(self, table: SparseTable) -> Plan:
         epoch = table.epoch
-        if self.cursor not in (None, _LATEST) and not str(self.cursor).startswith(epoch):
+        if self.cursor not in (None, LATEST) and not str(self.cursor).startswith(epoch):
             # Cleared earlier in this batch. The next call is refused.
             empty = Page(0, table.dim).arrays()
             rest = {"deleted": empty["ids"], "cursor": self.cursor, "more": True}
@@ -107,7 +107,7 @@ class Changes(Paged):
     def _place(self, table: SparseTable) -> Place:
         if self.cursor is None:
             return Place()
-        if self.cursor == _LATEST:
+        if self.cursor == LATEST:
             return Place(since=table.version)
         arrangement, numbers = self.read_cursor(table, len(Place._fields))
         since, until, *position = (number - 1 for number in numbers)

@@ -1,12 +1,13 @@
 """The config of a sparse table."""
 
-from collections.abc import Mapping
 from typing import Annotated, Any, Literal
 
 from pydantic import Field, SerializeAsAny, field_validator
 
+from paramserver._layout import Share, overlap
+
 from ..arrays import Id
-from ..base import KINDS, Table
+from ..base import KINDS, Site, Table
 from ..initializers import Uniform
 from ..trainable import AnyInitializer, TrainableConfig
 from .accessors import ACCESSORS, Accessor, Default
@@ -32,6 +33,10 @@ class SparseConfig(TrainableConfig):
     def _null_is_none(cls, eviction: Any) -> Any:
         return {} if eviction is None else eviction
 
+    def sources(self, share: Share, saved_by: int) -> list[int]:
+        ranks = range(saved_by)
+        return [rank for rank in ranks if overlap(Share(rank, saved_by).slots(), share.slots())]
+
     def shard_count(self) -> int:
         bound = min(self.eviction.max_rows or 2**63, self.max_pending() or 2**63)
         return max(1, min(self.shards, bound // _SMALLEST_SHARE))
@@ -46,7 +51,7 @@ class SparseConfig(TrainableConfig):
         """What is added up and stored for each id."""
         return (*(["count"] if self.admission else []), *self.accessor.tallies)
 
-    def build(self, epoch: str, tables: Mapping[str, Table[Any]]) -> Table[Any]:
+    def build(self, epoch: str, site: Site) -> Table[Any]:
         from .table import SparseTable  # which imports this module
 
-        return SparseTable(self, epoch, tables)
+        return SparseTable(self, epoch, site)

@@ -11,7 +11,7 @@ from ..base import Operation, Plan, Result, public
 from ..model import Index
 from ..optimizers.base import STEP_COUNT, State
 from ..refusals import invalid
-from ..trainable import Push, applied
+from ..trainable import Offer, Push, applied
 from .bags import Bags
 from .gradients import merge
 from .shard import SparseShard
@@ -28,12 +28,20 @@ def _check_width(name: str, rows: F32, table: SparseTable) -> None:
         raise invalid(f"{name} has rows of {rows.shape[1]} values, but dim is {table.dim}")
 
 
+class _OnIds(Operation[SparseTable]):
+    target = SparseTable
+
+    ids: Ids
+
+    def check_placement(self, table: SparseTable) -> None:
+        table.check_placement(self.ids)
+
+
 @public
-class PullSparse(Bags, Operation[SparseTable]):
+class PullSparse(Bags, _OnIds):
     """Read rows. It changes nothing: an unknown id gives the value that it will start from."""
 
     op = "pull_sparse"
-    target = SparseTable
     reply = {"values": Matrix}
     example = {"ids": [7, "18446744073709551615"]}
 
@@ -53,11 +61,10 @@ class PullSparse(Bags, Operation[SparseTable]):
 
 
 @public
-class PushSparse(Push, Bags, Operation[SparseTable]):
+class PushSparse(Push, Bags, _OnIds):
     """Step each id once with the sum of its gradients, creating its row if need be."""
 
     op = "push_sparse"
-    target = SparseTable
     writes = True
     example = {"ids": [7], "grads": [[0.1, -0.2]]}
 
@@ -112,18 +119,15 @@ class PushSparse(Push, Bags, Operation[SparseTable]):
 
 
 @public
-class PushSparseParam(Operation[SparseTable]):
+class PushSparseParam(Offer, _OnIds):
     """Set rows, and by default keep the optimizer's state. The last of a repeated id wins."""
 
     op = "push_sparse_param"
-    target = SparseTable
     writes = True
     reply = {"applied": bool}
     example = {"ids": [7], "values": [[1.0, 2.0]]}
 
-    ids: Ids
     values: Matrix
-    if_unset: bool = Field(False, description="Apply only to a table that was never written.")
     start: Index = Field(0, description="With `if_unset`: the rows sent in this offer so far.")
     state: Matrix | None = Field(
         None, description="Sets the optimizer's state too: its arrays side by side, in order."
@@ -158,7 +162,7 @@ class PushSparseParam(Operation[SparseTable]):
         return state
 
     def plan(self, table: SparseTable) -> Plan:
-        if not table.takes(self.if_unset, self.start, len(self.ids)):
+        if not table.takes(self.if_unset, *self.whole or (self.start, len(self.ids))):
             return Plan(result=partial(applied, False))
         assign = partial(
             SparseShard.assign, values=self.values, state=self._slots(table), now=table.now()
@@ -168,16 +172,13 @@ class PushSparseParam(Operation[SparseTable]):
 
 
 @public
-class Delete(Operation[SparseTable]):
+class Delete(_OnIds):
     """Remove rows with their state. Ids that have no row are passed over."""
 
     op = "delete"
-    target = SparseTable
     writes = True
     reply = {"deleted": int}
     example = {"ids": [7]}
-
-    ids: Ids
 
     def plan(self, table: SparseTable) -> Plan:
         counts: list[int] = []
@@ -204,15 +205,12 @@ class Shrink(Operation[SparseTable]):
 
 
 @public
-class Inspect(Operation[SparseTable]):
+class Inspect(_OnIds):
     """Read all that is kept for those of `ids` that have a row: weights, state, tallies, age."""
 
     op = "inspect"
-    target = SparseTable
     reply = {"ids": Ids, "values": Matrix}
     example = {"ids": [7]}
-
-    ids: Ids
 
     def values_read(self, table: SparseTable) -> int:
         return len(self.ids) * table.shards[0].rows.record_size // 4

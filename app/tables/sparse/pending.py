@@ -14,8 +14,7 @@ class Pending:
         self._usage = usage
         self.rows = RowStore(usage.columns)
         self._recency = Recency(self.rows)
-        # Enters each random draw, or an id whose count was lost would draw the same again.
-        self.forgotten = 0
+        self.forgotten = 0  # for want of room
 
     def admit(self, pushed: Gradients, unknown: I64, now: Moment, room: int) -> Gradients:
         """Count the ids at the places `unknown`, and leave out those that must go on waiting.
@@ -35,18 +34,17 @@ class Pending:
         admitted = np.ones((len(ids), 1), bool) & config.accessor.admits(slab)
         if config.admission is not None:
             counts = slab["count"], pushed.tallies["count"][unknown]
-            admitted &= config.admission.admits(config.name, ids, *counts, self.forgotten)
+            # Without these two, an id whose count was lost would draw the same again.
+            draw = now.shrinks + self.forgotten
+            admitted &= config.admission.admits(config.name, ids, *counts, draw)
         self.rows.remove(rows[admitted[:, 0]])
-        if len(self.rows) > room:
-            self.forget(self._recency.oldest(len(self.rows) - room))
+        if (excess := len(self.rows) - room) > 0:
+            self.rows.remove(self._recency.oldest(excess))
+            self.forgotten += excess
 
         for name in config.tallies():
             pushed.tallies[name][unknown] = slab[name]
         return pushed.take(np.delete(np.arange(len(pushed.ids)), unknown[~admitted[:, 0]]))
-
-    def forget(self, rows: I64) -> None:
-        self.rows.remove(rows)
-        self.forgotten += len(rows)
 
     def discard(self, ids: U64) -> None:
         """Stop counting these distinct ids."""

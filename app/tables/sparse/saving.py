@@ -5,12 +5,13 @@ from typing import Any
 
 import numpy as np
 
+from paramserver._layout import Share
+
 from ..arrays import U64
 from ..base import PART_BYTES, Result
 from ..rows.hashing import partition
 from ..rows.store import RowStore
 from .gradients import Gradients, combine
-from .pending import Pending
 from .shard import SparseShard
 
 _LOAD_BLOCK = 4096
@@ -31,12 +32,15 @@ def parts(
             yield {"part": "held", "worker": worker, "ids": ids, "grads": grads, **tallies}
 
 
-def load(shards: Sequence[SparseShard], part: Result) -> None:
+def load(shards: Sequence[SparseShard], part: Result, origin: Share, share: Share) -> None:
     kind = part.pop("part")
-    if kind == "layer":  # A delta follows, and it lists the pending ids in full.
-        for shard in shards:
-            shard.pending = Pending(shard.usage)
+    if kind == "layer":  # A delta follows, and it lists its server's pending ids in full.
+        for pending in (shard.pending.rows for shard in shards):
+            for rows in pending.sweep():
+                pending.remove(rows[origin.owns(pending.ids(rows))])
         return
+    if origin != share:
+        part = _select(part, share.owns(part["ids"]))
     for shard, (ids, places) in zip(shards, partition(part["ids"], len(shards)), strict=True):
         if len(ids) == 0:
             continue

@@ -15,10 +15,12 @@ from .shard import SparseShard
 from .table import SparseTable
 
 _DEFAULT_PAGE_VALUES = 1 << 18
+CURSOR_JOINT = "~"  # between the servers' own cursors, in a cluster's
 
 
 class Paged(Operation[SparseTable]):
     target = SparseTable
+    checked_by_owners = True
 
     cursor: str | None = Field(None, description="From the reply before.")
     limit: Count | None = Field(None, description="The most rows in the page.")
@@ -36,6 +38,8 @@ class Paged(Operation[SparseTable]):
     def read_cursor(self, table: SparseTable, numbers: int) -> tuple[str, list[int]]:
         """The arrangement of rows that the cursor was made in, and its numbers."""
         match = re.fullmatch(rf"(\w+)-(\w+)((?:-[0-9]{{1,16}}){{{numbers}}})", self.cursor or "")
+        if match is None and CURSOR_JOINT in (self.cursor or ""):
+            raise stale("the number of servers changed")
         if match is None:
             raise invalid(f"cursor is not one that `{self.op}` returned; pass it on unchanged")
         if match[1] != table.epoch:

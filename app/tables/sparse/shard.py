@@ -22,10 +22,11 @@ _MOST_HELD_APART = 16
 
 
 class SparseShard(TrainableShard[list[Gradients]]):
-    def __init__(self, config: SparseConfig, number: int) -> None:
+    def __init__(self, config: SparseConfig, number: int, count: int) -> None:
+        """It is one of `count` shards over all the servers."""
         super().__init__()
         self._config = config
-        self._number = number
+        self._number, self._count = number, count
         self._slots = config.optimizer.slots()
         self._block = max(1, BLOCK_VALUES // config.dim)
         self.usage = Usage(config)
@@ -103,7 +104,7 @@ class SparseShard(TrainableShard[list[Gradients]]):
                 yield rows[~self.usage.outlasts_shrink(store.read(rows, *self.usage.columns), now)]
 
         for rows in doomed(self.pending.rows):
-            self.pending.forget(rows)
+            self.pending.rows.remove(rows)
         return sum([self._evict(rows, now) for rows in doomed(self.rows)])
 
     def expire(self, before: float, now: Moment) -> None:
@@ -151,7 +152,7 @@ class SparseShard(TrainableShard[list[Gradients]]):
         return config.optimizer.bound(config.initializer.rows(config.name, ids, config.dim))
 
     def _share_of(self, total: int) -> int:
-        return (total + self._number) // self._config.shard_count()
+        return (total + self._number) // self._count
 
     def _blocks(self, count: int) -> list[slice]:
         """Slices of even size, since a small last block would cost as many calls as a full one."""

@@ -1,15 +1,17 @@
 """The sparse table."""
 
 import secrets
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any
 
 import numpy as np
 
+from paramserver._layout import Share
+
 from ..arrays import I64, U64
-from ..base import Operation, Plan, Result, Step, Table, internal
-from ..refusals import invalid
+from ..base import Operation, Plan, Result, Site, Step, internal
+from ..refusals import invalid, misplaced
 from ..rows.hashing import partition
 from ..trainable import Trainable
 from . import saving
@@ -23,10 +25,11 @@ _TICK_SLACK = 0.1
 class SparseTable(Trainable[SparseConfig]):
     shards: list[SparseShard]
 
-    def __init__(self, config: SparseConfig, epoch: str, tables: Mapping[str, Table[Any]]) -> None:
-        super().__init__(config, epoch, tables)
+    def __init__(self, config: SparseConfig, epoch: str, site: Site) -> None:
+        super().__init__(config, epoch, site)
         self.dim = config.dim
-        self.shards = [SparseShard(config, number) for number in range(config.shard_count())]
+        count, (rank, servers) = config.shard_count(), self.share
+        self.shards = [SparseShard(config, rank * count + n, servers * count) for n in range(count)]
         # Names this arrangement of rows in memory, which is what a cursor points into.
         self.arrangement = secrets.token_hex(4)
         self.shrinks = 0
@@ -40,8 +43,8 @@ class SparseTable(Trainable[SparseConfig]):
     def reset(self) -> Plan:
         return Plan(self.on_every_shard(SparseShard.reset), cost=self.row_count())
 
-    def apply_held(self, workers: Sequence[int], divisor: int | None) -> list[Step]:
-        now = self.now()
+    def apply_held(self, workers: Sequence[int], divisor: int | None, factor: float) -> list[Step]:
+        now = self.now()._replace(factor=factor)
         return self.on_every_shard(lambda shard: shard.pour(workers, divisor, now))
 
     def due(self, now: float) -> Operation[Any] | None:
@@ -89,11 +92,22 @@ class SparseTable(Trainable[SparseConfig]):
             shard.deletions.floor = max(shard.deletions.floor, saved["floor"])
             shard.writes.floor = self.version
 
+    def restore_resharded(self, states: Sequence[Result]) -> None:
+        fresh = {"evicted": 0, "forgotten": 0, "floor": max(state["version"] for state in states)}
+        # Servers' clocks differ a little, and the earliest expires no row before its time.
+        own = {
+            "clock": min(state["clock"] for state in states),
+            "shards": [fresh] * len(self.shards),
+        }
+        super().restore_resharded([state | own for state in states])
+        for shard in self.shards:
+            shard.deletions.clear()
+
     def parts(self, since: int | None, with_open_round: bool) -> Iterator[Result]:
         return saving.parts(self.shards, since, with_open_round)
 
-    def load(self, part: Result) -> None:
-        saving.load(self.shards, part)
+    def load(self, part: Result, origin: Share) -> None:
+        saving.load(self.shards, part, origin, self.share)
 
     def knows_changes_since(self, version: int) -> bool:
         return all(shard.deletions.floor <= version for shard in self.shards)
@@ -109,6 +123,10 @@ class SparseTable(Trainable[SparseConfig]):
             "pending": sum(len(shard.pending.rows) for shard in self.shards),
             "evicted": sum(shard.evicted for shard in self.shards),
         }
+
+    def check_placement(self, ids: U64) -> None:
+        if not (owned := self.share.owns(ids)).all():
+            raise misplaced(f"id {ids[owned.argmin()]}", *self.share)
 
     def on_every_shard(self, work: Callable[[SparseShard], object]) -> list[Step]:
         return [Step(shard, partial(work, shard)) for shard in self.shards]

@@ -1,7 +1,7 @@
 """From what callers pass to the arrays that go on the wire."""
 
 import operator
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -79,18 +79,6 @@ def as_array(values: ArrayLike, name: str) -> NDArray[Any]:
         return np.asarray(values)
     except ValueError:
         raise InvalidInput(f"{name} is ragged: give every row the same length") from None
-
-
-def check_offsets(fields: Mapping[str, Any]) -> None:
-    """The server checks bags too. This is for those that the client takes apart first."""
-    offsets, count = fields["offsets"], len(fields["ids"])
-    if len(offsets) == 0 or offsets[0] != 0 or offsets[-1] != count or (np.diff(offsets) < 0).any():
-        raise InvalidInput(f"offsets must rise from 0 to {count}: n + 1 boundaries for n bags")
-    combiners = ["sum"] if "weights" in fields else ["sum", "mean", "sqrtn"]
-    if fields.get("combiner", "sum") not in combiners:
-        raise InvalidInput(f"the combiner must be one of {combiners} here")
-    if "weights" in fields and len(fields["weights"]) != count:
-        raise InvalidInput(f"give one of `weights` for each of the {count} ids")
 
 
 def first_unfit(values: NDArray[np.floating[Any]]) -> tuple[int, ...] | None:

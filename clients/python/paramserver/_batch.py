@@ -1,6 +1,5 @@
 """Several operations in one round trip."""
 
-from collections.abc import Sequence
 from typing import Any, Generic, Self, TypeVar
 
 from numpy.typing import ArrayLike
@@ -12,7 +11,7 @@ from ._global_step import GlobalStep, Progress
 from ._modes import Closing, Mode
 from ._session import Session
 from ._sparse import SparseTable
-from ._table import Op, Table
+from ._table import Op, Table, send_together
 
 T = TypeVar("T")
 
@@ -86,16 +85,3 @@ class Batch(Closing[Mode]):
         results = await send_together(self._session, [(table, op) for table, op, _ in queued])
         for (_, _, pending), result in zip(queued, results, strict=True):
             pending._results.append(result)
-
-
-async def send_together(
-    session: Session[Any], calls: Sequence[tuple[Table[Any], Op[Any]]]
-) -> list[Any]:
-    ops, writes = [], False
-    for table, op in calls:
-        await table._complete(op)
-        ops.append({"table": table.name, "op": op.name, **op.fields})
-        writes |= op.writes
-    reply = await session.request("POST", "/v1/batch", {"ops": ops}, writes=writes, binary=True)
-    results = zip(calls, reply["results"], strict=True)
-    return [table._read(op, result) for (table, op), result in results]

@@ -39,6 +39,7 @@ class _Calls(Closing[Mode]):
         timeout: float = 60.0,
         connect_timeout: float = 3.0,
         transport: httpx.BaseTransport | httpx.AsyncBaseTransport | None = None,
+        direct: bool = True,
     ) -> None:
         """Nothing is sent until the first call.
 
@@ -47,6 +48,7 @@ class _Calls(Closing[Mode]):
         timeout: seconds a call may take, retries included.
         connect_timeout: seconds to keep trying a server that has never answered.
         transport: any httpx transport, in place of the built-in one.
+        direct: in a cluster, call every server. If False, the one at `url` forwards everything.
         """
         self._session: Session[Mode] = Session(
             self._mode,
@@ -56,6 +58,7 @@ class _Calls(Closing[Mode]):
             timeout=timeout,
             connect_timeout=connect_timeout,
             transport=transport,
+            direct=direct,
         )
 
     def __repr__(self) -> str:
@@ -202,7 +205,7 @@ class _Calls(Closing[Mode]):
 
 
 class Client(_Calls[Blocking]):
-    """A connection to a server. Threads may share it, and it survives a fork."""
+    """A connection to a server or a cluster. Threads may share it, and it survives a fork."""
 
     _mode = Blocking
 

@@ -2,6 +2,7 @@
 
 import math
 from operator import itemgetter
+from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -60,6 +61,10 @@ class DenseTable(TrainableTable[Mode]):
             part = {"start": start, "values": flat[start : start + step]}
             applied |= await self._run(Op(whole.name, whole.fields | part, whole.read, True))
         return applied
+
+    def _reply_size(self, op: Op[Any]) -> int:
+        size: int = op.fields.get("count") or math.prod(self._shape(op.fields.get("name")))
+        return 0 if op.writes else 4 * size
 
     async def _fetch(self, op: Op[Floats]) -> Floats:
         shape, step = self._shape(op.fields.get("name")), await self._per_request(0, 4)

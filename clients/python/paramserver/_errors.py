@@ -72,6 +72,7 @@ _BY_STATUS: dict[int, type[Error]] = {
     413: TooLarge,
     415: InvalidInput,
     422: InvalidInput,
+    503: Unavailable,
     507: OutOfSpace,
 }
 

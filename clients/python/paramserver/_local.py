@@ -4,46 +4,27 @@ import os
 import re
 import subprocess
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 
 from ._client import Client
 from ._errors import Error
 
+SERVER = [sys.executable, "-P", "-m", "paramserver.app"]
 _STOP_SECONDS = 30
 
 
 @contextmanager
-def local(*, worker: int | None = None, token: str = "", **flags: object) -> Iterator[Client]:
+def local(
+    *, servers: int = 1, worker: int | None = None, token: str = "", **flags: object
+) -> Iterator[Client]:
     """Start a server on a free loopback port, give a client of it, and stop it afterwards.
 
-    Other keywords are the flags of `paramserver serve`, as in `max_body_size="64MiB"`.
-    Other processes reach the server at `client.url`.
+    With `servers`, it is a cluster of so many. Other keywords are the flags of `paramserver serve`,
+    as in `max_body_size="64MiB"`. Other processes reach the server at `client.url`.
     """
-    # The caller's PARAMSERVER_ variables describe some other server, perhaps a live one.
-    env = {name: value for name, value in os.environ.items() if not name.startswith("PARAMSERVER_")}
-    env["PARAMSERVER_TOKEN"] = token
-    arguments = [
-        f"--{name.replace('_', '-')}={value}"
-        for name, value in {"port": 0, **flags}.items()
-        if value is not None
-    ]
-    server = subprocess.Popen(
-        [
-            sys.executable,
-            "-P",
-            "-m",
-            "paramserver.app",
-            "serve",
-            "--until-stdin-closes",
-            *arguments,
-        ],
-        env=env,
-        stdin=subprocess.PIPE,
-        stdout=subprocess.PIPE,
-        # Ctrl-C is for the caller, who may still need the server to clean up.
-        start_new_session=True,
-    )
+    command, size = ("serve", None) if servers == 1 else ("cluster", servers)
+    server = launch(command, token, {"port": 0, "servers": size, **flags})
     owner = os.getpid()
     try:
         assert server.stdout is not None
@@ -54,10 +35,32 @@ def local(*, worker: int | None = None, token: str = "", **flags: object) -> Ite
             yield client
     finally:
         if os.getpid() == owner:
-            _stop(server)
+            stop(server)
 
 
-def _stop(server: "subprocess.Popen[bytes]") -> None:
+def launch(command: str, token: str, flags: Mapping[str, object]) -> "subprocess.Popen[bytes]":
+    """A server that prints one line when it is ready, and ends when this process does."""
+    # The caller's PARAMSERVER_ variables describe some other server, perhaps a live one.
+    env = {name: value for name, value in os.environ.items() if not name.startswith("PARAMSERVER_")}
+    return subprocess.Popen(
+        [*SERVER, command, "--until-stdin-closes", *as_arguments(flags)],
+        env=env | {"PARAMSERVER_TOKEN": token},
+        stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE,
+        # Ctrl-C is for the caller, who may still need the server to clean up.
+        start_new_session=True,
+    )
+
+
+def as_arguments(flags: Mapping[str, object]) -> list[str]:
+    return [
+        f"--{name.replace('_', '-')}" + ("" if value is True else f"={value}")
+        for name, value in flags.items()
+        if value is not None and value is not False
+    ]
+
+
+def stop(server: "subprocess.Popen[bytes]") -> None:
     with server:
         server.terminate()
         try:

@@ -8,9 +8,10 @@ import asyncio
 import functools
 import threading
 import time
-from collections.abc import Callable, Coroutine
-from concurrent.futures import Future
-from typing import Any, Concatenate, Generic, ParamSpec, Protocol, Self, TypeVar, overload
+from collections.abc import Callable, Coroutine, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import aclosing, closing
+from typing import Any, Concatenate, Generic, ParamSpec, Protocol, Self, TypeVar, cast, overload
 
 import httpx
 
@@ -19,6 +20,7 @@ from ._transport import KEEP_ALIVE_SECONDS, SOCKET_OPTIONS, ArrayTransport, Piec
 
 P = ParamSpec("P")
 T = TypeVar("T")
+Outcome = tuple[httpx.Response, _wire.Buffer] | httpx.TransportError
 
 
 class Blocking:
@@ -44,14 +46,21 @@ class Blocking:
     async def wait(future: Future[T], timeout: float | None = None) -> T:
         return future.result(timeout)
 
-    async def send(self, request: httpx.Request) -> tuple[httpx.Response, _wire.Buffer]:
-        response = self._transport.handle_request(request)
-        if isinstance(response.stream, Pieces):
-            return response, response.stream.buffers[0]
+    async def send(self, requests: Sequence[httpx.Request]) -> list[Outcome]:
+        """Have all of them in flight at once."""
+        if isinstance(self._transport, ArrayTransport):
+            return _overlapped(self._transport, requests)
+        if len(requests) == 1:
+            return [self._send(requests[0])]
+        with ThreadPoolExecutor(len(requests)) as threads:
+            return list(threads.map(self._send, requests))
+
+    def _send(self, request: httpx.Request) -> Outcome:
         try:
-            return response, _own(response.read())
-        finally:
-            response.close()
+            with closing(self._transport.handle_request(request)) as response:
+                return response, _own(response.read())
+        except httpx.TransportError as error:
+            return error
 
     async def sleep(self, seconds: float) -> None:
         time.sleep(seconds)  # noqa: ASYNC251
@@ -80,18 +89,37 @@ class Awaiting:
     async def wait(future: Future[T], timeout: float | None = None) -> T:
         return await asyncio.wait_for(asyncio.shield(asyncio.wrap_future(future)), timeout)
 
-    async def send(self, request: httpx.Request) -> tuple[httpx.Response, _wire.Buffer]:
-        response = await self._transport.handle_async_request(request)
+    async def send(self, requests: Sequence[httpx.Request]) -> list[Outcome]:
+        if len(requests) == 1:
+            return [await self._send(requests[0])]
+        return await asyncio.gather(*map(self._send, requests))
+
+    async def _send(self, request: httpx.Request) -> Outcome:
         try:
-            return response, _own(await response.aread())
-        finally:
-            await response.aclose()
+            async with aclosing(await self._transport.handle_async_request(request)) as response:
+                return response, _own(await response.aread())
+        except httpx.TransportError as error:
+            return error
 
     async def sleep(self, seconds: float) -> None:
         await asyncio.sleep(seconds)
 
     async def close(self) -> None:
         await self._transport.aclose()
+
+
+def _overlapped(transport: ArrayTransport, requests: Sequence[httpx.Request]) -> list[Outcome]:
+    """Send every request, then read every reply, which needs no threads."""
+    exchanges = [transport.exchange(request) for request in requests]
+    outcomes: dict[int, Outcome] = {}
+    for _ in ("send", "read"):
+        for n, exchange in enumerate(exchanges):
+            try:
+                if response := next(exchange, None):
+                    outcomes[n] = response, cast(Pieces, response.stream).buffers[0]
+            except httpx.TransportError as error:
+                outcomes[n] = error
+    return [outcomes[n] for n in range(len(requests))]
 
 
 def _own(body: bytes) -> memoryview:

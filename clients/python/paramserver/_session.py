@@ -1,30 +1,22 @@
-"""Requests to one server: encoding, retry keys, deadlines and errors."""
+"""A client's dealings with one server or cluster: its limits, its layout, and retry keys."""
 
 import os
-import random
 import secrets
-import time
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Generic
 
-import httpx
-import orjson
-
-from . import _wire
-from ._errors import Error, InvalidInput, TooLarge, Unavailable, from_problem
-from ._modes import Awaiting, Blocking, Mode
-from ._transport import Pieces
+from ._courier import Courier, Letter, check_url, credentials, encoded, letters_to
+from ._errors import Error, TooLarge
+from ._layout import Layout
+from ._modes import Mode
+from ._routing import Divided
 from ._wire import Message
-
-_RETRIED_STATUSES = frozenset({429, 502, 503, 504})
-_LONGEST_PAUSE = 1.0
-_JSON, _SAFETENSORS = _wire.JSON.encode(), _wire.SAFETENSORS.encode()
 
 
 @dataclass
 class _Lane:
-    """A source of retry keys. The server allows each one request in flight at a time."""
+    """A source of retry keys. A server allows each one request in flight at a time."""
 
     name: str = field(default_factory=lambda: secrets.token_hex(12))
     count: int = 0
@@ -34,7 +26,7 @@ class _Lane:
 class _Process:
     """What a forked child must not share with its parent."""
 
-    io: Blocking | Awaiting
+    courier: Courier
     pid: int = field(default_factory=os.getpid)
     idle_lanes: list[_Lane] = field(default_factory=list)
 
@@ -59,28 +51,36 @@ class Session(Generic[Mode]):
         timeout: float,
         connect_timeout: float,
         transport: Any,
+        direct: bool,
     ) -> None:
         self.mode: type[Mode] = mode
         self.url = url.rstrip("/")
+        check_url(self.url)
         self.timeout = timeout
         self.worker = worker
         self.places: dict[str, Place] = {}  # by barrier
+        self.layout: Layout | None = None  # of a cluster whose servers are called directly
+        self._direct = direct
+        self._forwarded = False
         self._connect_timeout = min(connect_timeout, timeout)
         self._transport = transport
-        self._headers = [(b"host", _parse_url(self.url).netloc), *_authorization(token)]
-        self._urls: dict[str, httpx.URL] = {}
+        self._credentials = credentials(token)
         self._limits: Mapping[str, int] | None = None
         self._process: _Process | None = None
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**self.__dict__, "_process": None, "_urls": {}}
+        return {**self.__dict__, "_process": None}
 
     async def limits(self) -> Mapping[str, int]:
         """The server's limits. This is the first contact, so a wrong URL fails quickly."""
         if self._limits is None:
-            info = await self._send("GET", "/v1/info", [], [], self._connect_timeout)
+            letter = Letter(self.url, "GET", "/v1/info")
+            info = _only(await self._here().courier.deliver([letter], [], self._connect_timeout))
             if "limits" not in info:
                 raise Error(f"{self.url} answers, but it is not a paramserver")
+            self._forwarded = len(info["peers"]) > 1
+            if self._forwarded and self._direct:
+                self.layout = Layout(info["peers"])
             self._limits = info["limits"]
         return self._limits
 
@@ -98,133 +98,59 @@ class Session(Generic[Mode]):
 
         `extra_seconds` is how long the server may rightly keep this request waiting.
         """
-        limit = (await self.limits())["max_body_size"]
-        pieces = [] if message is None else _encode(message, binary)
-        size = sum(map(len, pieces))
-        if size > limit:
-            raise TooLarge(
-                f"{path}: the request has {size:,} bytes and the server takes {limit:,}. "
-                "Send less at a time, or raise the server's --max-body-size.",
-                {"code": "body_too_large", "status": 413},
-            )
-        headers = [
-            (b"content-type", _SAFETENSORS if binary else _JSON),
-            (b"content-length", b"%d" % size),
-        ]
-        if not writes:
-            return await self._send(method, path, headers, pieces, self.timeout, extra_seconds)
+        body = () if message is None else encoded(message, binary)
+        letter = Letter(self.url, method, path, body, binary)
+        return _only(await self._deliver([letter], writes, extra_seconds))
 
-        lanes = self._here().idle_lanes
+    async def request_parts(self, divided: Divided, writes: bool, extra_seconds: float) -> Message:
+        """`request`, with a part for each server, all under one retry key."""
+        assert self.layout is not None
+        letters = letters_to(self.layout, "parts", divided.messages)
+        answers = await self._deliver(letters, writes, extra_seconds)
+        return divided.join(self.layout, dict(zip(divided.messages, answers, strict=True)))
+
+    async def close(self) -> None:
+        if self._process is not None:
+            await self._here().courier.io.close()
+            self._process = None
+
+    async def _deliver(
+        self, letters: Sequence[Letter], writes: bool, extra_seconds: float
+    ) -> list[Message | Error]:
+        limit = (await self.limits())["max_body_size"]
+        for letter in letters:
+            if letter.size > limit:
+                raise TooLarge(
+                    f"{letter.path}: the request has {letter.size:,} bytes and the server takes "
+                    f"{limit:,}. Send less at a time, or raise the server's --max-body-size.",
+                    {"code": "body_too_large", "status": 413},
+                )
+        here, headers = self._here(), []
+        if self._forwarded:  # So that a server names the one it waits for, before we give up.
+            headers.append((b"prefer", b"wait=%d" % (self.timeout / 2)))
+        if not writes:
+            return await here.courier.deliver(letters, headers, self.timeout, extra_seconds)
         try:
-            lane = lanes.pop()
+            lane = here.idle_lanes.pop()
         except IndexError:
             lane = _Lane()
         lane.count += 1
         headers.append((b"idempotency-key", f"{lane.name}:{lane.count}".encode()))
         try:
-            return await self._send(method, path, headers, pieces, self.timeout, extra_seconds)
+            return await here.courier.deliver(letters, headers, self.timeout, extra_seconds)
         finally:
             # If this request is still on its way, the lane's next one makes the server refuse it.
-            lanes.append(lane)
-
-    async def close(self) -> None:
-        if self._process is not None:
-            await self._here().io.close()
-            self._process = None
+            here.idle_lanes.append(lane)
 
     def _here(self) -> _Process:
         process = self._process
         if process is None or process.pid != os.getpid():
-            process = self._process = _Process(self.mode(self._transport))
+            courier = Courier(self.mode(self._transport), self._credentials, self._connect_timeout)
+            process = self._process = _Process(courier)
         return process
 
-    async def _send(
-        self,
-        method: str,
-        path: str,
-        headers: list[tuple[bytes, bytes]],
-        pieces: list[_wire.Buffer],
-        seconds: float,
-        extra_seconds: float = 0.0,
-    ) -> Message:
-        io = self._here().io
-        if path not in self._urls:
-            self._urls[path] = httpx.URL(self.url + path)
-        request = httpx.Request(
-            method, self._urls[path], headers=self._headers + headers, stream=Pieces(pieces)
-        )
-        deadline, left, pause = time.monotonic() + seconds, seconds, 0.005
-        while True:
-            connect, read = min(left, self._connect_timeout), left + extra_seconds
-            request.extensions["timeout"] = {"connect": connect, "read": read, "write": left}
-            sent_at = time.monotonic()
-            try:
-                response, body = await io.send(request)
-            except httpx.TransportError as error:
-                problem: Message = {"detail": str(error) or type(error).__name__}
-                wait = pause
-            else:
-                if response.status_code < 300:
-                    return self._decode(response, body)
-                problem = self._problem(response, body)
-                if response.status_code not in _RETRIED_STATUSES:
-                    raise from_problem(problem)
-                asked = response.headers.get("retry-after", "")
-                wait = float(asked) if asked.isdecimal() else pause
-            # Time that the server kept us waiting on purpose does not count against retries.
-            waited = min(extra_seconds, time.monotonic() - sent_at)
-            deadline += waited if waited > connect else 0
-            # Jitter keeps trainers that failed together from coming back together.
-            wait *= random.uniform(1.0, 1.5)
-            left = deadline - time.monotonic() - wait
-            if left <= 0:
-                raise Unavailable(
-                    f"no answer from {self.url} within {seconds:g} s ({problem['detail']}). "
-                    "Check the URL, and that `paramserver serve` is running there.",
-                    problem,
-                )
-            await io.sleep(wait)
-            pause = min(pause * 2, _LONGEST_PAUSE)
 
-    def _decode(self, response: httpx.Response, body: _wire.Buffer) -> Message:
-        binary = any(value == _SAFETENSORS for _, value in response.headers.raw)
-        try:
-            message = _wire.decode(body) if binary else orjson.loads(body)
-        except ValueError:
-            message = None
-        if not isinstance(message, dict):
-            raise Error(f"{self.url} answers, but it is not a paramserver")
-        return message
-
-    def _problem(self, response: httpx.Response, body: _wire.Buffer) -> Message:
-        if response.headers.get("content-type") == "application/problem+json":
-            problem = self._decode(response, body)
-            if "status" in problem and "detail" in problem:
-                return problem
-        text = bytes(body[:200]).decode(errors="replace")
-        status = response.status_code
-        return {"status": status, "detail": f"{self.url} answered HTTP {status}: {text!r}"}
-
-
-def _encode(message: Message, binary: bool) -> list[_wire.Buffer]:
-    try:
-        return _wire.encode(message) if binary else [_wire.dump_json(message)]
-    except orjson.JSONEncodeError as error:
-        raise InvalidInput(f"an argument cannot be sent as JSON: {error}") from None
-
-
-def _parse_url(url: str) -> httpx.URL:
-    try:
-        parsed = httpx.URL(url)
-    except httpx.InvalidURL:
-        parsed = httpx.URL()
-    if parsed.scheme not in ("http", "https") or not parsed.host:
-        raise InvalidInput(f"{url!r} is not a server's URL; write it like http://127.0.0.1:8000")
-    return parsed
-
-
-def _authorization(token: str | None) -> list[tuple[bytes, bytes]]:
-    token = (os.environ.get("PARAMSERVER_TOKEN", "") if token is None else token).strip()
-    if not token.isprintable():
-        raise InvalidInput("the token has a line break or another control character in it")
-    return [(b"authorization", f"Bearer {token}".encode())] if token else []
+def _only(answers: list[Message | Error]) -> Message:
+    if isinstance(answers[0], Error):
+        raise answers[0]
+    return answers[0]

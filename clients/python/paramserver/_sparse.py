@@ -7,7 +7,8 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from ._arrays import Floats, Ids, as_floats, as_ids, as_integers, check_offsets
+from ._arrays import Floats, Ids, as_floats, as_ids, as_integers
+from ._bags import check_bags
 from ._errors import InvalidInput
 from ._modes import Mode, call
 from ._table import Op, TrainableTable, given, nothing
@@ -137,6 +138,10 @@ class SparseTable(TrainableTable[Mode]):
         reply = await self._run(Op("inspect", {"ids": as_ids(ids).reshape(-1)}, dict))
         return {name: value for name, value in reply.items() if isinstance(value, np.ndarray)}
 
+    def _reply_size(self, op: Op[Any]) -> int:
+        rows = max(len(op.fields.get("ids", ())), len(op.fields.get("offsets", ())) - 1)
+        return 0 if op.writes else 4 * self.dim * rows
+
     async def _fetch(self, op: Op[Floats]) -> Floats:
         fields, pooled = op.fields, "offsets" in op.fields
         step = await self._per_request(20 if pooled else 8, 4 * self.dim)
@@ -241,7 +246,7 @@ def _split_ids(fields: Message, step: int) -> list[Message]:
 
 def _split_bags(fields: Message, step: int) -> list[Message]:
     """Parts of at most `step` ids and bags, cut between bags. A larger bag goes alone."""
-    check_offsets(fields)
+    check_bags(fields)
     offsets = fields["offsets"]
     parts, first = [], 0
     while first < len(offsets) - 1:

@@ -1,15 +1,17 @@
 """What handles of every kind share."""
 
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from operator import itemgetter
 from typing import Any, Generic, TypeVar
 from urllib.parse import quote
 
 from ._arrays import MAX_MAGNITUDE, Floats, first_unfit
+from ._direct import can_divide
 from ._errors import EpochWarning, InvalidInput
 from ._modes import Mode, call
+from ._routing import Divided, Target, split
 from ._session import Place, Session
 from ._wire import Message
 
@@ -68,6 +70,7 @@ class Table(Generic[Mode]):
         self._mode: type[Mode] = session.mode
         self._epoch: str = description["stats"]["epoch"]
         self.config: Message = description["config"]
+        self._home: int | None = description.get("home")
         self.name: str = self.config["name"]
         self._path = path_of("tables", self.name)
 
@@ -103,6 +106,9 @@ class Table(Generic[Mode]):
 
     async def _run(self, op: Op[T], extra_seconds: float = 0.0) -> T:
         await self._complete(op)
+        if self._session.layout and (divided := await _divided(self._session, [(self, op)])):
+            replies = await self._session.request_parts(divided, op.writes, extra_seconds)
+            return self._read(op, replies["results"][0])
         reply = await self._session.request(
             "POST",
             f"{self._path}/{op.name}",
@@ -112,6 +118,10 @@ class Table(Generic[Mode]):
             extra_seconds=extra_seconds,
         )
         return self._read(op, reply)
+
+    def _reply_size(self, op: Op[Any]) -> int:
+        """The bytes that the server gathers for a pull."""
+        return 0
 
     def _read(self, op: Op[T], reply: Message) -> T:
         known, self._epoch = self._epoch, reply["epoch"]
@@ -157,3 +167,36 @@ class TrainableTable(Table[Mode]):
                 f"table {self.name!r}: {name}{list(position)} is {values[position]}; "
                 f"send finite numbers within ±{MAX_MAGNITUDE:g}"
             )
+
+
+Calls = Sequence[tuple[Table[Any], Op[Any]]]
+
+
+async def send_together(session: Session[Any], calls: Calls) -> list[Any]:
+    for table, op in calls:
+        await table._complete(op)
+    writes = any(op.writes for _, op in calls)
+    if session.layout and (divided := await _divided(session, calls)):
+        reply = await session.request_parts(divided, writes, 0)
+    else:
+        ops = [{"table": table.name, "op": op.name, **op.fields} for table, op in calls]
+        reply = await session.request("POST", "/v1/batch", {"ops": ops}, writes=writes, binary=True)
+    results = zip(calls, reply["results"], strict=True)
+    return [table._read(op, result) for (table, op), result in results]
+
+
+async def _divided(session: Session[Any], calls: Calls) -> Divided | None:
+    """The calls in a part for each server, or None to leave them to one server."""
+    assert session.layout is not None
+    limits, servers = await session.limits(), session.layout.servers
+    if not (
+        len(calls) <= limits["max_batch_ops"]
+        and all(can_divide(op.name, op.fields) for _, op in calls)
+        and sum(table._reply_size(op) for table, op in calls) <= limits["max_reply_size"]
+    ):
+        return None
+    operations = []
+    for table, op in calls:
+        parts = split(op.name, op.fields, Target(table.config, table._home, servers))
+        operations.append((table.name, op.name, op.writes, parts))
+    return Divided(operations)

@@ -15,17 +15,19 @@ from . import _wire
 KEEP_ALIVE_SECONDS = 30.0
 
 # A host that vanishes sends nothing. Probes turn that silence into an error we can retry.
+_PROBES = {"TCP_KEEPIDLE": 5, "TCP_KEEPINTVL": 2, "TCP_KEEPCNT": 5, "TCP_USER_TIMEOUT": 15_000}
 SOCKET_OPTIONS = [
     (socket.IPPROTO_TCP, socket.TCP_NODELAY, 1),
     (socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1),
 ] + [
     (socket.IPPROTO_TCP, getattr(socket, name), value)
-    for name, value in [("TCP_KEEPIDLE", 5), ("TCP_KEEPINTVL", 2), ("TCP_KEEPCNT", 5)]
+    for name, value in _PROBES.items()
     if hasattr(socket, name)
 ]
 
 _MOST_PIECES_A_CALL = 512
 _FIRST_READ = 8192
+_NOTICEABLE_SECONDS = 0.1
 
 
 class Pieces(httpx.SyncByteStream, httpx.AsyncByteStream):
@@ -51,12 +53,22 @@ class ArrayTransport(httpx.BaseTransport):
         self._tls: ssl.SSLContext | None = None
 
     def handle_request(self, request: httpx.Request) -> httpx.Response:
+        exchange = self.exchange(request)
+        next(exchange)
+        return cast(httpx.Response, next(exchange))
+
+    def exchange(self, request: httpx.Request) -> Iterator[httpx.Response | None]:
+        """Yields once the request is sent, so that others can be, and then yields the response."""
         idle = self._idle.setdefault(request.url.netloc, [])
         connection = _take_fresh(idle) or self._connect(request)
         try:
             if connection.gettimeout() != (timeout := request.extensions["timeout"]["read"]):
                 connection.settimeout(timeout)
             _send(connection, request)
+            sent_at = time.monotonic()
+            yield None
+            if (spent := time.monotonic() - sent_at) > _NOTICEABLE_SECONDS:
+                connection.settimeout(max(timeout - spent, _NOTICEABLE_SECONDS))
             reply = _Reply(connection)
         except BaseException as error:
             connection.close()
@@ -69,7 +81,7 @@ class ArrayTransport(httpx.BaseTransport):
             idle.append((time.monotonic(), connection))
         else:
             connection.close()
-        return httpx.Response(reply.status, headers=reply.headers, stream=Pieces([reply.body]))
+        yield httpx.Response(reply.status, headers=reply.headers, stream=Pieces([reply.body]))
 
     def close(self) -> None:
         for idle in list(self._idle.values()):

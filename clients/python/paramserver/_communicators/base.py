@@ -5,7 +5,8 @@ from typing import Any, Generic
 
 import numpy as np
 
-from .._arrays import Floats, check_offsets
+from .._arrays import Floats
+from .._bags import check_bags
 from .._dense import DenseTable
 from .._errors import Error
 from .._modes import Closing, Mode, call
@@ -42,8 +43,7 @@ class Parameters(Generic[Mode]):
         """Add gradients to this step. They are checked and copied at once."""
         self._communicator._check()
         op = self.table._push(*args, **options)
-        if "offsets" in op.fields:
-            check_offsets(op.fields)
+        check_bags(op.fields)
         for name, value in op.fields.items():
             if isinstance(value, np.ndarray) and value.dtype == np.float32:
                 self.table._check_magnitudes(name, value)

@@ -3,9 +3,9 @@
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
-from .._arrays import Floats, Ids, check_offsets
+from .._arrays import Floats, Ids
+from .._bags import Bags, check_bags, not_padding
 from .._dense import DenseTable
 from .._errors import Conflict, InvalidInput
 from .._modes import Mode
@@ -52,19 +52,17 @@ class Geo(Communicator[Mode]):
         if isinstance(table, DenseTable):
             return rows.reshape(-1)
         if "offsets" in fields:
-            bags, scales = _bags(table, fields)
-            pooled = np.zeros((len(fields["offsets"]) - 1, table.dim), np.float32)
-            np.add.at(pooled, bags, scales * rows)
-            rows = pooled
+            rows = Bags(fields, table.config["padding_id"]).pool(rows)
         return op.read({"values": rows})
 
     async def _push(self, table: Handle, op: Op[None]) -> None:
         fields = _supported(op)
         ids, grads = fields.get("ids", _THE_ROW), np.atleast_2d(fields["grads"])
         if "offsets" in fields:
-            bags, scales = _bags(table, fields)
-            grads = scales * grads[bags]
-        counted = _not_padding(table, ids)
+            bags = Bags(fields, table.config["padding_id"])
+            grads, scales = grads[bags.of_each_id], bags.scales()
+            grads = grads if scales is None else scales[:, None] * grads
+        counted = not_padding(ids, table.config.get("padding_id"))
         self._replicas[table].step(await self._places(table, ids[counted]), grads[counted])
 
     async def _step(self) -> None:
@@ -122,20 +120,5 @@ def _supported(op: Op[Any]) -> Message:
     others = op.fields.keys() - {"ids", "grads", "offsets", "combiner", "weights"}
     if others:
         raise InvalidInput(f"geo mode does not take {', '.join(sorted(others))}")
+    check_bags(op.fields)
     return op.fields
-
-
-def _not_padding(table: Handle, ids: Ids) -> NDArray[np.bool_]:
-    padding_id = table.config.get("padding_id")
-    return np.ones(len(ids), bool) if padding_id is None else ids != np.uint64(padding_id)
-
-
-def _bags(table: Handle, fields: Message) -> tuple[Places, Floats]:
-    """For each id, its bag, and its share in that bag's row."""
-    check_offsets(fields)
-    sizes = np.diff(fields["offsets"])
-    bags = np.repeat(np.arange(len(sizes)), sizes)
-    counted = np.bincount(bags[_not_padding(table, fields["ids"])], minlength=len(sizes))
-    power = {"sum": 0.0, "mean": -1.0, "sqrtn": -0.5}[fields.get("combiner", "sum")]
-    scales = fields.get("weights", 1) * np.maximum(counted, 1)[bags] ** power
-    return bags, scales[:, None].astype(np.float32)

@@ -10,10 +10,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from .._arrays import Floats, first_unfit
-from .._batch import send_together
 from .._modes import Mode
 from .._session import Session
-from .._table import Op
+from .._table import Op, send_together
 from .base import Communicator, Handle
 
 _MOST_PREFETCHED = 256
@@ -90,13 +89,8 @@ def _fitting(jobs: Sequence[Job], room: int, most: int) -> Iterator[list[Job]]:
 
 def _size(job: Job) -> int:
     """No less than the bytes that it takes in either direction."""
-    fields, table = job.op.fields, job.table
-    sent = sum(value.nbytes for value in fields.values() if isinstance(value, np.ndarray))
-    received = 0
-    if job.rows is not None:
-        rows = len(fields.get("ids", ())) + len(fields.get("offsets", ()))
-        received = 4 * (table.size if hasattr(table, "size") else rows * table.dim)
-    return _HEADER_SIZE + sent + received
+    sent = sum(value.nbytes for value in job.op.fields.values() if isinstance(value, np.ndarray))
+    return _HEADER_SIZE + sent + job.table._reply_size(job.op)
 
 
 def _merged(jobs: Sequence[Job]) -> list[Job]:

@@ -1,0 +1,51 @@
+"""The route on which a server takes its part of a request, and the other servers' errands."""
+
+import re
+
+from starlette.responses import Response
+
+from paramserver._wire import SAFETENSORS
+
+from ..cluster import ClusterService, actions
+from ..cluster.peers import PATIENCE
+from ..engine import Service
+from ..tables.refusals import Refusal
+from . import encoding
+from .encoding import Incoming
+from .exchange import Exchanges, decoding_cost, retry_key
+
+PATH = re.compile(r"/v1/cluster/(\w+)/([0-9]{1,5})/(\w+)")
+_WAIT = re.compile(r"\bwait=([0-9]{1,8})\b")
+
+
+def note_patience(request: Incoming) -> None:
+    if match := _WAIT.search(request.headers.get("prefer", "")):
+        PATIENCE.set(int(match[1]))
+
+
+async def answer(exchanges: Exchanges, request: Incoming, path: re.Match[str]) -> Response:
+    service = _addressed(exchanges.service, digest=path[1], rank=int(path[2]))
+    action, limits = actions.find(path[3]), exchanges.limits
+    sent = encoding.request_type(request)
+    if sent != SAFETENSORS:
+        raise Refusal("unsupported_media_type", f"this route takes only {SAFETENSORS}")
+    # A part can outgrow its whole, when bags gain a weight for each id.
+    roomy = {**limits, "max_body_size": 2 * limits["max_body_size"]}
+    body = await encoding.read_body(request, sent, roomy)
+    message, cost = encoding.decode(body, sent), decoding_cost(body, sent)
+    max_values, max_ops = limits["max_reply_size"] // 4, limits["max_batch_ops"]
+    reply = await action(
+        service, actions.Asked(message, cost, retry_key(request), max_values, max_ops)
+    )
+    return encoding.PiecesResponse(encoding.encode(reply, sent), sent)
+
+
+def _addressed(service: Service, digest: str, rank: int) -> ClusterService:
+    if not isinstance(service, ClusterService):
+        detail = "this server was started alone, without --peers"
+        raise Refusal("wrong_server", detail, rank=0, peers=[])
+    layout, own = service.peers.layout, service.peers.rank
+    if (digest, rank) != (layout.digest, own):
+        detail = f"this server was started as rank {own} of {', '.join(layout.peers)}"
+        raise Refusal("wrong_server", detail, rank=own, peers=layout.peers)
+    return service

@@ -1,0 +1,158 @@
+"""What one server can ask of another, or a client that divides its own requests."""
+
+from collections.abc import Awaitable, Callable
+from functools import partial
+from typing import Annotated, Literal, NamedTuple
+
+from pydantic import Field
+
+from paramserver._wire import Message
+
+from ..engine import Call, RetryKey
+from ..engine.calls import parse_parts
+from ..engine.checkpoint_fields import Named, Save
+from ..tables.model import Count, Model, Name
+from ..tables.refusals import Refusal, quoted
+from .service import ClusterService
+
+Tag = Annotated[str, Field(pattern=r"^\w{1,64}$")]
+
+
+class Asked(NamedTuple):
+    message: Message
+    cost: int  # of checking it
+    key: RetryKey | None
+    max_values: int
+    max_ops: int
+
+
+class _Room(Model):
+    room: Count
+
+
+class _Table(Model):
+    name: str | None
+
+
+class _Lease(Model):
+    lease: Tag
+
+
+class _SaveShare(_Lease, Named):
+    base: Name | None
+
+
+class _CheckLoad(Named):
+    restoring: bool
+
+
+class _Load(Named):
+    epoch: Tag
+
+
+class _Checkpoint(Save):
+    call: Literal["save", "load", "verify", "delete"]
+
+
+Action = Callable[[ClusterService, Asked], Awaitable[Message]]
+_ACTIONS: dict[str, Action] = {}
+
+
+def _action(function: Action) -> Action:
+    _ACTIONS[function.__name__.lstrip("_")] = function
+    return function
+
+
+def find(action: str) -> Action:
+    if action not in _ACTIONS:
+        raise Refusal(
+            "not_found", f"servers have no action {quoted(action)}; run one release on all"
+        )
+    return _ACTIONS[action]
+
+
+async def _calls(service: ClusterService, asked: Asked) -> list[Call]:
+    parse = partial(parse_parts, asked.message, asked.max_ops)
+    return await service.engine.scheduler.compute(parse, asked.cost)
+
+
+@_action
+async def _parts(service: ClusterService, asked: Asked) -> Message:
+    return await service.parts.run_here(await _calls(service, asked), asked.key, asked.max_values)
+
+
+@_action
+async def _rehearse(service: ClusterService, asked: Asked) -> Message:
+    calls = await _calls(service, asked)
+    return await service.parts.rehearse_here(calls, asked.key, asked.max_values)
+
+
+@_action
+async def _whole(service: ClusterService, asked: Asked) -> Message:
+    room = min(_Room.parse({"room": asked.message.pop("room", None)}).room, asked.max_values)
+    calls = await _calls(service, asked)
+    results, replayed = await service.front.execute(calls, asked.key, room)
+    return {"results": results} | ({"replayed": True} if replayed else {})
+
+
+@_action
+async def _describe(service: ClusterService, asked: Asked) -> Message:
+    return await service.front.catalog.describe_here(_Table.parse(asked.message).name)
+
+
+@_action
+async def _ping(service: ClusterService, asked: Asked) -> Message:
+    service.engine.check_ready()
+    return {}
+
+
+@_action
+async def _checkpoint(service: ClusterService, asked: Asked) -> Message:
+    service.engine.check_ready()
+    fields, checkpoints = _Checkpoint.parse(asked.message), service.checkpoints
+    match fields.call:
+        case "save":
+            return await checkpoints.save(fields.name, fields.base, fields.meta, asked.key)
+        case "load":
+            return await checkpoints.load(fields.name, asked.key)
+        case "delete":
+            return await checkpoints.delete(fields.name, asked.key)
+    return await checkpoints.verify(fields.name)
+
+
+@_action
+async def _pause(service: ClusterService, asked: Asked) -> Message:
+    service.engine.check_ready()
+    return {"paused": await service.leases.renew(_Lease.parse(asked.message).lease)}
+
+
+@_action
+async def _resume(service: ClusterService, asked: Asked) -> Message:
+    service.leases.give_up(_Lease.parse(asked.message).lease)
+    return {}
+
+
+@_action
+async def _save(service: ClusterService, asked: Asked) -> Message:
+    fields = _SaveShare.parse(asked.message)
+    with service.leases.used(fields.lease):
+        return await service.checkpointing.save_share(fields.name, fields.base)
+
+
+@_action
+async def _verify(service: ClusterService, asked: Asked) -> Message:
+    return await service.checkpointing.verify(Named.parse(asked.message).name)
+
+
+@_action
+async def _check_load(service: ClusterService, asked: Asked) -> Message:
+    service.check_recovered()
+    fields = _CheckLoad.parse(asked.message)
+    return await service.checkpointing.check_load(fields.name, fields.restoring)
+
+
+@_action
+async def _load(service: ClusterService, asked: Asked) -> Message:
+    service.check_recovered()
+    fields = _Load.parse(asked.message)
+    return await service.checkpointing.load(fields.name, None, fields.epoch)

@@ -1,0 +1,25 @@
+"""One description of a table from those that the servers give of their shares."""
+
+from collections.abc import Mapping
+
+from paramserver._layout import LEAD, Layout
+from paramserver._wire import Message
+
+_ADDED_UP = ("rows", "bytes", "pending", "evicted")
+
+
+def merged(layout: Layout, shares: Mapping[int, Message]) -> Message:
+    """Ranks that are not in `shares` lack the table."""
+    home = shares[min(shares)]["home"]
+    whole = shares.get(LEAD if home is None else home) or shares[min(shares)]
+    each = {rank: share["stats"] for rank, share in shares.items()}
+    stats = whole["stats"] | {"version": max(own["version"] for own in each.values())}
+    for name in stats.keys() & _ADDED_UP:
+        stats[name] = sum(own[name] for own in each.values())
+    stats["servers"] = [
+        {"url": url, "rows": each[rank]["rows"], "bytes": each[rank]["bytes"]}
+        if rank in each
+        else {"url": url, "missing": True}
+        for rank, url in enumerate(layout.peers)
+    ]
+    return whole | {"stats": stats}

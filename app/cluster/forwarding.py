@@ -1,0 +1,115 @@
+"""Taking a whole request: checking it, dividing it, and answering for the cluster."""
+
+import asyncio
+from collections.abc import Sequence
+from typing import Any
+
+from paramserver._routing import Divided, Split, Target, split
+from paramserver._wire import Message
+
+from ..engine import Call, Engine, Outcome, RetryKey
+from ..engine.calls import context, to_record
+from ..engine.catalog import Create, Drop, Patch
+from ..engine.engine import SHUTTING_DOWN, reply_too_large
+from ..tables.base import Operation
+from ..tables.refusals import Refusal
+from . import pages  # noqa: F401 (importing them registers them)
+from .catalog import ClusterCatalog
+from .parts import Parts
+from .peers import PATIENCE, Peers, as_refusals
+
+# The servers say whether a push is in its round. Here, a resent one would look too late.
+_ABOUT_ROUNDS = ("stale_round", "future_round", "not_member")
+
+
+class Forwarder:
+    def __init__(self, engine: Engine, peers: Peers, parts: Parts, order: asyncio.Lock) -> None:
+        self._engine = engine
+        self._peers = peers
+        self._parts = parts
+        self._order = order
+        self.catalog = ClusterCatalog(engine, peers, parts)
+        self.describe, self.listing = self.catalog.describe, self.catalog.listing
+        self.stopping = asyncio.Event()
+
+    async def execute(
+        self, calls: Sequence[Call], key: RetryKey | None, max_values: int
+    ) -> Outcome:
+        self._engine.check_ready()
+        ordered = any(call.operation.needs_order() for call in calls)
+        is_known = all(call.table in self._engine.catalog.tables for call in calls)
+        if not self._peers.is_lead and (ordered or not is_known):
+            message = {"ops": to_record(calls), "room": max_values}
+            return _outcome(await self._peers.ask_lead("whole", message, key))
+        if not ordered:
+            return await self._forward(calls, key, max_values)
+        async with self._order:
+            if isinstance(calls[0].operation, Create | Drop | Patch):
+                return await self.catalog.change(calls[0], key)
+            return await self._forward(calls, key, max_values)
+
+    async def _forward(self, calls: Sequence[Call], key: RetryKey | None, room: int) -> Outcome:
+        cost = sum(getattr(value, "size", 0) for call in calls for _, value in call.operation)
+        compute = self._engine.scheduler.compute
+        checked = self._checked(calls, room)
+        divided = await compute(lambda: _divided(checked), cost)
+        if divided.writers and len(calls) > 1 and any(c.operation.checked_by_owners for c in calls):
+            await self._parts.rehearse(divided.messages, key, room)
+        if calls and calls[0].operation.op == "barrier":
+            answers = await self._wait_at_barrier(calls[0], divided, room)
+        else:
+            answers = await self._parts.run(divided.messages, key, room)
+        with as_refusals():
+            return _outcome(await compute(lambda: divided.join(self._peers.layout, answers), cost))
+
+    async def _wait_at_barrier(self, call: Call, divided: Divided, room: int) -> Any:
+        PATIENCE.set(PATIENCE.get() + self._engine.catalog[call.table].config.timeout)
+        waiting = asyncio.create_task(self._parts.run(divided.messages, None, room))
+        stopping = asyncio.create_task(self.stopping.wait())
+        await asyncio.wait([waiting, stopping], return_when=asyncio.FIRST_COMPLETED)
+        stopping.cancel()
+        if waiting.cancel():
+            raise SHUTTING_DOWN.within(context(call.table, "barrier"))
+        return waiting.result()
+
+    def _checked(self, calls: Sequence[Call], max_values: int) -> list[tuple[Call, Target]]:
+        checked, room, servers = [], max_values, self._peers.layout.servers
+        for number, (name, operation) in enumerate(calls):
+            try:
+                table = self._engine.target(name, operation)
+                operation = operation.trimmed(table, room)
+                _check_whole(operation, table)
+                room -= operation.values_read(table)
+                if room < 0:
+                    raise reply_too_large(max_values)
+            except Refusal as refusal:
+                place = context(name, operation.op, number if len(calls) > 1 else None)
+                raise refusal.within(place) from None
+            home = None if operation.for_every_copy else table.config.home(servers)
+            config = table.config.model_dump(mode="json") | {"epoch": table.epoch}
+            checked.append((Call(name, operation), Target(config, home, servers)))
+        return checked
+
+
+def _check_whole(operation: Operation[Any], table: Any) -> None:
+    try:
+        if not operation.checked_by_owners:
+            operation.check(table)
+    except Refusal as refusal:
+        if refusal.code not in _ABOUT_ROUNDS:
+            raise
+
+
+def _divided(checked: list[tuple[Call, Target]]) -> Divided:
+    operations: list[tuple[str, str, bool, Split]] = []
+    for (name, operation), target in checked:
+        try:
+            parts = split(operation.op, operation.fields(), target)
+        except Refusal as refusal:
+            raise refusal.within(context(name, operation.op)) from None
+        operations.append((name, operation.op, operation.writes, parts))
+    return Divided(operations)
+
+
+def _outcome(reply: Message) -> Outcome:
+    return Outcome(reply["results"], "replayed" in reply)

@@ -1,0 +1,101 @@
+"""Calling the other servers."""
+
+import asyncio
+from collections.abc import Awaitable, Callable, Collection, Iterator, Mapping
+from contextlib import contextmanager
+from contextvars import ContextVar
+
+from paramserver._courier import Courier, credentials, letters_to
+from paramserver._errors import Error, from_problem
+from paramserver._layout import LEAD, Layout
+from paramserver._modes import Awaiting
+from paramserver._routing import accepted
+from paramserver._wire import Message
+
+from ..engine import RetryKey
+from ..tables.refusals import STATUSES, Refusal
+
+Answers = dict[int, Message | Error]
+Local = Callable[[], Awaitable[Message]]
+
+# How long this request's caller will wait for a server that has accepted its part.
+PATIENCE: ContextVar[float] = ContextVar("patience", default=60.0)
+A_DAY = 86_400.0
+# Longer retries are the caller's, who knows its own deadline.
+_RETRY_SECONDS = 1.0
+
+
+class Peers:
+    def __init__(self, layout: Layout, rank: int, token: str) -> None:
+        self.layout = layout
+        self.rank = rank
+        self.is_lead = rank == LEAD
+        self.everyone = range(layout.servers)
+        self.others = [other for other in self.everyone if other != rank]
+        self._courier = Courier(Awaiting(None), credentials(token), _RETRY_SECONDS)
+
+    async def send(
+        self,
+        action: str,
+        messages: Mapping[int, Message],
+        local: Local | None = None,
+        key: RetryKey | None = None,
+        patience: float | None = None,
+    ) -> Answers:
+        """Each rank's reply or error. If this server is one of them, `local` gives its reply."""
+        remote = {rank: message for rank, message in messages.items() if rank != self.rank}
+        patience = PATIENCE.get() if patience is None else patience
+        headers = [(b"prefer", b"wait=%d" % max(0, patience - _RETRY_SECONDS))]
+        if key is not None:
+            headers.append((b"idempotency-key", str(key).encode()))
+        with as_refusals():
+            letters = letters_to(self.layout, action, remote)
+        delivery = self._courier.deliver(letters, headers, _RETRY_SECONDS, patience)
+        if self.rank not in messages:
+            return dict(zip(remote, await delivery, strict=True))
+        assert local is not None
+        answers, own = await asyncio.gather(delivery, _answer_of(local))
+        return dict(zip(remote, answers, strict=True)) | {self.rank: own}
+
+    async def ask_others(self, action: str, message: Message, patience: float) -> list[Message]:
+        """Their replies in order of rank, or a refusal that names the one at fault."""
+        answers = await self.send(action, dict.fromkeys(self.others, message), patience=patience)
+        return list(self.accepted(answers).values())
+
+    async def ask_lead(
+        self, action: str, message: Message, key: RetryKey | None, patience: float | None = None
+    ) -> Message:
+        answer = (await self.send(action, {LEAD: message}, None, key, patience))[LEAD]
+        if isinstance(answer, Error) and answer.code in ("partial_write", "server_unavailable"):
+            raise _refusal(answer)  # It is not the lead that is missing.
+        return self.accepted({LEAD: answer})[LEAD]
+
+    def accepted(self, answers: Answers, writers: Collection[int] = ()) -> dict[int, Message]:
+        with as_refusals():
+            return dict(sorted(accepted(self.layout, answers, writers).items()))
+
+    async def close(self) -> None:
+        await self._courier.io.close()
+
+
+@contextmanager
+def as_refusals() -> Iterator[None]:
+    try:
+        yield
+    except Error as error:
+        raise _refusal(error) from None
+
+
+def _refusal(error: Error) -> Refusal:
+    if error.code not in STATUSES:  # Something else answers at a peer's URL.
+        return Refusal("server_unavailable", error.detail)
+    standard = ("type", "title", "status", "code", "detail")
+    facts = {name: fact for name, fact in error.problem.items() if name not in standard}
+    return Refusal(str(error.code), error.problem["detail"], **facts)
+
+
+async def _answer_of(local: Local) -> Message | Error:
+    try:
+        return await local()
+    except Refusal as refusal:
+        return from_problem(refusal.document())

@@ -1,0 +1,68 @@
+"""The lead's work for barriers: making sure that every server follows each decision."""
+
+import asyncio
+from contextlib import suppress
+
+from ..engine import Call, Engine
+from ..engine.calls import to_record
+from ..tables.barrier import BarrierTable
+from ..tables.barrier.operations import Follow
+from ..tables.refusals import Refusal
+from .peers import Peers
+
+_DECISIONS_A_REQUEST = 256
+_WATCH_SECONDS = 0.25
+_POUR_PATIENCE, _PING_PATIENCE = 20.0, 1.0
+
+
+class Announcer:
+    def __init__(self, engine: Engine, peers: Peers) -> None:
+        self._engine = engine
+        self._peers = peers
+        self._attempts: dict[BarrierTable, asyncio.Task[Refusal | None]] = {}
+
+    async def announce(self, barrier: BarrierTable) -> None:
+        """Return once every server has followed its decisions so far. Callers share requests."""
+        latest = barrier.decided
+        while barrier.unannounced and barrier.unannounced[0].number <= latest:
+            if barrier not in self._attempts:
+                self._attempts[barrier] = asyncio.create_task(self._attempt(barrier))
+            if refusal := await asyncio.shield(self._attempts[barrier]):
+                raise refusal.within(f"barrier {barrier.name!r}")
+
+    async def announce_all(self) -> None:
+        for barrier in self._barriers():
+            await self.announce(barrier)
+
+    async def keep_watch(self) -> None:
+        """Resend what no caller is waiting on, and blame no worker for a server that is down."""
+        while True:
+            await asyncio.sleep(_WATCH_SECONDS)
+            for barrier in self._barriers():
+                with suppress(Refusal):
+                    await self.announce(barrier)
+            if any(barrier.waited_seconds() > _WATCH_SECONDS for barrier in self._barriers()):
+                try:
+                    await self._peers.ask_others("ping", {}, _PING_PATIENCE)
+                except Refusal as refusal:
+                    for barrier in self._barriers():
+                        barrier.interrupt(refusal)  # They call again, and the clock starts afresh.
+
+    async def _attempt(self, barrier: BarrierTable) -> Refusal | None:
+        decisions = barrier.unannounced[:_DECISIONS_A_REQUEST]
+        follows = [Follow.model_construct(epoch=barrier.epoch, decision=d) for d in decisions]
+        message = {"ops": to_record([Call(barrier.name, follow) for follow in follows])}
+        try:
+            if self._engine.durability.always_sync:
+                await self._engine.durability.sync()
+            await self._peers.ask_others("parts", message, _POUR_PATIENCE)
+        except Refusal as refusal:
+            return refusal
+        finally:
+            del self._attempts[barrier]
+        del barrier.unannounced[: len(decisions)]
+        return None
+
+    def _barriers(self) -> list[BarrierTable]:
+        tables = self._engine.catalog.tables.values()
+        return [table for table in tables if isinstance(table, BarrierTable)]

@@ -1,0 +1,85 @@
+"""A server that is one of several, from start to stop."""
+
+import asyncio
+import logging
+from collections.abc import Awaitable, Callable, Coroutine
+from typing import Any
+
+from paramserver._layout import Layout
+
+from ..engine import Service
+from ..settings import Settings
+from ..tables.refusals import Refusal
+from .checkpoints import ClusterCheckpointing
+from .forwarding import Forwarder
+from .leases import Leases
+from .parts import Parts
+from .peers import Peers
+from .rounds import Announcer
+
+logger = logging.getLogger("paramserver")
+
+_POLL_SECONDS = 0.1
+
+
+class ClusterService(Service):
+    front: Forwarder
+    checkpoints: ClusterCheckpointing
+
+    def __init__(self, settings: Settings) -> None:
+        super().__init__(settings)
+        token = settings.token.get_secret_value() if settings.token else ""
+        self.peers = peers = Peers(Layout(settings.peers), settings.share.rank, token)
+        self._announcer = announcer = Announcer(self.engine, peers)
+        order = asyncio.Lock()  # at the lead, for what all servers must see in the same order
+        self.parts = Parts(self.engine, peers, announcer)
+        self.leases = Leases(self.engine)
+        self.front = Forwarder(self.engine, peers, self.parts, order)
+        self.checkpoints = ClusterCheckpointing(
+            self.engine, self.checkpointing, peers, announcer, order
+        )
+
+    def check_recovered(self) -> None:
+        if not self._recovered:
+            raise Refusal("not_ready", "the server is loading its tables; try again shortly")
+
+    def stop_waiting(self) -> None:
+        super().stop_waiting()
+        self.front.stopping.set()
+
+    async def stop(self, running: asyncio.Task[None]) -> None:
+        await super().stop(running)
+        await self.peers.close()
+
+    async def _restore(self, name: str) -> None:
+        """The lead restores every server, so that none goes back in time alone."""
+        if not self.peers.is_lead:
+            await _once_all_are_up(lambda: self.peers.ask_lead("ping", {}, None))
+            if not self.engine.catalog.tables:
+                logger.warning("--restore is ignored, since server 0 restored nothing")
+            return
+        try:
+            await _once_all_are_up(lambda: self.checkpoints.load(name, None, restoring=True))
+        except Refusal as refusal:
+            if not refusal.facts.get("written"):
+                raise
+            logger.warning("--restore is ignored: %s", refusal.detail)
+
+    def _background(self) -> list[Coroutine[Any, Any, None]]:
+        return super()._background() + (
+            [self._announcer.keep_watch()] if self.peers.is_lead else []
+        )
+
+
+async def _once_all_are_up(attempt: Callable[[], Awaitable[object]]) -> None:
+    said = None
+    while True:
+        try:
+            await attempt()
+            return
+        except Refusal as refusal:
+            if refusal.status != 503:
+                raise
+            if said != (said := refusal.facts.get("servers")):
+                logger.warning("--restore is waiting: %s", refusal.detail)
+        await asyncio.sleep(_POLL_SECONDS)

@@ -1,0 +1,177 @@
+"""Getting requests answered: encoding, retries, deadlines and errors."""
+
+import os
+import random
+import time
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+import httpx
+import orjson
+
+from . import _wire
+from ._errors import Error, InvalidInput, Unavailable, from_problem
+from ._layout import Layout
+from ._modes import Awaiting, Blocking
+from ._transport import Pieces
+from ._wire import Message
+
+Headers = list[tuple[bytes, bytes]]
+
+_RETRIED_STATUSES = frozenset({429, 502, 503, 504})
+_LONGEST_PAUSE = 1.0
+_SLOWEST_REFUSAL = 3.0
+_JSON, _SAFETENSORS = _wire.JSON.encode(), _wire.SAFETENSORS.encode()
+
+
+class Letter(NamedTuple):
+    server: str
+    method: str
+    path: str
+    body: Sequence[_wire.Buffer] = ()
+    binary: bool = False
+
+    @property
+    def size(self) -> int:
+        return sum(map(len, self.body))
+
+
+def encoded(message: Message, binary: bool) -> list[_wire.Buffer]:
+    try:
+        return _wire.encode(message) if binary else [_wire.dump_json(message)]
+    except orjson.JSONEncodeError as error:
+        raise InvalidInput(f"an argument cannot be sent as JSON: {error}") from None
+
+
+def letters_to(layout: Layout, action: str, messages: Mapping[int, Message]) -> list[Letter]:
+    return [
+        Letter(layout.peers[rank], "POST", layout.path(rank, action), encoded(message, True), True)
+        for rank, message in messages.items()
+    ]
+
+
+class Courier:
+    def __init__(self, io: Blocking | Awaiting, credentials: Headers, connect: float) -> None:
+        self.io = io
+        self._credentials = credentials
+        self._connect_timeout = connect
+        self._urls: dict[tuple[str, str], httpx.URL] = {}
+
+    async def deliver(
+        self, letters: Sequence[Letter], headers: Headers, seconds: float, extra_seconds: float = 0
+    ) -> list[Message | Error]:
+        """Send all at once, and each again until it has an answer or `seconds` have passed.
+
+        `extra_seconds` is how long a server may rightly keep a request waiting.
+        """
+        if not letters:
+            return []
+        unanswered = {n: self._request(letter, headers) for n, letter in enumerate(letters)}
+        answers: dict[int, Message | Error] = {}
+        problems: dict[int, Message] = {}
+        deadline, left, pause = time.monotonic() + seconds, seconds, 0.005
+        latest, is_first = deadline + extra_seconds, True
+        while True:
+            connect, read = min(left, self._connect_timeout), left + extra_seconds
+            for request in unanswered.values():
+                request.extensions["timeout"] = {"connect": connect, "read": read, "write": read}
+            sent_at, wait = time.monotonic(), pause
+            outcomes = await self.io.send(list(unanswered.values()))
+            for n, outcome in zip(list(unanswered), outcomes, strict=True):
+                if isinstance(outcome, httpx.TransportError):
+                    # A last attempt that was cut short says less than the answer before it.
+                    if n not in problems or not isinstance(outcome, httpx.TimeoutException):
+                        problems[n] = {"detail": str(outcome) or type(outcome).__name__}
+                    continue
+                response, body = outcome
+                if response.status_code in _RETRIED_STATUSES:
+                    problems[n] = _problem(letters[n].server, response, body)
+                    asked = response.headers.get("retry-after", "")
+                    wait = max(wait, float(asked) if asked.isdecimal() else 0)
+                else:
+                    answers[n] = _answer(letters[n].server, response, body)
+                    del unanswered[n]
+            if not unanswered:
+                break
+            # Time that the server kept us waiting on purpose does not count against retries.
+            waited = time.monotonic() - sent_at
+            if is_first or waited > self._connect_timeout + _SLOWEST_REFUSAL:
+                deadline = min(deadline + waited, latest)
+            # Jitter keeps trainers that failed together from coming back together.
+            wait *= random.uniform(1.0, 1.5)
+            left = deadline - time.monotonic() - wait
+            if left <= 0:
+                break
+            await self.io.sleep(wait)
+            pause, is_first = min(pause * 2, _LONGEST_PAUSE), False
+        for n in unanswered:
+            answers[n] = _unavailable(letters[n].server, seconds, problems[n])
+        return [answers[n] for n in range(len(letters))]
+
+    def _request(self, letter: Letter, headers: Headers) -> httpx.Request:
+        place = letter.server, letter.path
+        if place not in self._urls:
+            self._urls[place] = httpx.URL(letter.server + letter.path)
+        own = [
+            (b"host", self._urls[place].netloc),
+            (b"content-type", _SAFETENSORS if letter.binary else _JSON),
+            (b"content-length", b"%d" % letter.size),
+        ]
+        return httpx.Request(
+            letter.method,
+            self._urls[place],
+            headers=own + self._credentials + headers,
+            stream=Pieces(letter.body),
+        )
+
+
+def _answer(server: str, response: httpx.Response, body: _wire.Buffer) -> Message | Error:
+    if response.status_code >= 300:
+        return from_problem(_problem(server, response, body))
+    message = _decode(response, body)
+    return Error(f"{server} answers, but it is not a paramserver") if message is None else message
+
+
+def _decode(response: httpx.Response, body: _wire.Buffer) -> Message | None:
+    binary = any(value == _SAFETENSORS for _, value in response.headers.raw)
+    try:
+        message = _wire.decode(body) if binary else orjson.loads(body)
+    except ValueError:
+        return None
+    return message if isinstance(message, dict) else None
+
+
+def _problem(server: str, response: httpx.Response, body: _wire.Buffer) -> Message:
+    if response.headers.get("content-type") == "application/problem+json":
+        problem = _decode(response, body) or {}
+        if "status" in problem and "detail" in problem:
+            return problem
+    text, status = bytes(body[:200]).decode(errors="replace"), response.status_code
+    return {"status": status, "detail": f"{server} answered HTTP {status}: {text!r}"}
+
+
+def _unavailable(server: str, seconds: float, problem: Message) -> Unavailable:
+    if "code" in problem:
+        detail = f"gave up on {server} after {seconds:g} s: {problem['detail']}"
+    else:
+        detail = (
+            f"no answer from {server} within {seconds:g} s ({problem['detail']}). "
+            "Check the URL, and that `paramserver serve` is running there."
+        )
+    return Unavailable(detail, problem)
+
+
+def check_url(url: str) -> None:
+    try:
+        parsed = httpx.URL(url)
+    except httpx.InvalidURL:
+        parsed = httpx.URL()
+    if parsed.scheme not in ("http", "https") or not parsed.host:
+        raise InvalidInput(f"{url!r} is not a server's URL; write it like http://127.0.0.1:8000")
+
+
+def credentials(token: str | None) -> Headers:
+    token = (os.environ.get("PARAMSERVER_TOKEN", "") if token is None else token).strip()
+    if not token.isprintable():
+        raise InvalidInput("the token has a line break or another control character in it")
+    return [(b"authorization", f"Bearer {token}".encode())] if token else []
