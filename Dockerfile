@@ -18,7 +18,7 @@ ENV PATH=/opt/paramserver/bin:$PATH \
     PARAMSERVER_HOST=0.0.0.0 \
     PARAMSERVER_PORT=8000
 RUN useradd --uid 10001 --no-create-home paramserver \
-    && install -d -o paramserver /var/cache/paramserver /data
+    && install -d -o paramserver /var/cache/paramserver /data /checkpoints
 USER 10001
 RUN python -c "import paramserver.app.main"
 EXPOSE 8000

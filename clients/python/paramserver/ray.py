@@ -1,0 +1,159 @@
+"""Servers on a Ray cluster. It needs the `ray` extra, and paramserver on every node."""
+
+import secrets
+import shutil
+import socket
+import subprocess
+import tempfile
+import threading
+from collections.abc import Sequence
+from concurrent.futures import Future
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, Self
+
+import ray
+from ray.exceptions import RayError
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
+from . import _local
+from ._client import Client
+from ._errors import Error, InvalidInput
+
+__all__ = ["Cluster", "start"]
+
+_RESTART_PAUSE_SECONDS = 0.5
+_STOP_SECONDS = 60
+
+
+class Cluster:
+    """Running servers. It can be passed to Ray tasks, and as a context manager it stops them."""
+
+    def __init__(self, peers: list[str], token: str, keepers: list[Any]) -> None:
+        self.peers = peers
+        self.url = peers[0]
+        self.token = token
+        self._keepers = keepers
+
+    def client(self, **options: Any) -> Client:
+        """A client with the cluster's token. Keywords are those of `Client`."""
+        return Client(self.url, token=self.token, **options)
+
+    def stop(self) -> None:
+        """Stop the servers, and remove their data unless `data_dir` was given."""
+        keepers, self._keepers = self._keepers, []
+        for stopping in [keeper.stop.remote() for keeper in keepers]:
+            with suppress(RayError):  # Its node may be gone.
+                ray.get(stopping, timeout=_STOP_SECONDS)
+        for keeper in keepers:
+            ray.kill(keeper)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.stop()
+
+
+def start(
+    servers: int,
+    *,
+    nodes: Sequence[str] | None = None,
+    token: str | None = None,
+    data_dir: str | Path | None = None,
+    **flags: object,
+) -> Cluster:
+    """Start servers on the nodes in turn, and return once all are ready.
+
+    nodes: Ray's ids of the nodes to use; by default, all that have CPUs.
+    token: by default a new one, since the servers listen on their nodes' addresses.
+    data_dir: a path on every node, in which each server gets a folder; by default a temporary one.
+
+    Other keywords are the flags of `paramserver serve`. A server that dies is started again, at the
+    same address and with its data. One whose node is lost is not.
+    """
+    if servers < 1:
+        raise InvalidInput(f"servers must be 1 or more, not {servers}")
+    if not ray.is_initialized():
+        ray.init()
+    hosts = _nodes(nodes)
+    # A restarted actor has the same address only if it must stay on its node.
+    places = [NodeAffinitySchedulingStrategy(hosts[n % len(hosts)], False) for n in range(servers)]
+    find = ray.remote(num_cpus=0)(_find_room)
+    rooms = ray.get([find.options(scheduling_strategy=on).remote(not data_dir) for on in places])
+    peers = [
+        f"http://[{ip}]:{port}" if ":" in ip else f"http://{ip}:{port}" for ip, port, _ in rooms
+    ]
+    token = token or secrets.token_urlsafe(24)
+
+    keeper = ray.remote(num_cpus=0, max_restarts=-1, max_task_retries=3, max_concurrency=2)(_Keeper)
+    keepers = []
+    for rank, (place, (host, port, temporary)) in enumerate(zip(places, rooms, strict=True)):
+        own = {"host": host, "port": port, "peers": ",".join(peers), "rank": rank}
+        own["data_dir"] = temporary or f"{data_dir}/server-{rank}"
+        keepers.append(
+            keeper.options(scheduling_strategy=place).remote(token, flags | own, temporary)
+        )
+    cluster = Cluster(peers, token, keepers)
+    try:
+        ray.get([each.ready.remote() for each in keepers])
+    except BaseException as error:
+        cluster.stop()
+        cause = getattr(error, "cause", None)
+        raise cause if isinstance(cause, Error) else error from None
+    return cluster
+
+
+def _nodes(wanted: Sequence[str] | None) -> list[str]:
+    alive = {node["NodeID"]: node["Resources"] for node in ray.nodes() if node["Alive"]}
+    if wanted is None:
+        return sorted([node for node in alive if alive[node].get("CPU")] or alive)
+    if not wanted or not alive.keys() >= set(wanted):
+        raise InvalidInput(f"nodes must be some of the ids of the live ones: {', '.join(alive)}")
+    return list(wanted)
+
+
+def _find_room(needs_folder: bool) -> tuple[str, int, str | None]:
+    host = ray.util.get_node_ip_address()
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
+    with socket.create_server((host, 0), family=family) as listener:
+        port = listener.getsockname()[1]
+    return host, port, tempfile.mkdtemp(prefix="paramserver-") if needs_folder else None
+
+
+class _Keeper:
+    """An actor that keeps one server running. The server ends when the actor does."""
+
+    def __init__(self, token: str, flags: dict[str, object], temporary: str | None) -> None:
+        self._token, self._flags, self._temporary = token, flags, temporary
+        self._first_start: Future[None] = Future()
+        self._stopping = threading.Event()
+        self._launching = threading.Lock()
+        self._server: subprocess.Popen[bytes] | None = None
+        threading.Thread(target=self._keep_running, daemon=True).start()
+
+    def ready(self) -> None:
+        self._first_start.result()
+
+    def stop(self) -> None:
+        with self._launching:
+            self._stopping.set()
+        if self._server is not None:
+            _local.stop(self._server)
+        if self._temporary:
+            shutil.rmtree(self._temporary, ignore_errors=True)
+
+    def _keep_running(self) -> None:
+        while True:
+            with self._launching:
+                if self._stopping.is_set():
+                    return
+                self._server = server = _local.launch("serve", self._token, self._flags)
+            assert server.stdout is not None
+            if server.stdout.readline() and not self._first_start.done():
+                self._first_start.set_result(None)
+            status = server.wait()
+            if not self._first_start.done():
+                exited = f"server {self._flags['rank']} exited with status {status}"
+                self._first_start.set_exception(Error(f"{exited}; Ray's log has its message"))
+            self._stopping.wait(_RESTART_PAUSE_SECONDS)

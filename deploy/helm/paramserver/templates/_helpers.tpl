@@ -1,0 +1,28 @@
+{{/* A StatefulSet's name must leave room for its pods' suffixes. */}}
+{{- define "paramserver.name" -}}
+{{- $suffix := contains .Chart.Name .Release.Name | ternary "" (print "-" .Chart.Name) -}}
+{{- print .Release.Name $suffix | trunc 52 | trimSuffix "-" -}}
+{{- end -}}
+
+{{- define "paramserver.selector" -}}
+app.kubernetes.io/name: {{ .Chart.Name }}
+app.kubernetes.io/instance: {{ .Release.Name | quote }}
+{{- end -}}
+
+{{- define "paramserver.labels" -}}
+{{ include "paramserver.selector" . }}
+app.kubernetes.io/version: {{ .Chart.AppVersion | quote }}
+app.kubernetes.io/managed-by: {{ .Release.Service }}
+{{- end -}}
+
+{{- define "paramserver.secret" -}}
+{{- .Values.token.existingSecret | default (include "paramserver.name" .) -}}
+{{- end -}}
+
+{{- define "paramserver.peers" -}}
+{{- $name := include "paramserver.name" . -}}
+{{- range $rank := until (int .Values.servers) -}}
+{{- if $rank }},{{ end -}}
+http://{{ $name }}-{{ $rank }}.{{ $name }}-peers.{{ $.Release.Namespace }}.svc.{{ $.Values.clusterDomain }}:8000
+{{- end -}}
+{{- end -}}

@@ -1,0 +1,112 @@
+{{- $name := include "paramserver.name" . }}
+{{- $running := lookup "apps/v1" "StatefulSet" .Release.Namespace $name }}
+{{- $before := dig "metadata" "annotations" "paramserver/servers" (toString .Values.servers) $running }}
+{{- if ne $before (toString .Values.servers) }}
+{{- fail (printf "the data volumes belong to %s servers. To reshard, save a checkpoint, and install a new release with restore=NAME" $before) }}
+{{- end }}
+{{- if and .Values.checkpoints.url .Values.checkpoints.existingClaim }}
+{{- fail "give either checkpoints.url or checkpoints.existingClaim" }}
+{{- end }}
+apiVersion: apps/v1
+kind: StatefulSet
+metadata:
+  name: {{ $name }}
+  labels: {{- include "paramserver.labels" . | nindent 4 }}
+  annotations:
+    paramserver/servers: {{ .Values.servers | quote }}
+spec:
+  replicas: {{ .Values.servers }}
+  serviceName: {{ $name }}-peers
+  podManagementPolicy: Parallel
+  selector:
+    matchLabels: {{- include "paramserver.selector" . | nindent 6 }}
+  template:
+    metadata:
+      labels: {{- include "paramserver.labels" . | nindent 8 }}
+      annotations: {{- toYaml .Values.podAnnotations | nindent 8 }}
+    spec:
+      automountServiceAccountToken: false
+      # A Service named paramserver would otherwise set PARAMSERVER_PORT to a tcp:// address.
+      enableServiceLinks: false
+      terminationGracePeriodSeconds: 60
+      imagePullSecrets: {{- toYaml .Values.image.pullSecrets | nindent 8 }}
+      nodeSelector: {{- toYaml .Values.nodeSelector | nindent 8 }}
+      tolerations: {{- toYaml .Values.tolerations | nindent 8 }}
+      topologySpreadConstraints:
+        - maxSkew: 1
+          topologyKey: kubernetes.io/hostname
+          whenUnsatisfiable: ScheduleAnyway
+          labelSelector:
+            matchLabels: {{- include "paramserver.selector" . | nindent 14 }}
+      securityContext:
+        runAsNonRoot: true
+        runAsUser: 10001
+        runAsGroup: 10001
+        fsGroup: 10001
+        fsGroupChangePolicy: OnRootMismatch
+        seccompProfile: {type: RuntimeDefault}
+      containers:
+        - name: server
+          image: {{ printf "%s:%s" (required "set image.repository to where you pushed the image" .Values.image.repository) (.Values.image.tag | default .Chart.AppVersion | toString) | quote }}
+          imagePullPolicy: {{ .Values.image.pullPolicy }}
+          args: {{ prepend .Values.extraArgs "serve" | toJson }}
+          ports:
+            - {name: http, containerPort: 8000}
+          env:
+            - name: PARAMSERVER_PEERS
+              value: {{ include "paramserver.peers" . | quote }}
+            - name: PARAMSERVER_RANK
+              valueFrom:
+                fieldRef: {fieldPath: "metadata.labels['apps.kubernetes.io/pod-index']"}
+            - name: PARAMSERVER_TOKEN
+              valueFrom:
+                secretKeyRef: {name: {{ include "paramserver.secret" . }}, key: token}
+            - {name: PARAMSERVER_DATA_DIR, value: /data/server}
+            - name: PARAMSERVER_CHECKPOINT_DIR
+              value: {{ .Values.checkpoints.existingClaim | empty | ternary .Values.checkpoints.url "/checkpoints" | quote }}
+            - {name: PARAMSERVER_RESTORE, value: {{ .Values.restore | quote }}}
+            # The root file system is read-only, and on the volume the cache outlasts a restart.
+            - {name: NUMBA_CACHE_DIR, value: /data/numba}
+            {{- with .Values.env }}
+            {{- toYaml . | nindent 12 }}
+            {{- end }}
+          envFrom: {{- toYaml .Values.envFrom | nindent 12 }}
+          # /healthz answers during recovery, so a long one is not cut short.
+          startupProbe:
+            httpGet: {path: /healthz, port: http}
+            periodSeconds: 2
+            failureThreshold: 90
+          livenessProbe:
+            httpGet: {path: /healthz, port: http}
+            timeoutSeconds: 5
+            failureThreshold: 6
+          readinessProbe:
+            httpGet: {path: /readyz, port: http}
+            periodSeconds: 2
+            timeoutSeconds: 5
+          resources: {{- toYaml .Values.resources | nindent 12 }}
+          securityContext:
+            allowPrivilegeEscalation: false
+            readOnlyRootFilesystem: true
+            capabilities: {drop: [ALL]}
+          volumeMounts:
+            - {name: data, mountPath: /data}
+            - {name: tmp, mountPath: /tmp}
+            {{- if .Values.checkpoints.existingClaim }}
+            - {name: checkpoints, mountPath: /checkpoints}
+            {{- end }}
+      volumes:
+        - {name: tmp, emptyDir: {}}
+        {{- with .Values.checkpoints.existingClaim }}
+        - name: checkpoints
+          persistentVolumeClaim: {claimName: {{ . | quote }}}
+        {{- end }}
+  volumeClaimTemplates:
+    - metadata: {name: data}
+      spec:
+        accessModes: [ReadWriteOnce]
+        {{- with .Values.data.storageClassName }}
+        storageClassName: {{ . | quote }}
+        {{- end }}
+        resources:
+          requests: {storage: {{ .Values.data.size | quote }}}
