@@ -80,9 +80,7 @@ def main() -> None:
             figures[f"CPU ms, {workload}"] = {
                 count: statistics.median(each[count] for each in rounds) for count in layouts
             }
-    print(
-        "| Busiest server (share) | 1 server | 2 servers | 4 servers |\n|---|---|---|---|"
-    )
+    print("| Busiest server (share) | 1 server | 2 servers | 4 servers |\n|---|---|---|---|")
     for name, row in figures.items():
         cells = [f"{value:.4g} ({value / row[1]:.2f})" for value in row.values()]
         print(f"| {name} | {' | '.join(cells)} |")

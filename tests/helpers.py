@@ -38,7 +38,9 @@ def shared(path):
 
 
 def missing(what):
-    (pytest.fail if os.environ.get("REQUIRE_ALL_TOOLS") else pytest.skip)(f"it needs {what}")
+    if os.environ.get("REQUIRE_ALL_TOOLS"):
+        pytest.fail(f"it needs {what}")
+    pytest.skip(f"it needs {what}", allow_module_level=True)
 
 
 def needs_program(name):

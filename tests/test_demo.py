@@ -27,6 +27,12 @@ def scores(*arguments):
     return float(last[1]), float(last[2]), result.stdout
 
 
+def test_on_two_servers():
+    error, baseline, output = scores("--servers", 2, "--mode", "sync", "--epochs", 6)
+    assert error < 0.7 * baseline
+    assert "2 servers" in output
+
+
 def test_generated_data():
     error, baseline, output = scores()
     assert "generated" in output

@@ -14,7 +14,7 @@ from .base import Operation, Plan, Result, Shard, Site, Step, Table, TableConfig
 from .differences import refuse_changes
 from .global_step import GlobalStepTable
 from .initializers import INITIALIZERS, Initializer
-from .model import Index, Model, Name
+from .model import Index, Model, Name, NonNegative
 from .optimizers import OPTIMIZERS, Optimizer
 from .refusals import Refusal, invalid
 
@@ -78,11 +78,18 @@ class Trainable(Table[ConfigT]):
         # How much of an `if_unset` offer has been taken, or None after any other write.
         self.offered: int | None = 0
         self.held_pushes: Counter[int] = Counter()  # by worker
+        self.held_rates: dict[int, float] = {}  # the `lr` that each worker's latest push gave
         self.held_cost = 0
 
     @abstractmethod
-    def apply_held(self, workers: Sequence[int], divisor: int | None, factor: float) -> list[Step]:
+    def apply_held(
+        self, workers: Sequence[int], divisor: int | None, optimizer: Optimizer, factor: float
+    ) -> list[Step]:
         """One step with the sum over `divisor`, or if that is None over each id's own count."""
+
+    def optimizer_at(self, lr: float | None) -> Optimizer:
+        optimizer = self.config.optimizer
+        return optimizer if lr in (None, optimizer.lr) else optimizer.model_copy(update={"lr": lr})
 
     def factor(self) -> float:
         if self.config.global_step is None:
@@ -107,10 +114,13 @@ class Trainable(Table[ConfigT]):
             return Plan()
         divisor = {"mean": mean_over, "sum": 1, "mean_per_id": None}[self.config.reduce]
         cost, self.held_cost = self.held_cost, 0
+        rates, self.held_rates = self.held_rates, {}
+        optimizer = self.optimizer_at(next((rates[w] for w in workers if w in rates), None))
         self.held_pushes.clear()
-        return Plan(self.apply_held(workers, divisor, factor), cost=cost)
+        return Plan(self.apply_held(workers, divisor, optimizer, factor), cost=cost)
 
     def discard_pushes(self, worker: int) -> Plan:
+        self.held_rates.pop(worker, None)
         if not self.held_pushes.pop(worker, 0):
             return Plan()
 
@@ -132,23 +142,28 @@ class Trainable(Table[ConfigT]):
             )
 
     def state(self, with_open_round: bool) -> Result:
-        held = sorted(self.held_pushes.items()) if with_open_round else []
-        return super().state(with_open_round) | {"offered": self.offered, "held_pushes": held}
+        held: Result = {"held_pushes": self.held_pushes, "held_rates": self.held_rates}
+        own = {name: sorted(each.items()) if with_open_round else [] for name, each in held.items()}
+        return super().state(with_open_round) | {"offered": self.offered, **own}
 
     def restore(self, state: Result) -> None:
         super().restore(state)
         self.offered, self.held_pushes = state["offered"], Counter(dict(state["held_pushes"]))
+        self.held_rates = dict(state.get("held_rates", ()))
 
     def stats(self) -> Result:
-        held = {"held_pushes": self.held_pushes.total()} if self.config.mode == "sync" else {}
+        held: Result = (
+            {"held_pushes": self.held_pushes.total()} if self.config.mode == "sync" else {}
+        )
         return super().stats() | held
 
 
 class Push(Model):
-    """The fields of a push that place it in a round. Tables without a barrier ignore them."""
+    """What every push may say. Tables without a barrier ignore `worker` and `round`."""
 
     worker: Worker | None = None
     round: Index | None = None
+    lr: NonNegative | None = Field(None, description="For this step, in place of the optimizer's.")
 
     def check_round(self, table: Trainable[Any]) -> None:
         if table.config.barrier is None:
@@ -170,6 +185,8 @@ class Push(Model):
         worker = (self.worker or 0) if table.config.barrier else 0
         table.held_pushes[worker] += 1
         table.held_cost += cost
+        if self.lr is not None:
+            table.held_rates[worker] = self.lr
         return worker
 
 
@@ -202,6 +219,7 @@ class Clear(Operation[Trainable[Any]]):
         table.next_epoch()
         table.offered = 0
         table.held_pushes.clear()
+        table.held_rates.clear()
         return table.reset()
 
 

@@ -125,7 +125,7 @@ class PushDense(Push, _OfEntry):
         cost = self.grads.size // 2 if self.name is None else 4 * self.grads.size
         worker = self.commit(table, max(cost, len(table.section) // 2))
         grads, positions = self._gradient(table)
-        optimizer, factor = table.config.optimizer, table.factor()
+        optimizer, factor = table.optimizer_at(self.lr), table.factor()
 
         def push(shard: DenseShard) -> None:
             if worker is None:

@@ -13,6 +13,7 @@ from paramserver._layout import Share, home_of, overlap
 from ..base import KINDS, Plan, Result, Site, Step
 from ..initializers import Constant
 from ..model import Count, Model
+from ..optimizers import Optimizer
 from ..refusals import invalid, quoted
 from ..trainable import AnyInitializer, Trainable, TrainableConfig
 from .shard import DenseShard
@@ -109,8 +110,10 @@ class DenseTable(Trainable[DenseConfig]):
             raise invalid(f"name: there is no entry {quoted(name)}; the table has {known}")
         return self.entries[name]
 
-    def apply_held(self, workers: Sequence[int], divisor: int | None, factor: float) -> list[Step]:
-        work = (workers, divisor, self.config.optimizer, factor)
+    def apply_held(
+        self, workers: Sequence[int], divisor: int | None, optimizer: Optimizer, factor: float
+    ) -> list[Step]:
+        work = (workers, divisor, optimizer, factor)
         return [Step(shard, partial(shard.pour, *work)) for shard in self.shards]
 
     def reset(self) -> Plan:

@@ -71,6 +71,7 @@ class PushSparse(Push, Bags, _OnIds):
     grads: Matrix
     shows: Vector | None = Field(None, description="For the ctr accessor, one for each gradient.")
     clicks: Vector | None = None
+    counts: Vector | None = Field(None, description="The occurrences summed in each gradient.")
 
     @model_validator(mode="after")
     def _grads_fit_ids(self) -> Self:
@@ -80,26 +81,25 @@ class PushSparse(Push, Bags, _OnIds):
             check_magnitudes(name, values, None if pooled else self.ids)
             if name != "grads" and (values < 0).any():
                 raise ValueError(f"{name}[{values.argmin()}] is negative; send counts")
+        if self.counts is not None and (self.counts < 1).any():
+            raise ValueError(f"counts[{self.counts.argmin()}] is below 1; leave that id out")
         return self
 
     def check(self, table: SparseTable) -> None:
         _check_width("grads", self.grads, table)
         for name in self._tallies():
-            if name not in table.config.accessor.tallies:
+            if name not in ("counts", *table.config.accessor.tallies):
                 raise invalid(f'its accessor takes no {name}; create it with "accessor": "ctr"')
         self.check_round(table)
 
     def plan(self, table: SparseTable) -> Plan:
         cost = len(self.ids) * (table.dim + 8)
-        worker, now, config = self.commit(table, cost), table.now(), table.config
+        worker, now, config = self.commit(table, cost), table.now(self.lr), table.config
         bags, scales = self.spread(config.padding_id)
         names = config.tallies() + (("count",) if config.reduce == "mean_per_id" else ())
         given = self._tallies()
         # Unless told otherwise, each occurrence is one show and no click.
-        tallies = {
-            name: given[name] if name in given else np.full(self.row_count, name != "clicks")
-            for name in names
-        }
+        tallies = {name: given.get(name, self._occurrences(name)) for name in names}
 
         def push(shard: SparseShard, ids: U64, places: I64) -> None:
             sources = places if bags is None else bags[places]
@@ -113,8 +113,13 @@ class PushSparse(Push, Bags, _OnIds):
 
         return Plan(table.steps(self.ids, push), cost=cost)
 
+    def _occurrences(self, tally: str) -> F32:
+        if tally == "clicks" or self.counts is None:
+            return np.full(self.row_count, tally != "clicks", np.float32)
+        return self.counts
+
     def _tallies(self) -> dict[str, F32]:
-        given = {"shows": self.shows, "clicks": self.clicks}
+        given = {"shows": self.shows, "clicks": self.clicks, "counts": self.counts}
         return {name: values for name, values in given.items() if values is not None}
 
 

@@ -61,7 +61,7 @@ class SparseShard(TrainableShard[list[Gradients]]):
             ids, grads, tallies = pushed.take(block)
             rows, slab = self._open(ids, tallies, now)
             state = {name: slab[name] for name in self._slots}
-            config.optimizer.step(slab["weights"], grads, state, now.factor)
+            now.optimizer.step(slab["weights"], grads, state, now.factor)
             self.rows.write(rows, slab)
         self.evict_excess(now)
 

@@ -11,6 +11,7 @@ from paramserver._layout import Share
 
 from ..arrays import I64, U64
 from ..base import Operation, Plan, Result, Site, Step, internal
+from ..optimizers import Optimizer
 from ..refusals import invalid, misplaced
 from ..rows.hashing import partition
 from ..trainable import Trainable
@@ -37,14 +38,17 @@ class SparseTable(Trainable[SparseConfig]):
         self.clock = 0.0
         self._last_tick: float | None = None
 
-    def now(self) -> Moment:
-        return Moment(self.config, self.version, self.factor(), self.shrinks, self.clock)
+    def now(self, lr: float | None = None) -> Moment:
+        optimizer = self.optimizer_at(lr)
+        return Moment(self.config, self.version, optimizer, self.factor(), self.shrinks, self.clock)
 
     def reset(self) -> Plan:
         return Plan(self.on_every_shard(SparseShard.reset), cost=self.row_count())
 
-    def apply_held(self, workers: Sequence[int], divisor: int | None, factor: float) -> list[Step]:
-        now = self.now()._replace(factor=factor)
+    def apply_held(
+        self, workers: Sequence[int], divisor: int | None, optimizer: Optimizer, factor: float
+    ) -> list[Step]:
+        now = self.now()._replace(optimizer=optimizer, factor=factor)
         return self.on_every_shard(lambda shard: shard.pour(workers, divisor, now))
 
     def due(self, now: float) -> Operation[Any] | None:

@@ -6,6 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..arrays import F64, I64
+from ..optimizers import Optimizer
 from ..rows.records import Column, Slab
 from .accessors import Tallies
 from .config import SparseConfig
@@ -16,6 +17,7 @@ class Moment(NamedTuple):
 
     config: SparseConfig
     stamp: int
+    optimizer: Optimizer
     factor: float
     shrinks: int
     clock: float

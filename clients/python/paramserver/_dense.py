@@ -10,7 +10,7 @@ from numpy.typing import ArrayLike
 from ._arrays import Floats, as_floats, as_integers
 from ._errors import InvalidInput
 from ._modes import Mode, call
-from ._table import Op, TrainableTable, given, nothing
+from ._table import Op, TrainableTable, given, nothing, rate
 
 
 class DenseTable(TrainableTable[Mode]):
@@ -35,10 +35,11 @@ class DenseTable(TrainableTable[Mode]):
         rows: ArrayLike | None = None,
         batch_size: int | None = None,
         scale_data_norm: float | None = None,
+        lr: float | None = None,
     ) -> None:
         """Take one optimizer step. With `name` and `rows`, only those rows of that entry move."""
         options = given(name=name, batch_size=batch_size, scale_data_norm=scale_data_norm)
-        await self._run(self._push(grads, rows=rows, **options))
+        await self._run(self._push(grads, rows=rows, lr=lr, **options))
 
     @call
     async def assign(
@@ -88,13 +89,14 @@ class DenseTable(TrainableTable[Mode]):
         rows: ArrayLike | None = None,
         batch_size: int | None = None,
         scale_data_norm: float | None = None,
+        lr: float | None = None,
     ) -> Op[None]:
         fields = given(name=name, batch_size=batch_size, scale_data_norm=scale_data_norm)
         if rows is None:
             fields["grads"] = self._flat(grads, "grads", name)
         else:
             fields |= {"rows": as_integers(rows, "rows"), "grads": as_floats(grads, "grads")}
-        return Op("push_dense", fields, nothing, writes=True)
+        return Op("push_dense", fields | rate(lr), nothing, writes=True)
 
     def _assign(
         self, values: ArrayLike, *, name: str | None = None, if_unset: bool = False

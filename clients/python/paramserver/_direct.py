@@ -16,6 +16,7 @@ _DIVIDED_HERE = frozenset({
     "pull_dense", "push_dense", "push_dense_param", "push_global_step",
     "barrier", "join", "leave",
 })  # fmt: skip
+_LEAST_TALLY = {"shows": 0, "clicks": 0, "counts": 1}
 
 
 def can_divide(op: str, fields: Message) -> bool:
@@ -26,8 +27,8 @@ def can_divide(op: str, fields: Message) -> bool:
         check_bags(fields)
     except InvalidInput:
         return False
-    for name in fields.keys() & {"shows", "clicks"}:
-        if len(fields[name]) != len(fields["grads"]) or (fields[name] < 0).any():
+    for name in fields.keys() & _LEAST_TALLY:
+        if len(fields[name]) != len(fields["grads"]) or (fields[name] < _LEAST_TALLY[name]).any():
             return False
     arrays = (value for value in fields.values() if isinstance(value, np.ndarray))
     return all(first_unfit(array) is None for array in arrays if array.dtype == np.float32)

@@ -1,5 +1,6 @@
 """A server of one's own, for scripts and tests."""
 
+import importlib.util
 import os
 import re
 import subprocess
@@ -40,6 +41,8 @@ def local(
 
 def launch(command: str, token: str, flags: Mapping[str, object]) -> "subprocess.Popen[bytes]":
     """A server that prints one line when it is ready, and ends when this process does."""
+    if importlib.util.find_spec("paramserver.app") is None:
+        raise Error("only the client is installed; to run a server, install all of paramserver")
     # The caller's PARAMSERVER_ variables describe some other server, perhaps a live one.
     env = {name: value for name, value in os.environ.items() if not name.startswith("PARAMSERVER_")}
     return subprocess.Popen(

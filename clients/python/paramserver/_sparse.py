@@ -11,7 +11,7 @@ from ._arrays import Floats, Ids, as_floats, as_ids, as_integers
 from ._bags import check_bags
 from ._errors import InvalidInput
 from ._modes import Mode, call
-from ._table import Op, TrainableTable, given, nothing
+from ._table import Op, TrainableTable, given, nothing, rate
 from ._wire import Message
 
 Combiner = Literal["sum", "mean", "sqrtn"]
@@ -74,12 +74,15 @@ class SparseTable(TrainableTable[Mode]):
         weights: ArrayLike | None = None,
         shows: ArrayLike | None = None,
         clicks: ArrayLike | None = None,
+        counts: ArrayLike | None = None,
+        lr: float | None = None,
     ) -> None:
         """Step each id once, with the sum of its gradients. New ids get a row.
 
-        `shows` and `clicks`, one for each row of `grads`, are for the ctr accessor.
+        `shows` and `clicks`, one for each row of `grads`, are for the ctr accessor. `counts` says
+        how many occurrences each row is the sum of. `lr` replaces the optimizer's, for this step.
         """
-        options = given(offsets=offsets, combiner=combiner, weights=weights)
+        options = given(offsets=offsets, combiner=combiner, weights=weights, counts=counts, lr=lr)
         await self._run(self._push(ids, grads, shows=shows, clicks=clicks, **options))
 
     @call
@@ -179,12 +182,14 @@ class SparseTable(TrainableTable[Mode]):
         weights: ArrayLike | None = None,
         shows: ArrayLike | None = None,
         clicks: ArrayLike | None = None,
+        counts: ArrayLike | None = None,
+        lr: float | None = None,
     ) -> Op[None]:
         fields, shape = self._bags(ids, offsets, combiner, weights)
         fields["grads"] = self._rows(grads, "grads", shape)
-        for name, values in given(shows=shows, clicks=clicks).items():
+        for name, values in given(shows=shows, clicks=clicks, counts=counts).items():
             fields[name] = as_floats(values, name).reshape(-1)
-        return Op("push_sparse", fields, nothing, writes=True)
+        return Op("push_sparse", fields | rate(lr), nothing, writes=True)
 
     def _assign(
         self,

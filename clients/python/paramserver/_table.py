@@ -35,6 +35,12 @@ def given(**fields: Any) -> Message:
     return {name: value for name, value in fields.items() if value is not None}
 
 
+def rate(lr: float | None) -> Message:
+    if lr is not None and not 0 <= lr <= MAX_MAGNITUDE:  # JSON would turn a NaN into none at all.
+        raise InvalidInput(f"lr must be a finite number from 0 up, not {lr}")
+    return {} if lr is None else {"lr": float(lr)}
+
+
 def nothing(reply: Message) -> None:
     return None
 

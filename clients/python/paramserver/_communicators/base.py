@@ -1,6 +1,7 @@
 """The calls that every mode has."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from typing import Any, Generic
 
 import numpy as np
@@ -109,8 +110,16 @@ class Communicator(Closing[Mode], ABC):
     async def _open(self, handle: type[Handle], name: str, kind: str, config: Message) -> Handle:
         return handle(self._session, await create(self._session, name, kind, config))
 
+    def _rate(self, table: Handle) -> float:
+        """The learning rate that the table was opened with."""
+        lr: float = table.config["optimizer"]["lr"]
+        return lr
+
     async def _prefetch(self, table: Handle, op: Op[Floats]) -> None:
         return None
+
+    async def _pull_all(self, wanted: Sequence[tuple[Handle, Op[Floats]]]) -> list[Floats]:
+        return [await self._pull(table, op) for table, op in wanted]
 
     async def _finish(self, failed: bool) -> None:
         await self._flush()

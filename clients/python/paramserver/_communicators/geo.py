@@ -44,6 +44,9 @@ class Geo(Communicator[Mode]):
         self._replicas[table] = Replica(width, rule)
         return table
 
+    def _rate(self, table: Handle) -> float:
+        return self._replicas[table].lr
+
     async def _pull(self, table: Handle, op: Op[Floats]) -> Floats:
         if "training" in op.fields:  # Evaluation reads the shared model.
             return await table._fetch(op)
@@ -63,7 +66,8 @@ class Geo(Communicator[Mode]):
             grads, scales = grads[bags.of_each_id], bags.scales()
             grads = grads if scales is None else scales[:, None] * grads
         counted = not_padding(ids, table.config.get("padding_id"))
-        self._replicas[table].step(await self._places(table, ids[counted]), grads[counted])
+        places = await self._places(table, ids[counted])
+        self._replicas[table].step(places, grads[counted], fields.get("lr"))
 
     async def _step(self) -> None:
         self._steps += 1
@@ -117,7 +121,7 @@ async def _download(table: Handle, ids: Ids) -> Floats:
 
 
 def _supported(op: Op[Any]) -> Message:
-    others = op.fields.keys() - {"ids", "grads", "offsets", "combiner", "weights"}
+    others = op.fields.keys() - {"ids", "grads", "offsets", "combiner", "weights", "counts", "lr"}
     if others:
         raise InvalidInput(f"geo mode does not take {', '.join(sorted(others))}")
     check_bags(op.fields)

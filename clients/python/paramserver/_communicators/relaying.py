@@ -17,7 +17,7 @@ from .base import Communicator, Handle
 
 _MOST_PREFETCHED = 256
 _HEADER_SIZE = 512
-_PER_ROW = {"ids", "grads", "shows", "clicks"}
+_PER_ROW = {"ids", "grads", "shows", "clicks", "counts"}
 
 
 class Job(NamedTuple):
@@ -42,6 +42,12 @@ class Relaying(Communicator[Mode]):
         if rows is None:
             return await table._fetch(op)
         return op.read({"values": await self._mode.wait(rows)})
+
+    async def _pull_all(self, wanted: Sequence[tuple[Handle, Op[Floats]]]) -> list[Floats]:
+        early = [self._take_prefetched(table, op) for table, op in wanted]
+        futures = [Future() if rows is None else rows for rows in early]
+        await self._send([Job(*wanted[n], futures[n]) for n, rows in enumerate(early) if not rows])
+        return [await self._mode.wait(rows) for rows in futures]
 
     def _take_pushes(self) -> list[Job]:
         with self._lock:
@@ -98,8 +104,9 @@ def _merged(jobs: Sequence[Job]) -> list[Job]:
     alike: dict[object, list[Job]] = {}
     for number, job in enumerate(jobs):
         names = frozenset(job.op.fields)
-        plain = job.op.writes and names <= _PER_ROW
-        alike.setdefault((job.table, names) if plain else number, []).append(job)
+        plain = job.op.writes and names - {"lr"} <= _PER_ROW
+        kind = job.table, names, job.op.fields.get("lr")
+        alike.setdefault(kind if plain else number, []).append(job)
     return [job for group in alike.values() for job in _joined(group)]
 
 
@@ -107,11 +114,11 @@ def _joined(jobs: list[Job]) -> list[Job]:
     table, first, _ = jobs[0]
     if len(jobs) == 1:
         return jobs
-    parts = {name: [job.op.fields[name] for job in jobs] for name in first.fields}
+    parts = {name: [job.op.fields[name] for job in jobs] for name in first.fields.keys() & _PER_ROW}
     if "ids" in parts:
         fields = {name: np.concatenate(arrays) for name, arrays in parts.items()}
     else:
         fields = {"grads": functools.reduce(np.add, parts["grads"])}
         if first_unfit(fields["grads"]) is not None:
             return jobs
-    return [Job(table, Op(first.name, fields, first.read, writes=True))]
+    return [Job(table, Op(first.name, first.fields | fields, first.read, writes=True))]

@@ -30,6 +30,7 @@ def local_rule(optimizer: Any) -> Message:
 class Replica:
     def __init__(self, width: int, rule: Message) -> None:
         self._rule = rule
+        self.lr: float = rule.get("lr", 1.0)
         self._sorted_ids = np.empty(0, np.uint64)
         self._sorted_places = np.empty(0, np.intp)
         # `shared` is the row as the server last had it. Places are never given up.
@@ -64,7 +65,7 @@ class Replica:
         rows: Floats = self._rows["local"][places]
         return rows
 
-    def step(self, places: Places, grads: Floats) -> None:
+    def step(self, places: Places, grads: Floats, lr: float | None) -> None:
         """One local update, with repeated rows summed."""
         places, groups = np.unique(places, return_inverse=True)
         sums = grads[np.argsort(groups)] if len(places) == len(groups) else None
@@ -76,7 +77,8 @@ class Replica:
             self._rows["squares"][places] += sums * sums
             squares = self._rows["squares"][places] + rule["initial_accumulator_value"]
             sums /= np.sqrt(squares) + max(rule["eps"], 1e-30)
-        self._rows["local"][places] += sums if rule["type"] == "sum" else -rule["lr"] * sums
+        lr = self.lr if lr is None else lr
+        self._rows["local"][places] += sums if rule["type"] == "sum" else -lr * sums
         self._touched.append(places)
 
     def take_deltas(self) -> tuple[Ids, Floats]:

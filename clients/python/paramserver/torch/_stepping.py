@@ -1,0 +1,49 @@
+"""Ending a step: all gradients go to the server together, or none does."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from .._arrays import MAX_MAGNITUDE, first_unfit
+from .._communicators import Communicator
+from .._communicators.base import Handle
+from .._errors import InvalidInput
+from .._modes import Blocking
+from .._table import Op
+from ._rows import Rows
+
+Pushes = Sequence[tuple[Handle, Op[None] | None]]
+
+
+def first_fault(pushes: Pushes) -> InvalidInput | None:
+    for table, op in pushes:
+        if op is not None and (place := first_unfit(op.fields["grads"])) is not None:
+            owner = (
+                f"id {op.fields['ids'][place[0]]}" if "ids" in op.fields else f"weight {place[0]}"
+            )
+            return InvalidInput(
+                f"table {table.name!r}: the gradient of {owner} has {op.fields['grads'][place]}, "
+                f"which is not a number within ±{MAX_MAGNITUDE:g}. The step was dropped, and no "
+                "table changed. If the loss is NaN, check the inputs or lower the learning rate; "
+                "if it is scaled, pass scale="
+            )
+    return None
+
+
+def send(relay: Communicator[Any], pushes: Pushes) -> None:
+    relay._check()
+    for table, op in pushes:
+        if op is not None:
+            Blocking.drive(relay._push(table, op))
+    relay.step()
+
+
+def step(everyone: Sequence[Rows], scale: float | None) -> bool:
+    if scale is not None and not scale > 0:
+        raise InvalidInput(f"scale is what the loss was multiplied by, so above 0, not {scale}")
+    pushes = [(rows.table, rows.take_push(scale or 1, None)) for rows in everyone]
+    fault = first_fault(pushes)
+    if fault is not None and scale is None:
+        raise fault
+    # A skipped step still ends its round, so that the other workers go on.
+    send(everyone[0].relay, [] if fault else pushes)
+    return fault is None

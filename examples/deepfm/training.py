@@ -1,0 +1,42 @@
+"""What a trainer does in an epoch, and how the result is judged."""
+
+from itertools import chain, pairwise
+from typing import Any
+
+import torch
+
+import paramserver as ps
+from paramserver.torch import Optimizer
+
+from .data import Examples
+from .model import DENSE_RULE, TABLES, DeepFM, auc, features, open_tables, served_embeddings
+
+
+def train_epoch(url: str, worker: int, examples: Examples, epoch: int, options: Any) -> None:
+    torch.set_num_threads(1)
+    torch.manual_seed(0)
+    order = torch.randperm(len(examples.labels), generator=torch.Generator().manual_seed(epoch))
+    batches = map(examples.take, order[worker :: options.trainers].split(options.batch_size))
+    with (
+        ps.Client(url, worker=worker) as client,
+        client.communicator(options.mode, workers=options.trainers) as server,
+    ):
+        embeddings = served_embeddings(*open_tables(server))
+        model = DeepFM(embeddings, examples, options.layers)
+        optimizer = Optimizer(model, server, DENSE_RULE)
+        for batch, upcoming in pairwise(chain(batches, [None])):
+            assert batch is not None
+            model.loss(batch).backward()
+            if upcoming is not None:
+                embeddings.prefetch(features(upcoming))
+            optimizer.step()
+            optimizer.zero_grad()
+
+
+def evaluate(client: ps.Client, test: Examples, options: Any) -> float:
+    model = DeepFM(served_embeddings(*map(client.table, TABLES)), test, options.layers).eval()
+    weights = torch.from_numpy(client.table("dense").pull())
+    torch.nn.utils.vector_to_parameters(weights, model.parameters())
+    with torch.no_grad():
+        batches = map(test.take, torch.arange(len(test.labels)).split(8192))
+        return auc(torch.cat([model(batch) for batch in batches]), test.labels)
