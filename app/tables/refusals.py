@@ -2,7 +2,7 @@
 
 from typing import Any
 
-# Programs rely on these codes; docs/http.md explains each.
+# Programs rely on these codes; docs/protocol.md explains each.
 STATUSES = {
     "malformed_body": 400,
     "invalid_key": 400,

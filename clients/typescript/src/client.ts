@@ -1,0 +1,64 @@
+import { Session, type Options } from "./session.js";
+import { DenseTable, SparseTable } from "./tables.js";
+import type { Message } from "./wire.js";
+
+export type { Options };
+
+/** An operation, and how to read its result. Send it with `Client.run` or `Client.batch`. */
+export interface Call<T> {
+  table: string;
+  op: string;
+  fields?: Message;
+  read?: (result: Message) => T;
+}
+
+type Results<Calls> = { [N in keyof Calls]: Calls[N] extends Call<infer T> ? T : never };
+
+const pathOf = (table: string) => `/v1/tables/${encodeURIComponent(table)}`;
+const resultOf = <T>(call: Call<T>, result: Message) =>
+  call.read ? call.read(result) : (result as T);
+
+/** A connection to a server, or to any server of a cluster. */
+export class Client {
+  private session: Session;
+
+  constructor(url = "http://127.0.0.1:8000", options: Options = {}) {
+    this.session = new Session(url, options);
+  }
+
+  /** Create a table of any kind, unless it exists with this config. Gives its description. */
+  create(config: { name: string; kind: string } & Message): Promise<Message> {
+    return this.request("POST", "/v1/tables", config);
+  }
+
+  async sparseTable(name: string, config: { dim: number } & Message): Promise<SparseTable> {
+    return new SparseTable(this, (await this.create({ name, kind: "sparse", ...config })).config);
+  }
+
+  async denseTable(name: string, config: Message): Promise<DenseTable> {
+    return new DenseTable(this, (await this.create({ name, kind: "dense", ...config })).config);
+  }
+
+  /** A table's `config` and `stats`. */
+  describe(table: string): Promise<Message> {
+    return this.request("GET", pathOf(table));
+  }
+
+  /** One operation. `patience` is how many seconds it may rightly wait, as at a barrier. */
+  async run<T = Message>(call: Call<T>, patience = 0): Promise<T> {
+    const path = `${pathOf(call.table)}/${encodeURIComponent(call.op)}`;
+    return resultOf(call, await this.request("POST", path, call.fields ?? {}, patience));
+  }
+
+  /** Operations in order, in one round trip. If one is refused, none is applied. */
+  async batch<Calls extends Call<unknown>[]>(...calls: Calls): Promise<Results<Calls>> {
+    const ops = calls.map(({ table, op, fields }) => ({ table, op, ...fields }));
+    const { results } = await this.request("POST", "/v1/batch", { ops });
+    return calls.map((call, n) => resultOf(call, results[n])) as Results<Calls>;
+  }
+
+  /** Any other route, with the same retries. */
+  request(method: string, path: string, message?: Message, patience = 0): Promise<Message> {
+    return this.session.request(method, path, message, patience);
+  }
+}

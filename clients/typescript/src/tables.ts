@@ -1,0 +1,115 @@
+/** Rows go in and out flat, one after another. Each `…Call` method makes an entry for a batch. */
+import type { Call, Client } from "./client.js";
+import { asIds } from "./ids.js";
+import { Rows, type Message } from "./wire.js";
+
+export type Ids = ArrayLike<bigint | number>;
+type Floats = ArrayLike<number>;
+
+export interface Bags {
+  /** n + 1 boundaries in the ids, for n bags. */
+  offsets?: ArrayLike<number>;
+  combiner?: "sum" | "mean" | "sqrtn";
+  weights?: Floats;
+}
+
+interface Step {
+  worker?: number;
+  round?: number;
+  lr?: number;
+}
+
+export interface Changes {
+  ids: BigUint64Array;
+  values: Float32Array;
+  deleted: BigUint64Array;
+  cursor: string;
+  more: boolean;
+}
+
+const floats = (values: Floats) =>
+  values instanceof Float32Array ? values : Float32Array.from(values);
+const values = (result: Message): Float32Array => result.values;
+const nothing = () => {};
+
+class Table {
+  readonly name: string;
+
+  constructor(
+    protected client: Client,
+    readonly config: Message,
+  ) {
+    this.name = config.name;
+  }
+
+  protected call<T>(op: string, fields: Message, read: (result: Message) => T): Call<T> {
+    return { table: this.name, op, fields, read };
+  }
+}
+
+export class SparseTable extends Table {
+  async pull(ids: Ids, options: Bags & { training?: boolean } = {}): Promise<Float32Array> {
+    return this.client.run(this.pullCall(ids, options));
+  }
+
+  async push(ids: Ids, grads: Floats, options: Bags & Step = {}): Promise<void> {
+    return this.client.run(this.pushCall(ids, grads, options));
+  }
+
+  /** Set rows, and keep the optimizer's state. Gives whether they were set. */
+  async assign(ids: Ids, rows: Floats, options: { if_unset?: boolean } = {}): Promise<boolean> {
+    const fields = { ids: asIds(ids), values: this.rows(rows), ...options };
+    return this.client.run(this.call("push_sparse_param", fields, (result) => result.applied));
+  }
+
+  /** What was written or deleted since the cursor, or without one every row. */
+  changes(cursor?: string, limit?: number): Promise<Changes> {
+    return this.client.run(this.call("changes", { cursor, limit }, (result) => result as Changes));
+  }
+
+  pullCall(ids: Ids, options: Bags & { training?: boolean } = {}): Call<Float32Array> {
+    return this.call("pull_sparse", withIds(ids, options), values);
+  }
+
+  pushCall(ids: Ids, grads: Floats, options: Bags & Step = {}): Call<void> {
+    return this.call("push_sparse", { ...withIds(ids, options), grads: this.rows(grads) }, nothing);
+  }
+
+  private rows(flat: Floats): Rows {
+    if (flat.length % this.config.dim) {
+      throw new RangeError(`${flat.length} values do not make rows of ${this.config.dim}`);
+    }
+    return new Rows(floats(flat), this.config.dim);
+  }
+}
+
+export class DenseTable extends Table {
+  async pull(): Promise<Float32Array> {
+    return this.client.run(this.pullCall());
+  }
+
+  async push(grads: Floats, options: Step = {}): Promise<void> {
+    return this.client.run(this.pushCall(grads, options));
+  }
+
+  async assign(weights: Floats, options: { if_unset?: boolean } = {}): Promise<boolean> {
+    const fields = { values: floats(weights), ...options };
+    return this.client.run(this.call("push_dense_param", fields, (result) => result.applied));
+  }
+
+  pullCall(): Call<Float32Array> {
+    return this.call("pull_dense", {}, values);
+  }
+
+  pushCall(grads: Floats, options: Step = {}): Call<void> {
+    return this.call("push_dense", { grads: floats(grads), ...options }, nothing);
+  }
+}
+
+function withIds(ids: Ids, { offsets, weights, ...rest }: Bags): Message {
+  const bags = {
+    offsets: offsets && Int32Array.from(offsets),
+    weights: weights && floats(weights),
+  };
+  return { ids: asIds(ids), ...bags, ...rest };
+}

@@ -1,0 +1,82 @@
+/** Against the real server at PARAMSERVER_URL, which tests/test_other_clients.py starts. */
+import assert from "node:assert/strict";
+import { test } from "node:test";
+
+import { Client, hashIds, ParamServerError } from "../src/index.js";
+
+const url = process.env.PARAMSERVER_URL ?? assert.fail("set PARAMSERVER_URL to a running server");
+const token = process.env.PARAMSERVER_TOKEN;
+const counter = { optimizer: { type: "sum" }, initializer: { type: "constant", value: 0 } };
+const unique = () => `ts-${crypto.randomUUID()}`;
+
+for (const encoding of ["binary", "json"] as const) {
+  const client = new Client(url, { encoding, token });
+
+  test(`${encoding}: rows, bags and changes, with ids past 2^53`, async () => {
+    const table = await client.sparseTable(unique(), { dim: 2, ...counter });
+    const ids = [2n ** 64n - 1n, 2n ** 53n + 1n, hashIds("apple")[0]];
+    await table.push([-1, ...ids], [1, 2, 3, 4, 5, 6, 0.1, 8]);
+    assert.deepEqual(await table.pull(ids), Float32Array.of(4, 6, 5, 6, 0.1, 8));
+    assert.deepEqual([...(await table.pull([2n ** 53n]))], [0, 0]);
+    const bags = { offsets: [0, 2, 2], weights: [1, 2] };
+    assert.deepEqual([...(await table.pull(ids.slice(0, 2), bags))], [14, 18, 0, 0]);
+    assert.equal(await table.assign([1], [1, 1], { if_unset: true }), false);
+    assert.deepEqual((await table.changes()).ids.sort(), BigUint64Array.from(ids).sort());
+    assert.equal((await table.pull([])).length, 0);
+  });
+
+  test(`${encoding}: a batch, and a sync round`, async () => {
+    const barrier = unique();
+    await client.create({ name: barrier, kind: "barrier", workers: 2 });
+    const sync = { mode: "sync", barrier, ...counter };
+    const rows = await client.sparseTable(unique(), { dim: 1, ...sync });
+    const tower = await client.denseTable(unique(), { size: 2, ...sync });
+    const work = async (worker: number) => {
+      const step = { worker, round: 0 };
+      await client.batch(
+        rows.pushCall([7], [2 + 4 * worker], step),
+        tower.pushCall([2, worker], step),
+      );
+      return (await client.run({ table: barrier, op: "barrier", fields: step }, 600)).workers;
+    };
+    assert.deepEqual(await Promise.all([work(0), work(1)]), [
+      [0, 1],
+      [0, 1],
+    ]);
+    const [row, weights] = await client.batch(rows.pullCall([7]), tower.pullCall());
+    assert.deepEqual([...row, ...weights], [4, 2, 0.5]);
+  });
+
+  test(`${encoding}: errors`, async () => {
+    const table = await client.sparseTable(unique(), { dim: 2, ...counter });
+    await assert.rejects(table.push([1, 2], [1, 2]), { status: 422, code: "invalid_input" });
+    await assert.rejects(table.push([1], [1, NaN]), /finite/);
+    await assert.rejects(table.push([1], [1, 2, 3]), /rows of 2/);
+    await assert.rejects(table.pull([2 ** 53]), /BigInt/);
+    await assert.rejects(table.pull([2n ** 64n]), /64 bits/);
+    await assert.rejects(client.describe("absent"), ParamServerError);
+    assert.equal((await client.describe(table.name)).stats.version, 0);
+  });
+}
+
+test("pushes whose replies are lost count once, also when they overlap", async () => {
+  const seen = new Set<string | null>();
+  const lossy: typeof fetch = async (target, init) => {
+    const [response, key] = [
+      await fetch(target, init),
+      new Headers(init?.headers).get("idempotency-key"),
+    ];
+    if (seen.has(key)) return response;
+    seen.add(key);
+    throw new TypeError("fetch failed");
+  };
+  const client = new Client(url, { token, fetch: lossy });
+  const table = await client.denseTable(unique(), { size: 1, ...counter });
+  await Promise.all(Array.from({ length: 20 }, () => table.push([1])));
+  assert.deepEqual([...(await table.pull())], [20]);
+});
+
+test("a server that never answers is named at the deadline", async () => {
+  const client = new Client(url, { timeout: 0.1, fetch: () => Promise.reject(new Error("down")) });
+  await assert.rejects(client.describe("any"), { message: new RegExp(`${url}.*down`) });
+});
