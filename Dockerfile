@@ -22,7 +22,7 @@ RUN useradd --uid 10001 --no-create-home paramserver \
 USER 10001
 RUN python -c "import paramserver.app.main"
 EXPOSE 8000
-HEALTHCHECK --interval=10s --timeout=5s --start-period=60s CMD ["python", "-c", \
-    "import os, urllib.request as r; r.build_opener(r.ProxyHandler({})).open('http://127.0.0.1:%s/healthz' % os.environ['PARAMSERVER_PORT'])"]
+HEALTHCHECK --interval=10s --timeout=5s --start-period=60s CMD python -c "import httpx; \
+    httpx.get('http${PARAMSERVER_TLS_CERT:+s}://127.0.0.1:$PARAMSERVER_PORT/healthz', verify=False, trust_env=False).raise_for_status()"
 ENTRYPOINT ["paramserver"]
 CMD ["serve"]

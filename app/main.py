@@ -8,10 +8,12 @@ from importlib.metadata import version
 from fastapi import FastAPI
 from fastapi_offline import FastAPIOffline
 
-from .api import checkpoints, operations, problems, schema, service, tables
+from .api import checkpoints, operations, pages, problems, schema, service, tables
 from .api.entrance import Entrance
 from .api.exchange import Exchanges
+from .api.gate import Gate
 from .api.guard import Guard
+from .api.metrics import Metrics
 from .cluster import ClusterService
 from .engine import Service
 from .settings import Settings
@@ -42,12 +44,14 @@ def create_app(settings: Settings | None = None) -> FastAPI:
         swagger_ui_parameters={"validatorUrl": None},
     )
     app.state.service = served
-    exchanges = Exchanges(served, settings.limits)
+    exchanges = Exchanges(served, Gate(settings))
+    metrics = Metrics(served, exchanges.gate)
     operations.add_routes(app, exchanges)
     tables.add_routes(app, exchanges)
     checkpoints.add_routes(app, exchanges)
-    service.add_routes(app, served.engine, settings)
+    service.add_routes(app, served.engine, settings, metrics)
+    pages.add_routes(app)
     problems.add_handlers(app)
     schema.add_components(app)
-    app.add_middleware(Entrance, guard=Guard(settings), exchanges=exchanges)
+    app.add_middleware(Entrance, guard=Guard(settings), exchanges=exchanges, metrics=metrics)
     return app

@@ -1,5 +1,6 @@
 """The server's settings. Each is a flag of `paramserver serve`, and a PARAMSERVER_ variable."""
 
+import ipaddress
 import re
 from contextlib import suppress
 from pathlib import Path
@@ -7,7 +8,15 @@ from typing import Annotated, Any, Literal, Self
 from urllib.parse import urlsplit
 
 import psutil
-from pydantic import ByteSize, Field, SecretStr, field_validator, model_validator
+from pydantic import (
+    BaseModel,
+    ByteSize,
+    Field,
+    FilePath,
+    SecretStr,
+    field_validator,
+    model_validator,
+)
 from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
 
 from paramserver._courier import check_url
@@ -19,22 +28,95 @@ Size = Annotated[ByteSize, Field(ge=1024)]
 _CGROUP_LIMITS = ["/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes"]
 
 
-class Settings(BaseSettings):
-    model_config = SettingsConfigDict(env_prefix="PARAMSERVER_", env_ignore_empty=True)
+def _flag(default: Any, help: str, **checks: Any) -> Any:
+    return Field(default, description=help, validate_default=True, **checks)
 
-    host: str = "127.0.0.1"
-    port: int = Field(8000, ge=0, le=65535)
-    token: SecretStr | None = None
-    data_dir: Path | None = None
-    fsync: Literal["interval", "always"] = "interval"
-    snapshot_after: Size = ByteSize(1 << 30)
-    checkpoint_dir: str | None = None
-    keep_checkpoints: int | None = Field(None, ge=1)
-    restore: Annotated[str, Field(pattern=r"^\w[\w.-]*$")] | None = None
-    max_body_size: Size = ByteSize(256 << 20)
-    max_reply_size: Size = ByteSize(256 << 20)
-    peers: Annotated[list[str], NoDecode] = Field([], max_length=MAX_SERVERS)
-    rank: int | None = Field(None, ge=0)
+
+def _usable_memory() -> ByteSize:
+    total = psutil.virtual_memory().total
+    for path in _CGROUP_LIMITS:
+        with suppress(OSError, ValueError):
+            total = min(total, int(Path(path).read_text()))
+    return ByteSize(total * 4 // 5)
+
+
+def is_loopback(host: str) -> bool:
+    try:
+        return host == "localhost" or ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return False
+
+
+class Access(BaseModel):
+    host: str = _flag("127.0.0.1", "The address to listen on.")
+    port: int = _flag(8000, "0 takes a free one. With --peers, its own there.", ge=0, le=65535)
+    token: SecretStr | None = _flag(None, "Require this bearer token.")
+    token_file: FilePath | None = _flag(None, "Read --token from this file.")
+    read_token: SecretStr | None = _flag(None, "A second token, for pulls and stats only.")
+    read_token_file: FilePath | None = _flag(None, "Read --read-token from this file.")
+    insecure: bool = _flag(False, "Listen beyond loopback without a token.")
+    tls_cert: FilePath | None = _flag(None, "Serve HTTPS with this PEM certificate chain.")
+    tls_key: FilePath | None = _flag(None, "Its private key, if that is in another file.")
+    tls_ca: FilePath | None = _flag(None, "Trust this CA when calling the other servers.")
+
+    @model_validator(mode="after")
+    def _is_guarded(self) -> Self:
+        self.token = _token("--token", self.token, self.token_file)
+        self.read_token = _token("--read-token", self.read_token, self.read_token_file)
+        if self.read_token is not None and self.token in (None, self.read_token):
+            raise ValueError("--read-token needs a different --token, or it would guard nothing")
+        if self.token is None and not is_loopback(self.host) and not self.insecure:
+            raise ValueError(
+                f"on {self.host}, whoever reaches the port would have full access; "
+                "give --token or --token-file, or else --insecure"
+            )
+        if self.tls_key and not self.tls_cert:
+            raise ValueError("--tls-key needs --tls-cert")
+        return self
+
+
+def _token(flag: str, given: SecretStr | None, file: Path | None) -> SecretStr | None:
+    if given is not None and file is not None:
+        raise ValueError(f"give either {flag} or {flag}-file")
+    if file is not None:
+        try:
+            given = SecretStr(file.read_text("utf-8-sig"))
+        except (OSError, UnicodeError) as error:
+            reason = getattr(error, "strerror", "it is not UTF-8 text")
+            raise ValueError(f"{flag}-file: cannot read {file}: {reason}") from None
+    if given is None:
+        return None
+    text = given.get_secret_value().strip()
+    if not text or not text.isprintable():
+        raise ValueError(f"{flag} must be one line of text, and not empty")
+    return SecretStr(text)
+
+
+class Storage(BaseModel):
+    data_dir: Path | None = _flag(None, "Log every write here, and recover from here.")
+    fsync: Literal["interval", "always"] = _flag(
+        "interval", "Force the log to disk within a second, or before replying."
+    )
+    snapshot_after: Size = _flag("1GiB", "Replace the log by a snapshot at this size.")
+    checkpoint_dir: str | None = _flag(None, "A directory or an fsspec URL; else in --data-dir.")
+    keep_checkpoints: int | None = _flag(None, "Keep only so many, and their bases.", ge=1)
+    restore: Annotated[str, Field(pattern=r"^\w[\w.-]*$")] | None = _flag(
+        None, "Start from this checkpoint if the data directory is empty."
+    )
+
+    @field_validator("data_dir")
+    @classmethod
+    def _on_this_machine(cls, path: Path | None) -> Path | None:
+        if path is not None and re.match(r"\w\w+:/", path.as_posix()):
+            raise ValueError("give a local directory; only --checkpoint-dir takes a URL")
+        return path and path.expanduser()
+
+
+class Cluster(BaseModel):
+    peers: Annotated[list[str], NoDecode] = _flag(
+        [], "Every server's URL, in order of rank, with commas between.", max_length=MAX_SERVERS
+    )
+    rank: int | None = _flag(None, "This server's place in --peers, from 0.", ge=0)
 
     @field_validator("peers", mode="before")
     @classmethod
@@ -47,23 +129,42 @@ class Settings(BaseSettings):
                 raise ValueError(f"{url} is there twice; list each server once")
         return urls
 
-    @field_validator("token")
-    @classmethod
-    def _not_blank(cls, token: SecretStr | None) -> SecretStr | None:
-        if token is None:
-            return None
-        # A token read from a file usually ends in a line break, which no header can carry.
-        text = token.get_secret_value().strip()
-        if not text:
-            raise ValueError("it is empty; give a token, or leave the flag out")
-        return SecretStr(text)
+    @property
+    def share(self) -> Share:
+        return Share(self.rank or 0, len(self.peers) or 1)
 
-    @field_validator("data_dir")
-    @classmethod
-    def _on_this_machine(cls, path: Path | None) -> Path | None:
-        if path is not None and re.match(r"\w\w+:/", path.as_posix()):
-            raise ValueError("give a local directory; only --checkpoint-dir takes a URL")
-        return path and path.expanduser()
+
+class Limits(BaseModel):
+    max_memory: Size = Field(
+        default_factory=_usable_memory,
+        description="For the tables; else 80% of the container's or machine's.",
+    )
+    max_body_size: Size = _flag("256MiB", "The largest request.")
+    max_json_size: Size = _flag("16MiB", "The largest JSON request.")
+    max_reply_size: Size = _flag("256MiB", "The most that one request may read.")
+    max_header_size: Size = _flag("64KiB", "The most HTTP headers, with the URL.")
+    max_nesting: int = _flag(32, "How deeply JSON may nest.", ge=8, le=128)
+    max_batch_ops: int = _flag(1024, "The most operations in a batch.", ge=1)
+    max_tables: int = _flag(10_000, "The most tables.", ge=1)
+    max_dim: int = _flag(65_536, "The widest row.", ge=1, le=1 << 20)
+    max_requests: int = _flag(20_000, "The most requests under way or waiting.", ge=1)
+    max_in_flight: Size = _flag("1GiB", "The most memory for their bodies and replies.")
+    max_clients: int = _flag(100_000, "The most clients whose retry keys are remembered.", ge=1)
+    max_stall: float = _flag(20, "Seconds that an upload may stand still.", gt=0, le=86_400)
+
+
+class Logging(BaseModel):
+    log_format: Literal["text", "json"] = _flag("text", "For the lines on stderr.")
+    log_level: Literal["info", "warning", "error"] = _flag("info", "The least that is logged.")
+
+
+GROUPS: list[type[BaseModel]] = [Access, Storage, Cluster, Limits, Logging]
+
+
+class Settings(BaseSettings, Access, Storage, Cluster, Limits, Logging):
+    model_config = SettingsConfigDict(
+        env_prefix="PARAMSERVER_", env_ignore_empty=True, hide_input_in_errors=True
+    )
 
     @model_validator(mode="after")
     def _has_its_place(self) -> Self:
@@ -81,39 +182,13 @@ class Settings(BaseSettings):
         if self.fsync == "always" and self.data_dir is None:
             raise ValueError("--fsync needs --data-dir, without which nothing is logged")
         if (self.restore or self.keep_checkpoints) and self.checkpoint_location is None:
-            place = (
-                "a --checkpoint-dir that all servers share"
-                if self.share.servers > 1
-                else "--checkpoint-dir or --data-dir"
-            )
-            raise ValueError(f"--restore and --keep-checkpoints need {place}")
+            place = "that all servers share" if self.share.servers > 1 else "or --data-dir"
+            raise ValueError(f"--restore and --keep-checkpoints need a --checkpoint-dir {place}")
+        self.max_json_size = min(self.max_json_size, self.max_body_size)
         return self
-
-    @property
-    def share(self) -> Share:
-        return Share(self.rank or 0, len(self.peers) or 1)
 
     @property
     def checkpoint_location(self) -> str | None:
         if self.checkpoint_dir or self.data_dir is None or self.share.servers > 1:
             return self.checkpoint_dir
         return str(self.data_dir / "checkpoints")
-
-    @property
-    def limits(self) -> dict[str, int]:
-        return {
-            "max_body_size": self.max_body_size,
-            # JSON takes ten times its size in memory, and a tenth of a second a megabyte.
-            "max_json_size": min(self.max_body_size, 16 << 20),
-            "max_reply_size": self.max_reply_size,
-            "max_batch_ops": 1024,
-        }
-
-
-def usable_memory() -> int:
-    """Most of the container's memory, or else of the machine's."""
-    total = psutil.virtual_memory().total
-    for path in _CGROUP_LIMITS:
-        with suppress(OSError, ValueError):
-            total = min(total, int(Path(path).read_text()))
-    return total * 4 // 5

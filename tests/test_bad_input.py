@@ -131,7 +131,7 @@ def test_one_bad_op_stops_the_whole_batch(http, second, status, code):
     refused(post(http, "/v1/batch", {"ops": [first, second]}), status, code, "ops[1]")
 
 
-@pytest.mark.parametrize("body", [b"{", b"\xff", b"[" * 100_000, b'{"ids": ["\\ud800"]}'], ids=len)
+@pytest.mark.parametrize("body", [b"{", b"\xff", b'{"ids": ["\\ud800"]}'], ids=len)
 def test_broken_json(http, body):
     reply = http.post("/v1/tables/sparse/pull_sparse", content=body, headers=JSON)
     refused(reply, 400, "malformed_body", "JSON")

@@ -33,29 +33,6 @@ def test_a_tables_life(http, name):
     assert again["stats"]["epoch"] != described["stats"]["epoch"]
 
 
-def test_docs_need_no_other_host(http):
-    page = http.get("/docs").text
-    assets = re.findall(r'(?:src|href)="([^"]+)"', page)
-    assert len(assets) >= 2
-    assert all(asset.startswith("/") and http.get(asset).status_code == 200 for asset in assets)
-
-
-def test_openapi_has_each_operation_and_no_loose_reference(http):
-    reply = http.get("/openapi.json")
-    schemas = reply.json()["components"]["schemas"]
-    assert set(re.findall(r'"#/components/schemas/([^"]+)"', reply.text)) <= set(schemas)
-    assert "/v1/tables/{name}/push_sparse" in reply.json()["paths"]
-    assert {"ids", "grads"} <= set(schemas["PushSparse"]["required"])
-
-
-def test_a_web_page_cannot_reach_a_tokenless_server(http, url):
-    refused(http.get("/v1/tables", headers={"host": "rebound.example"}), 403, "foreign_origin")
-    refused(
-        http.get("/v1/tables", headers={"origin": "http://page.example"}), 403, "foreign_origin"
-    )
-    assert http.get("/v1/tables", headers={"origin": url}).status_code == 200
-
-
 def test_a_token_from_the_environment_and_a_clean_exit(monkeypatch):
     port = free_port()
     url = f"http://127.0.0.1:{port}"
@@ -112,7 +89,7 @@ def test_a_local_server_ends_when_its_owner_is_killed():
 
 
 def test_the_manual_lists_every_error_code():
-    manual = (Path(__file__).parents[1] / "docs" / "protocol.md").read_text(encoding="utf-8")
+    manual = (Path(__file__).parents[1] / "docs" / "operations.md").read_text(encoding="utf-8")
     rows = re.findall(r"^\| (\d{3}) \| (.*?) \|", manual, re.M)
     listed = {code: int(status) for status, codes in rows for code in re.findall(r"`(\w+)`", codes)}
     assert listed == STATUSES

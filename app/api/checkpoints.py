@@ -20,7 +20,7 @@ def add_routes(app: FastAPI, exchanges: Exchanges) -> None:
 
     def accept(request: Request, name: str) -> tuple[str, RetryKey | None]:
         exchanges.engine.check_ready()
-        return Named.parse({"name": name}).name, retry_key(Incoming(request.scope, request.receive))
+        return Named.parse({"name": name}).name, retry_key(Incoming.of(request))
 
     def reply(message: Message, status: int = 200) -> Response:
         return Response(orjson.dumps(message), status, media_type=JSON)
@@ -28,10 +28,10 @@ def add_routes(app: FastAPI, exchanges: Exchanges) -> None:
     @app.post("/v1/checkpoints", tags=tags, status_code=201, openapi_extra=schema.of_save(Save))
     async def save_checkpoint(request: Request) -> Response:
         """Save every table. Writes wait meanwhile, and reads go on."""
-        incoming = Incoming(request.scope, request.receive)
+        incoming = Incoming.of(request)
         sent = encoding.request_type(incoming)
-        body = await encoding.read_body(incoming, sent, exchanges.limits)
-        save = Save.parse(encoding.decode(body, sent))
+        body = await exchanges.gate.read_body(incoming, sent)
+        save = Save.parse(exchanges.gate.decode(body, sent))
         name, key = accept(request, save.name)
         return reply(await checkpointing.save(name, save.base, save.meta, key), 201)
 

@@ -1,6 +1,7 @@
 """The route on which a server takes its part of a request, and the other servers' errands."""
 
 import re
+from functools import partial
 
 from starlette.responses import Response
 
@@ -25,19 +26,17 @@ def note_patience(request: Incoming) -> None:
 
 async def answer(exchanges: Exchanges, request: Incoming, path: re.Match[str]) -> Response:
     service = _addressed(exchanges.service, digest=path[1], rank=int(path[2]))
-    action, limits = actions.find(path[3]), exchanges.limits
-    sent = encoding.request_type(request)
+    action, sent, gate = actions.find(path[3]), encoding.request_type(request), exchanges.gate
+    request.route = "parts" if path[3] == "parts" else "peer"
     if sent != SAFETENSORS:
         raise Refusal("unsupported_media_type", f"this route takes only {SAFETENSORS}")
     # A part can outgrow its whole, when bags gain a weight for each id.
-    roomy = {**limits, "max_body_size": 2 * limits["max_body_size"]}
-    body = await encoding.read_body(request, sent, roomy)
-    message, cost = encoding.decode(body, sent), decoding_cost(body, sent)
-    max_values, max_ops = limits["max_reply_size"] // 4, limits["max_batch_ops"]
-    reply = await action(
-        service, actions.Asked(message, cost, retry_key(request), max_values, max_ops)
+    body = await gate.read_body(request, sent, allowance=2)
+    admit = partial(exchanges.admit, request, value_size=4)
+    asked = actions.Asked(
+        gate.decode(body, sent), decoding_cost(body, sent), retry_key(request), admit
     )
-    return encoding.PiecesResponse(encoding.encode(reply, sent), sent)
+    return encoding.PiecesResponse(encoding.encode(await action(service, asked), sent), sent)
 
 
 def _addressed(service: Service, digest: str, rank: int) -> ClusterService:

@@ -1,11 +1,12 @@
 """Request bodies to messages and messages to responses, in JSON or safetensors."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 import orjson
 import pydantic_core
+from starlette.requests import Request
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
@@ -19,6 +20,8 @@ _ROUNDS_TWICE = np.uint32(0x15AE43FD).view(np.float32)
 
 
 _MAX_HEADER_SIZE = 4 << 20
+_INCOMING = "paramserver.incoming"
+_LARGE_REPLY = 1 << 20
 BODY_SINK = "paramserver.body_sink"
 
 
@@ -29,7 +32,12 @@ class BodySink:
 
 
 class Incoming:
-    """A request's headers, and the means to read its body."""
+    """A request's headers, the means to read its body, and what is known of it so far."""
+
+    route = "other"  # for metrics
+    may_write = False
+    entered = False
+    reserved = size = 0
 
     def __init__(self, scope: Scope, receive: Receive) -> None:
         self.headers: dict[str, str] = {
@@ -37,6 +45,12 @@ class Incoming:
         }
         self.receive = receive
         self.sink: BodySink = scope.get("state", {}).get(BODY_SINK) or BodySink()
+        scope[_INCOMING] = self
+
+    @staticmethod
+    def of(request: Request) -> "Incoming":
+        incoming: Incoming = request.scope[_INCOMING]
+        return incoming
 
 
 def request_type(request: Incoming) -> str:
@@ -68,43 +82,15 @@ def reply_type(request: Incoming, sent: str) -> str:
     return max((sent, JSON, SAFETENSORS), key=lambda offer: qualities.get(offer, anything))
 
 
-async def read_body(request: Incoming, media_type: str, limits: Mapping[str, int]) -> Buffer:
-    """The body in one aligned buffer, so that its tensors can be used where they lie."""
-    limit = limits["max_json_size" if media_type == JSON else "max_body_size"]
-    declared = request.headers.get("content-length")
-    if declared is not None and int(declared) > limit:
-        raise _too_large(limit, limits)
-    body = bytearray() if declared is None else _wire.allocate(int(declared))
-    size, more = 0, True
-    while more:
-        event = await request.receive()
-        if event["type"] == "http.disconnect":
-            raise Refusal("malformed_body", "the connection closed before the body ended")
-        chunk, more = event.get("body", b""), event.get("more_body", False)
-        if size + len(chunk) > limit:
-            raise _too_large(limit, limits)
-        body[size : size + len(chunk)] = chunk
-        size += len(chunk)
-        if more and isinstance(body, memoryview) and size < len(body):
-            request.sink.room = body[size:]
-    return memoryview(body)
-
-
-def _too_large(limit: int, limits: Mapping[str, int]) -> Refusal:
-    is_json_limit = limit < limits["max_body_size"]
-    remedy = f"use {SAFETENSORS}" if is_json_limit else "raise the server's --max-body-size"
-    detail = f"the body is over the limit of {limit:,} bytes; send less at a time, or {remedy}"
-    return Refusal("body_too_large", detail, limit=limit)
-
-
-def decode(body: Buffer, media_type: str) -> Message:
+def decode(body: Buffer, media_type: str, check_json: Callable[[bytes], None]) -> Message:
     if len(body) == 0 and media_type == JSON:
         return {}
     try:
         if media_type == SAFETENSORS:
-            return _wire.decode(body, _MAX_HEADER_SIZE)
+            return _wire.decode(body, _MAX_HEADER_SIZE, check_json)
+        check_json(text := bytes(body))
         # This parser keeps integers exact, and lets NaN through to be refused by position.
-        message = pydantic_core.from_json(bytes(body), allow_inf_nan=True, cache_strings="keys")
+        message = pydantic_core.from_json(text, allow_inf_nan=True, cache_strings="keys")
     except ValueError as error:
         encoding = "JSON" if media_type == JSON else "a safetensors document"
         raise Refusal("malformed_body", f"the body is not {encoding}: {error}") from None
@@ -143,9 +129,10 @@ class PiecesResponse(Response):
         self.background = None
         self.raw_headers = [
             (b"content-type", media_type.encode()),
-            (b"content-length", b"%d" % sum(map(len, pieces))),
+            (b"content-length", b"%d" % (size := sum(map(len, pieces)))),
         ]
-        self._pieces = pieces
+        # An empty last piece waits for a slow reader, so that the bytes still count as in flight.
+        self._pieces = [*pieces, b""] if size > _LARGE_REPLY else pieces
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         start = {"type": "http.response.start", "status": self.status_code}

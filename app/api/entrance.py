@@ -1,38 +1,60 @@
 """Where every request comes in."""
 
-from starlette.types import ASGIApp, Receive, Scope, Send
+import time
+
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from ..tables.refusals import Refusal
-from . import cluster, operations
+from . import cluster, guard, operations
 from .encoding import Incoming
 from .exchange import Exchanges
 from .guard import Guard
+from .metrics import Metrics
 from .problems import problem
 
 
 class Entrance:
-    """Checks access, then answers operations itself and leaves all else to FastAPI.
+    """Checks access and limits, then answers operations itself and leaves all else to FastAPI.
 
     FastAPI's routing and dependency solving cost more than a small pull does.
     """
 
-    def __init__(self, app: ASGIApp, guard: Guard, exchanges: Exchanges) -> None:
+    def __init__(self, app: ASGIApp, guard: Guard, exchanges: Exchanges, metrics: Metrics) -> None:
         self._app = app
         self._guard = guard
         self._exchanges = exchanges
+        self._gate = exchanges.gate
+        self._metrics = metrics
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        handler = self._app
-        if scope["type"] == "http":
-            request, path = Incoming(scope, receive), scope["path"]
-            try:
-                self._guard.check(path, request.headers)
-                if "prefer" in request.headers:
-                    cluster.note_patience(request)
-                if scope["method"] == "POST" and (
-                    answer := operations.dispatch(self._exchanges, request, path)
-                ):
-                    handler = await answer
-            except Refusal as refusal:
-                handler = problem(refusal)
-        await handler(scope, receive, send)
+        if scope["type"] != "http" or guard.is_open(scope["path"]):
+            await self._app(scope, receive, send)
+            return
+        request, start = Incoming(scope, receive), time.perf_counter()
+        status, size = 500, 0
+
+        async def observed(event: Message) -> None:
+            nonlocal status, size
+            status, size = event.get("status", status), size + len(event.get("body", b""))
+            await send(event)
+
+        try:
+            await (await self._handler(scope, request))(scope, receive, observed)
+        finally:
+            self._gate.leave(request)
+            self._metrics.observe(request, status, size, time.perf_counter() - start)
+
+    async def _handler(self, scope: Scope, request: Incoming) -> ASGIApp:
+        method, path = scope["method"], scope["path"]
+        try:
+            request.may_write = self._guard.may_write(method, path, request.headers)
+            if path != "/metrics":  # which matters most when the server is overloaded
+                self._gate.enter(request)
+            if "prefer" in request.headers:
+                cluster.note_patience(request)
+            if method == "POST" and (answer := operations.dispatch(self._exchanges, request, path)):
+                return await answer
+        except Refusal as refusal:
+            self._metrics.observe_refusal(refusal)
+            return problem(refusal)
+        return self._app

@@ -1,6 +1,6 @@
 """A request's way to the engine and back."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 
 import numpy as np
 from starlette.responses import Response
@@ -9,8 +9,9 @@ from paramserver._wire import JSON, Buffer, Message
 
 from ..engine import Call, RetryKey, Service
 from ..tables.base import Result
-from . import encoding
+from . import encoding, guard
 from .encoding import Incoming
+from .gate import Gate
 
 # Work per byte, in the scheduler's unit of one updated value.
 _JSON_COST, _BINARY_BYTES_PER_COST = 4, 32
@@ -19,10 +20,10 @@ _JSON_VALUE_SIZE = 16
 
 
 class Exchanges:
-    def __init__(self, service: Service, limits: Mapping[str, int]) -> None:
+    def __init__(self, service: Service, gate: Gate) -> None:
         self.service = service
         self.engine = service.engine
-        self.limits = limits
+        self.gate = gate
 
     async def run(
         self,
@@ -34,17 +35,26 @@ class Exchanges:
         sent = encoding.request_type(request)
         wanted = encoding.reply_type(request, sent)
         key = retry_key(request)
-        body = await encoding.read_body(request, sent, self.limits)
+        body = await self.gate.read_body(request, sent)
 
-        compute = self.engine.scheduler.compute
-        calls = await compute(lambda: parse(encoding.decode(body, sent)), decoding_cost(body, sent))
-        max_values = self.limits["max_reply_size"] // (_JSON_VALUE_SIZE if wanted == JSON else 4)
+        compute, decode = self.engine.scheduler.compute, self.gate.decode
+        calls = await compute(lambda: parse(decode(body, sent)), decoding_cost(body, sent))
+        max_values = self.admit(request, calls, _JSON_VALUE_SIZE if wanted == JSON else 4)
         results, replayed = await self.service.front.execute(calls, key, max_values)
 
         message = present(results) | ({"replayed": True} if replayed else {})
         cost = _count_values(results) * _JSON_VALUE_SIZE if wanted == JSON else 0
         pieces = await compute(lambda: encoding.encode(message, wanted), cost)
         return encoding.PiecesResponse(pieces, wanted, 201 if message.get("created") else 200)
+
+    def admit(self, request: Incoming, calls: list[Call], value_size: int) -> int:
+        """Make sure of the right to run these, and of room for the reply. Gives its most values."""
+        if not request.may_write:
+            guard.check_only_reads(calls)
+        max_values = self.gate.limits.max_reply_size // value_size
+        if 0 < (values := self.engine.values_wanted(calls, max_values)) <= max_values:
+            self.gate.reserve(request, value_size * values)
+        return max_values
 
 
 def decoding_cost(body: Buffer, media_type: str) -> int:

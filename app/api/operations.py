@@ -18,12 +18,14 @@ _OPERATION_PATH = re.compile(r"/v1/tables/([^/]+)/([^/]+)")
 def dispatch(exchanges: Exchanges, request: Incoming, path: str) -> Awaitable[Response] | None:
     """The answer to a POST, if `path` is one of these routes."""
     if path == "/v1/batch":
+        request.route = "batch"
         return exchanges.run(
             request,
-            lambda message: parse_batch(message, exchanges.limits["max_batch_ops"]),
+            lambda message: parse_batch(message, exchanges.gate.limits),
             lambda results: {"results": results},
         )
     if match := _OPERATION_PATH.fullmatch(path):
+        request.route = match[2] if match[2] in OPERATIONS else "other"
         return exchanges.run(request, lambda fields: [parse_call(match[1], match[2], fields)])
     if errand := cluster.PATH.fullmatch(path):
         return cluster.answer(exchanges, request, errand)
@@ -34,12 +36,9 @@ def add_routes(app: FastAPI, exchanges: Exchanges) -> None:
     """Declare the routes to FastAPI. `Entrance` normally dispatches them before it sees them."""
 
     async def answer(request: Request) -> Response:
-        pending = dispatch(exchanges, Incoming(request.scope, request.receive), request.url.path)
+        pending = dispatch(exchanges, Incoming.of(request), request.url.path)
         assert pending is not None
         return await pending
-
-    async def answer_for_table(request: Request, name: str) -> Response:
-        return await answer(request)
 
     tags: list[Any] = ["operations"]
     app.post(
@@ -58,4 +57,4 @@ def add_routes(app: FastAPI, exchanges: Exchanges) -> None:
             summary=op,
             description=operation.__doc__,
             openapi_extra=schema.of_operation(operation),
-        )(answer_for_table)
+        )(answer)

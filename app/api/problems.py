@@ -10,6 +10,7 @@ from starlette.exceptions import HTTPException
 from ..tables.refusals import Refusal, quoted
 
 MEDIA_TYPE = "application/problem+json"
+_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}
 
 
 def problem(refusal: Refusal, headers: dict[str, str] | None = None) -> Response:
@@ -18,7 +19,7 @@ def problem(refusal: Refusal, headers: dict[str, str] | None = None) -> Response
         "title": HTTPStatus(refusal.status).phrase,
         **refusal.document(),
     }
-    headers = {"WWW-Authenticate": "Bearer"} if refusal.status == 401 else headers
+    headers = _HEADERS.get(refusal.status, headers)
     return Response(orjson.dumps(document), refusal.status, headers, MEDIA_TYPE)
 
 

@@ -32,7 +32,9 @@ class Problem(BaseModel):
 
 def of_operation(operation: type[Operation[Any]]) -> Schema:
     reply = _ref(f"{operation.__name__}Reply")
-    return _body(_ref(operation.__name__), operation.example, operation.writes) | {
+    extra = _body(_ref(operation.__name__), operation.example, operation.writes)
+    extra["parameters"].append(_name(operation.example_table))
+    return extra | {
         "responses": {"200": {"content": {JSON: {"schema": reply}, SAFETENSORS: _BINARY}}}
     }
 
@@ -50,8 +52,15 @@ def of_batch() -> Schema:
 
 
 def of_create() -> Schema:
-    example = {"name": "items", "kind": "sparse", "dim": 2, "optimizer": {"type": "sgd", "lr": 0.1}}
-    return _body({"anyOf": [_ref(config.__name__) for config in KINDS.classes.values()]}, example)
+    extra = _body({"anyOf": [_ref(config.__name__) for config in KINDS.classes.values()]}, {})
+    content = extra["requestBody"]["content"][JSON]
+    del content["example"]
+    content["examples"] = {
+        name: {"value": {"name": name, "kind": kind, **fields}}
+        for kind, config in KINDS.classes.items()
+        for name, fields in config.examples.items()
+    }
+    return extra
 
 
 def of_patch() -> Schema:
@@ -93,11 +102,19 @@ def _completed(document: Schema) -> Schema:
         "description": "Refused",
         "content": {problems.MEDIA_TYPE: {"schema": _ref("Problem")}},
     }
-    for methods in document["paths"].values():
+    for path, methods in document["paths"].items():
         for route in methods.values():
+            for parameter in route.get("parameters", ()):
+                if parameter["in"] == "path":
+                    parameter.setdefault("example", "items" if "tables" in path else "epoch-3")
             route["responses"].pop("422", None)
             route["responses"]["default"] = refused
     return document
+
+
+def _name(example: str) -> Schema:
+    schema = {"type": "string"}
+    return {"name": "name", "in": "path", "required": True, "schema": schema, "example": example}
 
 
 def _ref(name: str) -> Schema:

@@ -2,17 +2,20 @@
 
 from typing import Any
 
-from fastapi import FastAPI
+from fastapi import FastAPI, Response
+from fastapi.responses import PlainTextResponse
+from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 
 from paramserver._layout import Layout
 
 from ..engine import Engine
-from ..settings import Settings
+from ..settings import Limits, Settings
 from ..tables.base import KINDS
 from ..tables.optimizers import OPTIMIZERS
+from .metrics import Metrics
 
 
-def add_routes(app: FastAPI, engine: Engine, settings: Settings) -> None:
+def add_routes(app: FastAPI, engine: Engine, settings: Settings, metrics: Metrics) -> None:
     @app.get("/healthz", tags=["service"])
     async def alive() -> dict[str, str]:
         """The process answers."""
@@ -29,7 +32,7 @@ def add_routes(app: FastAPI, engine: Engine, settings: Settings) -> None:
         """The version, the limits, and what tables can be made of."""
         return {
             "version": app.version,
-            "limits": settings.limits,
+            "limits": settings.model_dump(include=set(Limits.model_fields)),
             "peers": settings.peers,
             "rank": settings.share.rank,
             "layout": Layout(settings.peers).digest,
@@ -37,3 +40,8 @@ def add_routes(app: FastAPI, engine: Engine, settings: Settings) -> None:
             "kinds": sorted(KINDS.classes),
             "optimizers": sorted(OPTIMIZERS.classes),
         }
+
+    @app.get("/metrics", tags=["service"], response_class=PlainTextResponse)
+    async def scrape() -> Response:
+        """This server's figures, for Prometheus."""
+        return Response(generate_latest(metrics.registry), media_type=CONTENT_TYPE_LATEST)

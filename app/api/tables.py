@@ -7,7 +7,7 @@ from fastapi import FastAPI, Request, Response
 from paramserver._wire import Message
 
 from ..engine import Call
-from ..engine.calls import context
+from ..engine.calls import placed
 from ..engine.catalog import Create, Drop, Patch, parse_config
 from ..tables.refusals import Refusal
 from . import schema
@@ -20,9 +20,7 @@ def _parse_create(message: Message) -> list[Call]:
         config = parse_config(message)
     except Refusal as refusal:
         name = message.get("name")
-        raise (
-            refusal.within(context(name, "create")) if isinstance(name, str) else refusal
-        ) from None
+        raise (placed(refusal, name, "create") if isinstance(name, str) else refusal) from None
     return [Call(config.name, Create.model_construct(config=config))]
 
 
@@ -30,7 +28,7 @@ def add_routes(app: FastAPI, exchanges: Exchanges) -> None:
     front = exchanges.service.front
 
     async def run(request: Request, parse: Callable[[Message], list[Call]]) -> Response:
-        return await exchanges.run(Incoming(request.scope, request.receive), parse)
+        return await exchanges.run(Incoming.of(request), parse)
 
     @app.post("/v1/tables", tags=["tables"], status_code=201, openapi_extra=schema.of_create())
     async def create_table(request: Request) -> Response:

@@ -16,11 +16,14 @@ from .failure import Failure
 from .import_file import import_file
 from .import_paddle import import_paddle
 from .serve import serve
+from .tables import inspect, tables
 
 cli = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 cli.command()(serve)
 cli.command(context_settings={"allow_extra_args": True, "ignore_unknown_options": True})(cluster)
 cli.command()(demo)
+cli.command()(tables)
+cli.command()(inspect)
 cli.add_typer(checkpoint, name="checkpoint")
 cli.command()(export)
 cli.command("import")(import_file)

@@ -29,7 +29,7 @@ def save(
     base: Annotated[str | None, typer.Option(help="Save only what changed since this.")] = None,
     meta: Annotated[str, typer.Option(help="JSON to keep with it.")] = "null",
     url: Url = DEFAULT_URL,
-    token: Token = "",
+    token: Token = None,
 ) -> None:
     """Save every table."""
     try:
@@ -42,14 +42,14 @@ def save(
 
 
 @checkpoint.command("list")
-def list_all(url: Url = DEFAULT_URL, token: Token = "") -> None:
+def list_all(url: Url = DEFAULT_URL, token: Token = None) -> None:
     """List the checkpoints, oldest first."""
     with ps.Client(url, token=token) as client:
         typer.echo("\n".join(map(_line, client.checkpoints())) or "there are no checkpoints")
 
 
 @checkpoint.command()
-def load(name: str, url: Url = DEFAULT_URL, token: Token = "") -> None:
+def load(name: str, url: Url = DEFAULT_URL, token: Token = None) -> None:
     """Replace the saved tables with their saved state."""
     with ps.Client(url, token=token) as client, working("Loading"):
         meta = client.load_checkpoint(name)
@@ -57,7 +57,7 @@ def load(name: str, url: Url = DEFAULT_URL, token: Token = "") -> None:
 
 
 @checkpoint.command()
-def verify(name: str, url: Url = DEFAULT_URL, token: Token = "") -> None:
+def verify(name: str, url: Url = DEFAULT_URL, token: Token = None) -> None:
     """Read all that a load would, and name any file that is damaged or missing."""
     with ps.Client(url, token=token) as client, working("Verifying"):
         verified = client.verify_checkpoint(name)
@@ -65,7 +65,7 @@ def verify(name: str, url: Url = DEFAULT_URL, token: Token = "") -> None:
 
 
 @checkpoint.command()
-def delete(name: str, url: Url = DEFAULT_URL, token: Token = "") -> None:
+def delete(name: str, url: Url = DEFAULT_URL, token: Token = None) -> None:
     """Remove a checkpoint that no other builds on."""
     with ps.Client(url, token=token) as client:
         client.delete_checkpoint(name)

@@ -45,7 +45,8 @@ def cluster(
 ) -> None:
     """Run several servers on this machine's loopback. Other flags are passed on to `serve`."""
     ports = _free_ports(servers) if port == 0 else range(port, port + servers)
-    peers = [f"http://{_HOST}:{each}" for each in ports]
+    has_tls = os.environ.get("PARAMSERVER_TLS_CERT") or "--tls-cert" in " ".join(context.args)
+    peers = [f"{'https' if has_tls else 'http'}://{_HOST}:{each}" for each in ports]
     events: Events = queue.SimpleQueue()
     for stopping in (signal.SIGINT, signal.SIGTERM):
         signal.signal(stopping, lambda *_: events.put((_STOP, 0)))

@@ -22,7 +22,7 @@ def export(
         Path | None, typer.Option(help="An earlier export: write only what changed after it.")
     ] = None,
     url: Url = DEFAULT_URL,
-    token: Token = "",
+    token: Token = None,
 ) -> None:
     """Write a table's ids and weights to a file that any program can read."""
     exports.check_format(file)

@@ -25,7 +25,7 @@ def import_file(
     ] = None,
     lr: Annotated[float | None, typer.Option(help="For a new table.")] = None,
     url: Url = DEFAULT_URL,
-    token: Token = "",
+    token: Token = None,
 ) -> None:
     """Set a table's weights from a file of `ids` and `values`, such as `export` writes."""
     with working("Checking"):

@@ -24,7 +24,7 @@ def import_paddle(
         float | None, typer.Option(help="The files record none.", show_default="Paddle's default")
     ] = None,
     url: Url = DEFAULT_URL,
-    token: Token = "",
+    token: Token = None,
 ) -> None:
     """Create a sparse table from one that PaddlePaddle saved."""
     files = paddle.find_table(folder, dim, rule)

@@ -14,7 +14,7 @@ import paramserver as ps
 DEFAULT_URL = "http://127.0.0.1:8000"
 Url = Annotated[str, typer.Option(envvar="PARAMSERVER_URL", help="The server.")]
 Token = Annotated[
-    str, typer.Option(envvar="PARAMSERVER_TOKEN", show_default=False, help="Its token.")
+    str | None, typer.Option(envvar="PARAMSERVER_TOKEN", show_default=False, help="Its token.")
 ]
 
 _CHUNK_VALUES = 1 << 21

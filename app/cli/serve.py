@@ -1,81 +1,70 @@
-"""`paramserver serve`."""
+"""`paramserver serve`, whose flags are the fields of the settings."""
 
-from typing import TYPE_CHECKING, Annotated, Any
+import inspect
+from typing import Annotated, Any
 
 import typer
+from pydantic import ValidationError
+from pydantic.fields import FieldInfo
 
+from ..settings import GROUPS, Settings
 from .failure import Failure
 
-if TYPE_CHECKING:
-    from ..settings import Settings
 
-
-def _flag(help: str, default: str | bool = False, metavar: str | None = None) -> Any:
-    return typer.Option(help=help, show_default=default, metavar=metavar)
-
-
-def serve(
-    context: typer.Context,
-    host: Annotated[str | None, _flag("The address to listen on.", "127.0.0.1")] = None,
-    port: Annotated[
-        int | None, _flag("The port; 0 takes a free one.", "8000, or its own in --peers")
-    ] = None,
-    token: Annotated[str | None, _flag("Require this bearer token.")] = None,
-    data_dir: Annotated[
-        str | None, _flag("Log every write here, and recover from here.", metavar="DIR")
-    ] = None,
-    fsync: Annotated[
-        str | None,
-        _flag(
-            "Force the log to disk within a second, or before replying.",
-            "interval",
-            "interval|always",
-        ),
-    ] = None,
-    snapshot_after: Annotated[
-        str | None, _flag("Replace the log by a snapshot at this size.", "1GiB", "BYTES")
-    ] = None,
-    checkpoint_dir: Annotated[
-        str | None, _flag("A directory or an fsspec URL.", "in the data directory", "DIR")
-    ] = None,
-    keep_checkpoints: Annotated[
-        int | None, _flag("Keep only the latest N, and their bases.", "all", "N")
-    ] = None,
-    restore: Annotated[
-        str | None,
-        _flag("Start from this checkpoint if the data directory is empty.", metavar="NAME"),
-    ] = None,
-    max_body_size: Annotated[str | None, _flag("The largest request.", "256MiB", "BYTES")] = None,
-    max_reply_size: Annotated[str | None, _flag("The largest reply.", "256MiB", "BYTES")] = None,
-    peers: Annotated[
-        str | None, _flag("Every server of a cluster, in order of rank.", metavar="URL,URL")
-    ] = None,
-    rank: Annotated[int | None, _flag("This server's place in --peers, from 0.")] = None,
-    until_stdin_closes: Annotated[bool, typer.Option("--until-stdin-closes", hidden=True)] = False,
-) -> None:
+def serve(**given: Any) -> None:
     """Run a server. Each flag is also a variable: --max-body-size is PARAMSERVER_MAX_BODY_SIZE."""
-    flags = {name: value for name, value in context.params.items() if value is not None}
-    del flags["until_stdin_closes"]
-    settings = _settings(flags)
+    until_stdin_closes = given.pop("until_stdin_closes")
+    settings = _settings({name: value for name, value in given.items() if value is not None})
 
     from .server import run
 
     run(settings, until_stdin_closes)
 
 
-def _settings(flags: dict[str, Any]) -> "Settings":
-    from pydantic import ValidationError
-
-    from ..settings import Settings
-
+def _settings(flags: dict[str, Any]) -> Settings:
     try:
         return Settings(**flags)
     except ValidationError as error:
         fault = error.errors()[0]
         reason = fault["msg"].removeprefix("Value error, ")
         for name in map(str, fault["loc"][:1]):
-            source = (
-                f"--{name.replace('_', '-')}" if name in flags else f"PARAMSERVER_{name.upper()}"
-            )
-            reason = f"{source}: {reason}"
+            reason = f"{_flag(name) if name in flags else f'PARAMSERVER_{name.upper()}'}: {reason}"
         raise Failure(reason) from None
+
+
+def _flag(name: str) -> str:
+    return f"--{name.replace('_', '-')}"
+
+
+def _parameter(name: str, kind: Any, default: Any, **option: Any) -> inspect.Parameter:
+    annotation = Annotated[kind, typer.Option(_flag(name), **option)]
+    return inspect.Parameter(
+        name, inspect.Parameter.KEYWORD_ONLY, default=default, annotation=annotation
+    )
+
+
+def _for_field(name: str, field: FieldInfo, group: str) -> inspect.Parameter:
+    """As text and without a default, so that the settings do the checking and see the variables."""
+    has_default = field.default_factory is None and field.default
+    choices = getattr(field.annotation, "__args__", ())
+    return _parameter(
+        name,
+        (bool if field.annotation is bool else str) | None,
+        None,
+        help=field.description,
+        show_default=str(field.default) if has_default else False,
+        metavar="|".join(choices) if field.default in choices else "",
+        rich_help_panel=group,
+    )
+
+
+serve.__signature__ = inspect.Signature(  # type: ignore[attr-defined]
+    [
+        *(
+            _for_field(name, field, group.__name__)
+            for group in GROUPS
+            for name, field in group.model_fields.items()
+        ),
+        _parameter("until_stdin_closes", bool, False, hidden=True),
+    ]
+)

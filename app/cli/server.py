@@ -1,24 +1,28 @@
 """The server's process: its socket, uvicorn, and how it stops."""
 
-import logging
 import os
 import signal
 import socket
 import threading
+from functools import partial
 from types import FrameType
+from typing import Any, cast
 
+import orjson
 import uvicorn
 from fastapi import FastAPI
 
-from ..api.guard import is_loopback
+import paramserver as ps
+from paramserver._transport import probing
+
 from ..api.protocol import ArrayProtocol
 from ..engine import Service
 from ..main import create_app
-from ..settings import Settings
+from ..settings import Settings, is_loopback
 from ..storage import Damaged
 from ..storage.data_dir import InUse
 from ..tables.refusals import Refusal
-from . import tuning
+from . import logs, tuning
 from .failure import Failure
 
 # Longer than any client's, so that the server never closes a connection that is about to be used.
@@ -56,9 +60,12 @@ class _Server(uvicorn.Server):
 
 def run(settings: Settings, until_stdin_closes: bool) -> None:
     tuning.reuse_buffers()
-    logging.basicConfig(format="%(levelname)s: %(message)s")
+    tuning.allow_connections()
+    logs.configure(settings)
     try:
         app = create_app(settings)
+    except ps.InvalidInput as error:
+        raise Failure(f"--tls-ca: {error}") from None
     except (InUse, OSError) as error:
         raise Failure(f"--data-dir: {error}") from None
     except (ImportError, ValueError) as error:
@@ -67,7 +74,10 @@ def run(settings: Settings, until_stdin_closes: bool) -> None:
         ) from None
     config = uvicorn.Config(
         app,
-        http=ArrayProtocol,
+        http=cast(Any, partial(ArrayProtocol, settings)),
+        ssl_certfile=settings.tls_cert,
+        ssl_keyfile=settings.tls_key,
+        log_config=None,
         ws="none",
         log_level="warning",
         access_log=False,
@@ -77,6 +87,10 @@ def run(settings: Settings, until_stdin_closes: bool) -> None:
         timeout_keep_alive=_KEEP_ALIVE_SECONDS,
         timeout_graceful_shutdown=_DRAIN_SECONDS,
     )
+    try:
+        config.load()
+    except OSError as error:
+        raise Failure(f"--tls-cert and --tls-key must be a matching pair in PEM: {error}") from None
     with _listen(settings) as listener:
         announcement = _announcement(settings, listener.getsockname()[1])
         server = _Server(config, app, announcement)
@@ -92,23 +106,28 @@ def run(settings: Settings, until_stdin_closes: bool) -> None:
 def _listen(settings: Settings) -> socket.socket:
     family = socket.AF_INET6 if ":" in settings.host else socket.AF_INET
     try:
-        return socket.create_server((settings.host, settings.port), family=family)
+        listener = socket.create_server((settings.host, settings.port), family=family)
     except OSError as error:
         raise Failure(
             f"cannot listen on {settings.host} port {settings.port}: {error.strerror}. "
             "Choose another --host or --port."
         ) from None
+    # Connections inherit these, which end those of callers that vanish or never read their reply.
+    for option in probing(seconds=3 * settings.max_stall):
+        listener.setsockopt(*option)
+    return listener
 
 
 def _announcement(settings: Settings, port: int) -> str:
     host = f"[{settings.host}]" if ":" in settings.host else settings.host
     kept = f"kept in {settings.data_dir}" if settings.data_dir else "in memory only"
+    scheme = "https" if settings.tls_cert else "http"
     rank, servers = settings.share
     place = f" as rank {rank} of {servers}" if servers > 1 else ""
-    line = f"paramserver is listening on http://{host}:{port}{place} (state is {kept})"
+    line = f"paramserver is listening on {scheme}://{host}:{port}{place} (state is {kept})"
     if settings.token is None and not is_loopback(settings.host):
-        line += "\nwarning: there is no --token, so whoever reaches this port has full access"
-    return line
+        line += "; whoever reaches it has full access"
+    return line if settings.log_format == "text" else orjson.dumps({"message": line}).decode()
 
 
 def _stop_with_parent(server: uvicorn.Server) -> None:

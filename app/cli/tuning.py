@@ -1,8 +1,9 @@
-"""Settings of the process itself, which keep memory management out of the way of requests."""
+"""Settings of the process itself: its memory management, and its open files."""
 
 import ctypes
 import gc
 import platform
+from contextlib import suppress
 
 # glibc's numbers for mallopt's options.
 _TRIM_THRESHOLD, _MMAP_THRESHOLD, _ARENA_MAX = -1, -3, -8
@@ -18,6 +19,15 @@ def reuse_buffers() -> None:
         mallopt(_MMAP_THRESHOLD, 32 << 20)
         mallopt(_TRIM_THRESHOLD, 64 << 20)
         mallopt(_ARENA_MAX, 1)
+
+
+def allow_connections() -> None:
+    """The usual soft limit of 1,024 open files is fewer than a job's connections."""
+    with suppress(ImportError, ValueError, OSError):
+        import resource
+
+        _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
 
 
 def collect_less() -> None:

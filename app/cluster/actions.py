@@ -22,8 +22,7 @@ class Asked(NamedTuple):
     message: Message
     cost: int  # of checking it
     key: RetryKey | None
-    max_values: int
-    max_ops: int
+    admit: Callable[[list[Call]], int]  # refuses them, or gives the most values they may read
 
 
 class _Room(Model):
@@ -72,26 +71,27 @@ def find(action: str) -> Action:
 
 
 async def _calls(service: ClusterService, asked: Asked) -> list[Call]:
-    parse = partial(parse_parts, asked.message, asked.max_ops)
+    parse = partial(parse_parts, asked.message, service.engine.limits)
     return await service.engine.scheduler.compute(parse, asked.cost)
 
 
 @_action
 async def _parts(service: ClusterService, asked: Asked) -> Message:
-    return await service.parts.run_here(await _calls(service, asked), asked.key, asked.max_values)
+    calls = await _calls(service, asked)
+    return await service.parts.run_here(calls, asked.key, asked.admit(calls))
 
 
 @_action
 async def _rehearse(service: ClusterService, asked: Asked) -> Message:
     calls = await _calls(service, asked)
-    return await service.parts.rehearse_here(calls, asked.key, asked.max_values)
+    return await service.parts.rehearse_here(calls, asked.key, asked.admit(calls))
 
 
 @_action
 async def _whole(service: ClusterService, asked: Asked) -> Message:
-    room = min(_Room.parse({"room": asked.message.pop("room", None)}).room, asked.max_values)
+    room = _Room.parse({"room": asked.message.pop("room", None)}).room
     calls = await _calls(service, asked)
-    results, replayed = await service.front.execute(calls, asked.key, room)
+    results, replayed = await service.front.execute(calls, asked.key, min(room, asked.admit(calls)))
     return {"results": results} | ({"replayed": True} if replayed else {})
 
 

@@ -8,12 +8,13 @@ from paramserver._routing import Divided, Split, Target, split
 from paramserver._wire import Message
 
 from ..engine import Call, Engine, Outcome, RetryKey
-from ..engine.calls import context, to_record
+from ..engine.calls import placed, to_record
 from ..engine.catalog import Create, Drop, Patch
-from ..engine.engine import SHUTTING_DOWN, reply_too_large
+from ..engine.engine import SHUTTING_DOWN
+from ..engine.limits import past
 from ..tables.base import Operation
 from ..tables.refusals import Refusal
-from . import pages  # noqa: F401 (importing them registers them)
+from . import activity, pages  # noqa: F401 (importing them registers them)
 from .catalog import ClusterCatalog
 from .parts import Parts
 from .peers import PATIENCE, Peers, as_refusals
@@ -69,7 +70,7 @@ class Forwarder:
         await asyncio.wait([waiting, stopping], return_when=asyncio.FIRST_COMPLETED)
         stopping.cancel()
         if waiting.cancel():
-            raise SHUTTING_DOWN.within(context(call.table, "barrier"))
+            raise placed(SHUTTING_DOWN, call.table, "barrier")
         return waiting.result()
 
     def _checked(self, calls: Sequence[Call], max_values: int) -> list[tuple[Call, Target]]:
@@ -81,10 +82,10 @@ class Forwarder:
                 _check_whole(operation, table)
                 room -= operation.values_read(table)
                 if room < 0:
-                    raise reply_too_large(max_values)
+                    raise past(self._engine.limits, "max_reply_size")
             except Refusal as refusal:
-                place = context(name, operation.op, number if len(calls) > 1 else None)
-                raise refusal.within(place) from None
+                place = number if len(calls) > 1 else None
+                raise placed(refusal, name, operation.op, place) from None
             home = None if operation.for_every_copy else table.config.home(servers)
             config = table.config.model_dump(mode="json") | {"epoch": table.epoch}
             checked.append((Call(name, operation), Target(config, home, servers)))
@@ -106,7 +107,7 @@ def _divided(checked: list[tuple[Call, Target]]) -> Divided:
         try:
             parts = split(operation.op, operation.fields(), target)
         except Refusal as refusal:
-            raise refusal.within(context(name, operation.op)) from None
+            raise placed(refusal, name, operation.op) from None
         operations.append((name, operation.op, operation.writes, parts))
     return Divided(operations)
 

@@ -4,6 +4,7 @@ import asyncio
 from collections.abc import Awaitable, Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
+from pathlib import Path
 
 from paramserver._courier import Courier, credentials, letters_to
 from paramserver._errors import Error, from_problem
@@ -26,13 +27,13 @@ _RETRY_SECONDS = 1.0
 
 
 class Peers:
-    def __init__(self, layout: Layout, rank: int, token: str) -> None:
+    def __init__(self, layout: Layout, rank: int, token: str, ca: Path | None) -> None:
         self.layout = layout
         self.rank = rank
         self.is_lead = rank == LEAD
         self.everyone = range(layout.servers)
         self.others = [other for other in self.everyone if other != rank]
-        self._courier = Courier(Awaiting(None), credentials(token), _RETRY_SECONDS)
+        self._courier = Courier(Awaiting(None, ca), credentials(token), _RETRY_SECONDS)
 
     async def send(
         self,

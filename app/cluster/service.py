@@ -29,7 +29,9 @@ class ClusterService(Service):
     def __init__(self, settings: Settings) -> None:
         super().__init__(settings)
         token = settings.token.get_secret_value() if settings.token else ""
-        self.peers = peers = Peers(Layout(settings.peers), settings.share.rank, token)
+        self.peers = peers = Peers(
+            Layout(settings.peers), settings.share.rank, token, settings.tls_ca
+        )
         self._announcer = announcer = Announcer(self.engine, peers)
         order = asyncio.Lock()  # at the lead, for what all servers must see in the same order
         self.parts = Parts(self.engine, peers, announcer)

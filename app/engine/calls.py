@@ -3,8 +3,10 @@
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
+from ..settings import Limits
 from ..tables.base import INTERNAL_OPERATIONS, OPERATIONS, Operation
 from ..tables.refusals import Refusal, invalid, quoted
+from .limits import past
 
 
 class Call(NamedTuple):
@@ -12,10 +14,11 @@ class Call(NamedTuple):
     operation: Operation[Any]
 
 
-def context(table: str, op: str, number: int | None = None) -> str:
-    """Where an error happened, for the start of its message."""
+def placed(refusal: Refusal, table: str, op: str, number: int | None = None) -> Refusal:
+    """The refusal, saying where it happened."""
     place = f"table {quoted(table)}, {op}"
-    return place if number is None else f"ops[{number}], {place}"
+    place = place if number is None else f"ops[{number}], {place}"
+    return refusal.within(place, table=table[:128], op=op)
 
 
 Known = Mapping[str, type[Operation[Any]]]
@@ -36,28 +39,28 @@ def parse_call(
     try:
         return Call(table, known[op].parse(fields))
     except Refusal as refusal:
-        raise refusal.within(context(table, op, number)) from None
+        raise placed(refusal, table, op, number) from None
 
 
-def parse_batch(message: dict[str, Any], max_ops: int) -> list[Call]:
-    return [parse_call(*entry, number) for number, entry in enumerate(_entries(message, max_ops))]
+def parse_batch(message: dict[str, Any], limits: Limits) -> list[Call]:
+    return [parse_call(*entry, number) for number, entry in enumerate(_entries(message, limits))]
 
 
-def parse_parts(message: dict[str, Any], max_ops: int) -> list[Call]:
+def parse_parts(message: dict[str, Any], limits: Limits) -> list[Call]:
     """A batch for one server of a cluster. One operation alone may be of any kind."""
-    entries = _entries(message, max_ops)
+    entries = _entries(message, limits)
     known = OPERATIONS | {op: INTERNAL_OPERATIONS[op] for op in _BETWEEN_SERVERS}
     if len(entries) == 1:
         return [parse_call(*entries[0], None, known)]
     return [parse_call(*entry, number, known) for number, entry in enumerate(entries)]
 
 
-def _entries(message: dict[str, Any], max_ops: int) -> list[tuple[str, object, object]]:
+def _entries(message: dict[str, Any], limits: Limits) -> list[tuple[str, object, object]]:
     ops = message.get("ops")
     if not isinstance(ops, list) or len(message) > 1:
         raise invalid('a batch has one field, `ops`: a list such as [{"table": …, "op": …}]')
-    if len(ops) > max_ops:
-        raise invalid(f"the batch has {len(ops)} ops and the limit is {max_ops}; split it")
+    if len(ops) > limits.max_batch_ops:
+        raise past(limits, "max_batch_ops")
     for number, entry in enumerate(ops):
         if not isinstance(entry, dict) or not isinstance(entry.get("table"), str):
             raise invalid(f"ops[{number}]: give an object with `table`, `op` and the op's fields")

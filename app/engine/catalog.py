@@ -8,17 +8,20 @@ from pydantic import Field, SerializeAsAny, ValidationError
 
 from paramserver._layout import Share
 
+from ..settings import Limits
 from ..tables.base import KINDS, Operation, Plan, Result, Site, Table, TableConfig, internal
 from ..tables.differences import differences
 from ..tables.model import explain
 from ..tables.refusals import Refusal, invalid, quoted
+from .limits import past
 
 
 class Catalog:
-    def __init__(self, max_memory: int, share: Share) -> None:
+    def __init__(self, limits: Limits, share: Share) -> None:
         self.tables: dict[str, Table[Any]] = {}
         self.site = Site(self.tables, share)
-        self.max_memory = max_memory
+        self.limits = limits
+        self.is_replaying = False  # What was once acknowledged is not refused then.
 
     def __getitem__(self, name: str) -> Table[Any]:
         if name not in self.tables:
@@ -36,19 +39,18 @@ class Catalog:
         return sum(table.stats()["bytes"] for table in self.tables.values())
 
     def check_room(self, config: TableConfig) -> None:
-        needed = config.bytes_needed(self.site.share)
-        if needed > self.max_memory:
+        if self.is_replaying:
+            return
+        if len(self.tables) >= self.limits.max_tables:
+            raise past(self.limits, "max_tables")
+        if getattr(config, "dim", 0) > self.limits.max_dim:
+            raise past(self.limits, "max_dim")
+        needed, limit = config.bytes_needed(self.site.share), self.limits.max_memory
+        if needed > limit:
             raise Refusal(
                 "table_too_large",
                 f"at this size it needs {needed:,} bytes of memory, with optimizer state, and "
-                f"the server has {self.max_memory:,}; make it smaller, or use a sparse table",
-            )
-        free = self.max_memory - self.bytes_used()
-        if needed > max(0, free):
-            raise Refusal(
-                "out_of_memory",
-                f"at this size it needs {needed:,} bytes of memory, and {max(0, free):,} are "
-                "free; drop another table, or make this one smaller",
+                f"--max-memory is {limit:,}; make it smaller, or use a sparse table",
             )
 
 
@@ -92,6 +94,13 @@ class Create(Operation[Catalog]):
                 field=path,
             )
 
+    def most_growth(self, catalog: Catalog) -> int:
+        is_new = self.config.name not in catalog.tables
+        return is_new * self.config.bytes_needed(catalog.site.share)
+
+    def news(self, result: Result) -> str | None:
+        return f"was created, of the kind {self.config.kind}" if result["created"] else None
+
     def plan(self, catalog: Catalog) -> Plan:
         name = self.config.name
         created = name not in catalog.tables
@@ -120,6 +129,9 @@ class Drop(Operation[Catalog]):
         followers = ", ".join(table.name for table in catalog[self.name].followers())
         if followers:
             raise Refusal("table_in_use", f"other tables name it; first drop {followers}")
+
+    def news(self, result: Result) -> str:
+        return "was dropped"
 
     def plan(self, catalog: Catalog) -> Plan:
         detail = f"table {self.name!r} was dropped during the wait; create it again, and join"

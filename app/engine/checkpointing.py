@@ -4,7 +4,8 @@ import asyncio
 import errno
 import logging
 from collections.abc import Awaitable, Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from datetime import UTC, datetime
 from functools import partial
 from typing import Any, TypeVar
 
@@ -55,6 +56,15 @@ class Checkpointing:
         self._optional_store = store
         self._keeper = keeper
         self._one_at_a_time = asyncio.Lock()
+        self._newest: datetime | None = None
+
+    def seconds_since_save(self) -> float | None:
+        return (datetime.now(UTC) - self._newest).total_seconds() if self._newest else None
+
+    async def note_newest(self) -> None:
+        with suppress(Refusal):
+            times = [entry["created"] for entry in await self.listing() if "created" in entry]
+            self._newest = datetime.fromisoformat(times[-1]) if times else None
 
     async def listing(self) -> list[Result]:
         return [] if self._optional_store is None else await _blocking(self._store.listing)
@@ -88,6 +98,8 @@ class Checkpointing:
                 else:
                     ids = await save_shares(name, base)
                     saved = await _blocking(self._store.publish, name, ids, **header)
+            self._newest = datetime.fromisoformat(saved.created)
+            logger.info("saved checkpoint %r, of %d bytes", name, saved.size)
             try:
                 await _blocking(self._store.prune)
             except Refusal as refusal:
@@ -100,6 +112,8 @@ class Checkpointing:
             if key and self._engine.retries.find(key, shape):
                 return result | _REPLAYED
             await _blocking(self._store.delete, name)
+            logger.info("deleted checkpoint %r", name)
+            await self.note_newest()
             if key:
                 self._engine.retries.remember(key.client, Memo(key.number, shape, [result]))
         return result
@@ -141,6 +155,7 @@ class Checkpointing:
                 await self._replace(
                     saved, partial(self._install, saved, epoch or new_epoch(), remembered)
                 )
+        logger.info("loaded checkpoint %r", name)
         if self._keeper is not None:
             await self._keeper.sweep()
         return result
@@ -198,15 +213,16 @@ class Checkpointing:
         for name in loaded.keys() & live.keys():
             _retire(live[name])
         live.update(loaded)
+        self._engine.memory.forget()
         self._engine.retries.restore(retries)
 
     def _check_fit(self, image: Image) -> None:
         catalog, saved = self._engine.catalog, image.manifest.tables
         staying = [table for name, table in catalog.tables.items() if name not in saved]
         needed = sum(table.bytes for table in saved.values()) // self._engine.share.servers
-        if needed + sum(table.stats()["bytes"] for table in staying) > catalog.max_memory:
+        if needed + sum(table.stats()["bytes"] for table in staying) > catalog.limits.max_memory:
             detail = f"its tables need {needed:,} bytes of memory, which this server lacks"
-            raise Refusal("out_of_memory", f"{detail}; drop other tables, or use a larger machine")
+            raise Refusal("out_of_memory", f"{detail}; drop other tables, or raise --max-memory")
         for table in staying:
             for kind, name in table.config.references().items():
                 config = saved[name].config if name in saved else {"kind": kind}

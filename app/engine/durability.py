@@ -62,5 +62,9 @@ class Flush(Operation[Table[Any]]):
     for_every_copy = True
     reply = {"durable": bool}
 
+    @classmethod
+    def only_reads(cls) -> bool:
+        return False
+
     def plan(self, table: Table[Any]) -> Plan:
         return Plan()

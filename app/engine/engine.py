@@ -2,23 +2,28 @@
 
 import asyncio
 import itertools
+import logging
 import sys
 import time
 from collections.abc import AsyncIterator, Sequence
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
+from functools import partial
 from typing import Any, NamedTuple
 
-from paramserver._layout import Share
-
+from ..settings import Settings
 from ..tables.base import OPERATIONS, Operation, Plan, Result, Table
 from ..tables.refusals import Refusal, misplaced
-from .calls import Call, context
+from .calls import Call, placed
 from .catalog import Catalog
 from .durability import Durability, Flush
+from .limits import past
+from .memory import Memory
 from .retries import Memo, Retries, RetryKey, shape_of
-from .scheduler import Scheduler
+from .scheduler import THREAD_COST, Scheduler
 
-_TICK_SECONDS = 0.05
+logger = logging.getLogger("paramserver")
+
+_TICK_SECONDS, _WARNING_SECONDS = 0.05, 60
 SHUTTING_DOWN = Refusal("shutting_down", "the server is stopping; send the request again")
 
 
@@ -28,16 +33,18 @@ class Outcome(NamedTuple):
 
 
 class Engine:
-    def __init__(self, max_memory: int, share: Share, always_sync: bool = False) -> None:
-        self.share = share
-        self.catalog = Catalog(max_memory, share)
-        self.retries = Retries()
+    def __init__(self, settings: Settings) -> None:
+        self.share, self.limits = settings.share, settings
+        self.catalog = Catalog(settings, settings.share)
+        self.memory = Memory(self.catalog)
+        self.retries = Retries(settings)
         self.scheduler = Scheduler()
-        self.durability = Durability(always_sync)
+        self.durability = Durability(settings.fsync == "always")
         self.ready = False
         self._stopping = False
         self._turn = asyncio.Lock()
         self._pauses = 0  # under way, or waiting their turn
+        self._next_warning = 0.0
 
     def check_ready(self) -> None:
         if not self.ready:
@@ -59,26 +66,53 @@ class Engine:
         `max_values` bounds what they may read for their replies.
         """
         writes = [call for call in calls if call.operation.writes]
+        if all(call.operation.repeatable for call in writes):
+            key = None
         if writes and self._pauses:
             async with self._turn:  # Waiting in line keeps pauses from starving writes.
                 pass
         self.check_ready()
-        if all(call.operation.repeatable for call in writes):
-            key = None
-        if key is not None and (memo := self.retries.find(key, _shape(writes))):
-            outcome = await self._repeat(memo, calls, max_values)
+        if not writes or self.memory.surely_fits(writes):
+            begun = await self._begin(calls, writes, key, max_values)
         else:
-            plans, done = await self.commit(calls, key, max_values)
-            outcome = Outcome(await asyncio.shield(done))
+            async with self.writes_paused():
+                self.rehearse(calls, key, max_values)
+                is_repeat = key is not None and self.retries.knows(key)
+                measure = partial(self.memory.fits, writes)
+                if not is_repeat and not await self.scheduler.compute(measure, THREAD_COST):
+                    raise self._out_of_memory(writes)
+                begun = await self._begin(calls, writes, key, max_values)
+
+        if isinstance(begun, Memo):
+            outcome = await self._repeat(begun, calls, max_values)
+        else:
+            plans, done = begun
+            outcome = Outcome(done.result() if done.done() else await asyncio.shield(done))
             if len(plans) == 1 and plans[0].release is not None:
                 outcome.results[0] |= await self._released(plans[0].release)
 
+        if (
+            len(writes) == 1
+            and not outcome.replayed
+            and (news := writes[0].operation.news(outcome.results[0]))
+        ):
+            logger.info("table %r %s", writes[0].table, news)
         flushes = [n for n, call in enumerate(calls) if type(call.operation) is Flush]
         if flushes or (writes and self.durability.always_sync):
             await self.durability.sync()
             for number in flushes:
                 outcome.results[number]["durable"] = self.durability.log is not None
         return outcome
+
+    def values_wanted(self, calls: Sequence[Call], max_values: int) -> int:
+        """How many values the calls would read, leaving out any that will be refused."""
+        total = 0
+        for name, operation in calls:
+            if not operation.writes:
+                with suppress(Refusal):
+                    table = self.target(name, operation)
+                    total += operation.trimmed(table, max_values - total).values_read(table)
+        return total
 
     def rehearse(self, calls: Sequence[Call], key: RetryKey | None, max_values: int) -> None:
         """Refuse what `execute` would refuse now, and change nothing."""
@@ -132,6 +166,23 @@ class Engine:
         for table in self.catalog.tables.values():
             table.interrupt(SHUTTING_DOWN)
 
+    async def _begin(
+        self, calls: Sequence[Call], writes: Sequence[Call], key: RetryKey | None, max_values: int
+    ) -> Memo | tuple[list[Plan], asyncio.Future[list[Result]]]:
+        if key is not None:
+            if memo := self.retries.find(key, _shape(writes)):
+                return memo
+            self.retries.check_room(key)
+        return await self.commit(calls, key, max_values)
+
+    def _out_of_memory(self, writes: Sequence[Call]) -> Refusal:
+        refusal = past(self.limits, "max_memory")
+        if time.monotonic() > self._next_warning:
+            self._next_warning = time.monotonic() + _WARNING_SECONDS
+            logger.warning("refusing writes: %s", refusal.detail)
+        name, operation = max(writes, key=self.memory.most_growth)
+        return placed(refusal, name, operation.op)
+
     async def _run_what_is_due(self) -> None:
         for table in self.catalog.tables.values():
             if (operation := table.due(time.monotonic())) is not None:
@@ -163,13 +214,11 @@ class Engine:
                 earlier[name].append(operation)
                 room -= operation.values_read(target)
                 if room < 0:
-                    raise reply_too_large(max_values)
+                    raise past(self.limits, "max_reply_size")
             except Refusal as refusal:
                 # A part's numbers are not those of the caller's batch.
-                is_batch = len(calls) > 1 and self.share.servers == 1
-                raise refusal.within(
-                    context(name, operation.op, number if is_batch else None)
-                ) from None
+                place = number if len(calls) > 1 and self.share.servers == 1 else None
+                raise placed(refusal, name, operation.op, place) from None
             checked.append((operation, target))
         return checked
 
@@ -200,14 +249,6 @@ class Engine:
         fresh = iter((await self.execute(reads, None, max_values)).results)
         results = [next(first if call.operation.writes else fresh) for call in calls]
         return Outcome(results, replayed=True)
-
-
-def reply_too_large(max_values: int) -> Refusal:
-    return Refusal(
-        "reply_too_large",
-        f"the reply would gather over {max_values:,} values; ask for less at a time, "
-        "accept safetensors, or raise the server's --max-reply-size",
-    )
 
 
 def _shape(writes: Sequence[Call]) -> str:

@@ -2,7 +2,6 @@
 
 import asyncio
 import logging
-import sys
 import time
 from contextlib import suppress
 from typing import Any
@@ -45,10 +44,14 @@ class Keeper:
         snapshot, log = await asyncio.to_thread(self._directory.open)
         catalog.tables.update(await asyncio.to_thread(images.load_snapshot, snapshot, catalog.site))
         engine.retries.restore(snapshot.manifest.retries)
-        # What was once acknowledged is not refused now.
-        max_memory, catalog.max_memory = catalog.max_memory, sys.maxsize
+        catalog.is_replaying = True
         await self._replay(log)
-        catalog.max_memory = max_memory
+        catalog.is_replaying = False
+        engine.memory.forget()
+        if catalog.tables:
+            logger.info(
+                "recovered %d tables, and %d logged writes", len(catalog.tables), log.records
+            )
         for table in catalog.tables.values():
             table.interrupt(SHUTTING_DOWN)  # Those callers are gone, and timeouts start afresh.
         await asyncio.to_thread(self._directory.discard_unfinished)
@@ -70,6 +73,7 @@ class Keeper:
             try:
                 async with self._engine.writes_paused():
                     await self.snapshot(self._engine.catalog.tables, self._engine.retries.dump())
+                logger.info("wrote a snapshot; writes waited %.1f s", time.monotonic() - start)
             except OSError as error:
                 logger.warning("no snapshot could be written, so the log keeps growing: %s", error)
                 # Each attempt holds writes back, so they must be rare next to their length.

@@ -2,16 +2,20 @@
 
 import asyncio
 import re
+import time
 from collections import OrderedDict
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Self
 
 import xxhash
 
+from ..settings import Limits
 from ..tables.base import Result
 from ..tables.refusals import Refusal, quoted
+from .limits import past
 
-MAX_CLIENTS = 100_000
+# A client may still be retrying for so long, and forgetting it could apply its write twice.
+_REMEMBERED_SECONDS = 300
 _KEY = re.compile(r"([!-~]{1,128}):([0-9]{1,18})")
 
 
@@ -42,12 +46,14 @@ class Memo:
     shape: str
     # Of its writes alone, since reads are run again. A future until it has finished.
     results: list[Result] | asyncio.Future[list[Result]]
+    made: float = field(default_factory=time.monotonic)
 
 
 class Retries:
     """The latest write of each of the clients that wrote most recently."""
 
-    def __init__(self) -> None:
+    def __init__(self, limits: Limits) -> None:
+        self._limits = limits
         self._memos: OrderedDict[str, Memo] = OrderedDict()
 
     def find(self, key: RetryKey, shape: str) -> Memo | None:
@@ -72,10 +78,16 @@ class Retries:
     def knows(self, key: RetryKey) -> bool:
         return key.client in self._memos and key.number <= self._memos[key.client].number
 
+    def check_room(self, key: RetryKey) -> None:
+        if len(self._memos) >= self._limits.max_clients and key.client not in self._memos:
+            oldest = next(iter(self._memos.values()))
+            if time.monotonic() - oldest.made < _REMEMBERED_SECONDS:
+                raise past(self._limits, "max_clients")
+
     def remember(self, client: str, memo: Memo) -> None:
         self._memos[client] = memo
         self._memos.move_to_end(client)
-        if len(self._memos) > MAX_CLIENTS:
+        if len(self._memos) > self._limits.max_clients:
             self._memos.popitem(last=False)
 
     def dump(self) -> list[list[Any]]:

@@ -5,7 +5,7 @@ import logging
 from collections.abc import Coroutine, Sequence
 from typing import Any, Protocol
 
-from ..settings import Settings, usable_memory
+from ..settings import Settings
 from ..storage.checkpoints import CheckpointStore
 from ..storage.data_dir import DataDir
 from ..tables.base import Result
@@ -40,7 +40,7 @@ class Checkpoints(Protocol):
 
 class Service:
     def __init__(self, settings: Settings) -> None:
-        self.engine = Engine(usable_memory(), settings.share, settings.fsync == "always")
+        self.engine = Engine(settings)
         self._checkpoint_to_restore = settings.restore
         self._keeper = None
         if settings.data_dir is not None:
@@ -85,7 +85,7 @@ class Service:
         await self.checkpointing.load(name, None)
 
     def _background(self) -> list[Coroutine[Any, Any, None]]:
-        work = [self.engine.keep_time()]
+        work = [self.engine.keep_time(), self.checkpointing.note_newest()]
         if self._keeper:
             work += [self._keeper.keep_syncing(), self._keeper.keep_snapshotting()]
         return work

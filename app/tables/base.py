@@ -66,6 +66,7 @@ class Site(NamedTuple):
 class TableConfig(Model):
     name: Name
     kind: str
+    examples: ClassVar[dict[str, dict[str, Any]]] = {}  # for OpenAPI, by the table's name
 
     @abstractmethod
     def build(self, epoch: str, site: Site) -> "Table[Any]":
@@ -204,6 +205,10 @@ class Table(Generic[ConfigT]):
         """Refuse a new config unless the live table can take it."""
         refuse_changes(self.config, config, allowed=())
 
+    def bytes_held(self) -> int:
+        """What its held pushes take, or will as new rows. No write may be running."""
+        return 0
+
     def stats(self) -> Result:
         return {"rows": 0, "bytes": 0, "version": self.version, "epoch": self.epoch}
 
@@ -226,6 +231,7 @@ class Operation(Model, Generic[TargetT]):
     repeatable: ClassVar[bool] = False  # a write that is safe to repeat without a retry key
     reply: ClassVar[dict[str, Any]] = {}  # the result's fields and their types, for OpenAPI
     example: ClassVar[dict[str, Any]] = {}
+    example_table: ClassVar[str] = "items"  # one of the kinds' `examples`
     # In a cluster:
     ordered: ClassVar[bool] = False  # all servers must see such writes in one order
     checked_by_owners: ClassVar[bool] = False  # its check needs what only they know
@@ -238,6 +244,11 @@ class Operation(Model, Generic[TargetT]):
             for name, value in self.__dict__.items()
             if value is not None
         }
+
+    @classmethod
+    def only_reads(cls) -> bool:
+        """Whether the read token may send it."""
+        return not cls.writes
 
     def needs_order(self) -> bool:
         return self.ordered
@@ -259,6 +270,18 @@ class Operation(Model, Generic[TargetT]):
     def values_read(self, table: TargetT) -> int:
         """How many values it may gather for its reply."""
         return 0
+
+    def most_growth(self, table: TargetT) -> int:
+        """A quick bound on the bytes that it adds. It may not have been checked yet."""
+        return 0
+
+    def growth(self, table: TargetT) -> int:
+        """The bytes of what it would create. No write may be running."""
+        return self.most_growth(table)
+
+    def news(self, result: Result) -> str | None:
+        """What the log should say happened to the table, if anything."""
+        return None
 
     @abstractmethod
     def plan(self, table: TargetT) -> Plan:

@@ -15,6 +15,7 @@ class GeoConfig(SparseConfig):
     workers: Workers
     optimizer: Sum = Sum()
     mode: Literal["async"] = "async"
+    examples = {"averaged": {"dim": 2, "workers": 2}}
 
     def build(self, epoch: str, site: Site) -> "GeoTable":
         return GeoTable(self, epoch, site)
@@ -30,3 +31,4 @@ class PullGeoParam(Changes):
 
     op = "pull_geo_param"
     target = GeoTable
+    example_table = "averaged"

@@ -20,6 +20,7 @@ class GlobalStepConfig(TableConfig):
     kind: Literal["global_step"] = "global_step"
     schedule: Annotated[SerializeAsAny[Schedule], SCHEDULES.validator()]
     barrier: Name | None = Field(None, description="Count each of its rounds as a step.")
+    examples = {"step": {"schedule": {"type": "exponential", "gamma": 0.5}}}
 
     def references(self) -> dict[str, str]:
         return {"barrier": self.barrier} if self.barrier else {}
@@ -69,6 +70,7 @@ class PushGlobalStep(Operation[GlobalStepTable]):
     writes = True
     reply = {"step": int, "factor": float}
     example = {"steps": 1}
+    example_table = "step"
 
     steps: Index = 1
 

@@ -2,18 +2,21 @@
 
 from typing import Any
 
-# Programs rely on these codes; docs/protocol.md explains each.
+# Programs rely on these codes; docs/operations.md explains each.
 STATUSES = {
     "malformed_body": 400,
+    "malformed_request": 400,
     "invalid_key": 400,
     "unauthorized": 401,
     "foreign_origin": 403,
+    "read_only": 403,
     "not_found": 404,
     "table_not_found": 404,
     "variable_not_found": 404,
     "checkpoint_not_found": 404,
     "unknown_operation": 404,
     "method_not_allowed": 405,
+    "upload_stalled": 408,
     "config_conflict": 409,
     "table_in_use": 409,
     "stale_round": 409,
@@ -30,12 +33,15 @@ STATUSES = {
     "key_reused": 409,
     "body_too_large": 413,
     "reply_too_large": 413,
+    "headers_too_large": 413,
     "unsupported_media_type": 415,
     "invalid_input": 422,
+    "limit_exceeded": 422,
     "invalid_reference": 422,
     "unsupported_operation": 422,
     "table_too_large": 422,
     "damaged_checkpoint": 422,
+    "overloaded": 429,
     "internal_error": 500,
     "not_ready": 503,
     "server_unavailable": 503,
@@ -60,8 +66,8 @@ class Refusal(Exception):
     def document(self) -> dict[str, Any]:
         return {"status": self.status, "code": self.code, "detail": self.detail, **self.facts}
 
-    def within(self, context: str) -> "Refusal":
-        return Refusal(self.code, f"{context}: {self.detail}", **self.facts)
+    def within(self, context: str, **facts: Any) -> "Refusal":
+        return Refusal(self.code, f"{context}: {self.detail}", **self.facts | facts)
 
 
 def invalid(detail: str) -> Refusal:

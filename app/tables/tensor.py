@@ -54,6 +54,7 @@ Values = Annotated[NDArray[Any], PlainValidator(_values), WithJsonSchema({})]
 @KINDS.register
 class TensorConfig(TableConfig):
     kind: Literal["tensor"] = "tensor"
+    examples = {"variables": {}}
 
     def home(self, servers: int) -> int | None:
         return home_of(self.name, servers)
@@ -88,6 +89,7 @@ class Send(Operation[TensorTable]):
 
     op = "send"
     target = TensorTable
+    example_table = "variables"
     writes = True
     example = {"name": "words", "values": [3, 1, 4], "dtype": "int64", "lod": [[0, 1, 3]]}
 
@@ -112,6 +114,10 @@ class Send(Operation[TensorTable]):
             count = len(offsets) - 1
         return self
 
+    def most_growth(self, table: TensorTable) -> int:
+        replaced = table.variables.get(self.name)
+        return max(0, self.values.nbytes - (replaced["values"].nbytes if replaced else 0))
+
     def plan(self, table: TensorTable) -> Plan:
         variable = {name: value for name, value in self if value is not None}
         if self.rows is not None:
@@ -126,6 +132,7 @@ class Recv(Operation[TensorTable]):
 
     op = "recv"
     target = TensorTable
+    example_table = "variables"
     checked_by_owners = True
     reply = {"name": str, "dtype": DType, "values": Values}
     example = {"name": "words"}

@@ -9,6 +9,7 @@ from typing import Annotated, Any, Generic, Literal, Self, TypeVar
 from pydantic import Field, SerializeAsAny, model_validator
 from pydantic.json_schema import SkipJsonSchema
 
+from .activity import Activity
 from .barrier import BarrierTable, Worker
 from .base import Operation, Plan, Result, Shard, Site, Step, Table, TableConfig, public
 from .differences import refuse_changes
@@ -80,6 +81,15 @@ class Trainable(Table[ConfigT]):
         self.held_pushes: Counter[int] = Counter()  # by worker
         self.held_rates: dict[int, float] = {}  # the `lr` that each worker's latest push gave
         self.held_cost = 0
+        self.activity = Activity()
+
+    @abstractmethod
+    def mean_square(self, shard: Any) -> float | None:
+        """Of a sample of the shard's weights."""
+
+    @abstractmethod
+    def norm_length(self) -> int:
+        """How many values a norm is of: a row's, or this server's share of a dense table."""
 
     @abstractmethod
     def apply_held(
@@ -215,6 +225,9 @@ class Clear(Operation[Trainable[Any]]):
     for_every_copy = True
     ordered = True
 
+    def news(self, result: Result) -> str:
+        return "was cleared"
+
     def plan(self, table: Trainable[Any]) -> Plan:
         table.next_epoch()
         table.offered = 0
@@ -232,6 +245,7 @@ class Pour(Operation[Trainable[Any]]):
     writes = True
     ordered = True
     reply = {"pushes": int}
+    example_table = "held"
 
     def check(self, table: Trainable[Any]) -> None:
         if table.config.mode != "sync":

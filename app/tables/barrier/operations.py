@@ -12,6 +12,7 @@ class _OfWorker(Operation[BarrierTable]):
     batchable = False
     checked_by_owners = True
     example = {"worker": 0}
+    example_table = "round"
 
     worker: Worker
 

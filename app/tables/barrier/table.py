@@ -1,6 +1,7 @@
 """A barrier's members, its rounds, and the callers that wait on them."""
 
 import asyncio
+import logging
 import time
 from collections.abc import Sequence
 from typing import Annotated, Any, Literal, Self
@@ -13,6 +14,8 @@ from ..base import KINDS, Operation, Plan, Result, Site, Table, TableConfig, int
 from ..differences import refuse_changes
 from ..model import Count, Index, Model, Number
 from ..refusals import Refusal
+
+logger = logging.getLogger("paramserver")
 
 MAX_WORKERS = 65_536
 Worker = Annotated[int, Field(ge=0, lt=MAX_WORKERS)]
@@ -27,6 +30,7 @@ class BarrierConfig(TableConfig):
     on_timeout: Literal["error", "continue"] = "error"
     min_workers: Count = 1
     staleness: Index = Field(0, description="Rounds that a worker may run ahead of the slowest.")
+    examples = {"round": {"workers": 1}}
 
     @model_validator(mode="after")
     def _can_be_met(self) -> Self:
@@ -126,12 +130,14 @@ class BarrierTable(Table[BarrierConfig]):
         missing, config = self.missing(), self.config
         enough = len(self.members) - len(missing) >= config.min_workers
         if config.on_timeout == "continue" and enough:
+            logger.warning("barrier %r drops workers %s, who timed out", self.name, missing)
             return DropMissing(round=self.round, workers=missing)
         detail = (
             f"barrier {self.name!r}, round {self.round}: workers {missing} did not arrive within "
             f"{config.timeout:g} s. The round is still open: restart them, or call `leave` for "
             "them, and call `barrier` again"
         )
+        logger.warning("barrier %r timed out, waiting for workers %s", self.name, missing)
         self.interrupt(Refusal("barrier_timeout", detail, missing=missing, round=self.round))
         return None
 

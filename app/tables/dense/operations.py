@@ -21,6 +21,7 @@ _DATA_NORM = re.compile(r"\.batch_(size|sum|square_sum)(@GRAD|$)")
 
 class _OfEntry(Operation[DenseTable]):
     target = DenseTable
+    example_table = "tower"
 
     name: str | None = Field(None, description="One entry of `shapes`, in place of the table.")
 
@@ -68,6 +69,7 @@ class PullDense(_OfEntry):
     def plan(self, table: DenseTable) -> Plan:
         entry, values = table.entry(self.name), np.empty(self.values_read(table), np.float32)
         start = entry.start + self.start
+        table.activity.pulled()
         steps = [Step(shard, partial(shard.read, start, values)) for shard in table.shards]
         shaped = values.reshape(entry.shape) if self.count is None and not self.start else values
         return Plan(steps, lambda: {"values": shaped}, cost=len(values) // 4)
@@ -124,6 +126,7 @@ class PushDense(Push, _OfEntry):
             return Plan()
         cost = self.grads.size // 2 if self.name is None else 4 * self.grads.size
         worker = self.commit(table, max(cost, len(table.section) // 2))
+        table.activity.pushed(self.grads)
         grads, positions = self._gradient(table)
         optimizer, factor = table.optimizer_at(self.lr), table.factor()
 

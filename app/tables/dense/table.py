@@ -10,6 +10,7 @@ from pydantic import Field, model_validator
 
 from paramserver._layout import Share, home_of, overlap
 
+from ..activity import mean_square
 from ..base import KINDS, Plan, Result, Site, Step
 from ..initializers import Constant
 from ..model import Count, Model
@@ -32,6 +33,10 @@ class DenseConfig(TrainableConfig):
     size: Count | None = None
     shapes: Annotated[list[Shape], Field(min_length=1)] | None = None
     initializer: AnyInitializer = Constant()
+    examples = {
+        "tower": {"size": 3, "optimizer": {"type": "adam"}},
+        "held": {"size": 3, "optimizer": {"type": "sgd"}, "mode": "sync"},
+    }
 
     @model_validator(mode="before")
     @classmethod
@@ -115,6 +120,15 @@ class DenseTable(Trainable[DenseConfig]):
     ) -> list[Step]:
         work = (workers, divisor, optimizer, factor)
         return [Step(shard, partial(shard.pour, *work)) for shard in self.shards]
+
+    def mean_square(self, shard: DenseShard) -> float | None:
+        return mean_square(shard.weights)
+
+    def norm_length(self) -> int:
+        return len(self.section)
+
+    def bytes_held(self) -> int:
+        return sum(held.sums.nbytes for shard in self.shards for held in shard.held.values())
 
     def reset(self) -> Plan:
         initializer = self.config.initializer

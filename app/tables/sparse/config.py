@@ -13,7 +13,7 @@ from ..trainable import AnyInitializer, TrainableConfig
 from .accessors import ACCESSORS, Accessor, Default
 from .policies import ADMISSIONS, MAX_PENDING, Admission, Eviction
 
-MAX_DIM = 65_536
+MAX_DIM = 1 << 20  # The server's --max-dim is usually lower.
 # A bound is shared out among the shards, which is fair only when each share is large.
 _SMALLEST_SHARE = 50_000
 
@@ -27,6 +27,7 @@ class SparseConfig(TrainableConfig):
     accessor: Annotated[SerializeAsAny[Accessor], ACCESSORS.validator()] = Default()
     admission: Annotated[SerializeAsAny[Admission], ADMISSIONS.validator()] | None = None
     eviction: Eviction = Eviction()
+    examples = {"items": {"dim": 2, "optimizer": {"type": "adagrad", "lr": 0.1}}}
 
     @field_validator("eviction", mode="before")
     @classmethod

@@ -37,6 +37,16 @@ class _OnIds(Operation[SparseTable]):
         table.check_placement(self.ids)
 
 
+class _Creating(_OnIds):
+    writes = True
+
+    def most_growth(self, table: SparseTable) -> int:
+        return len(self.ids) * table.row_bytes
+
+    def growth(self, table: SparseTable) -> int:
+        return table.growth(self.ids)
+
+
 @public
 class PullSparse(Bags, _OnIds):
     """Read rows. It changes nothing: an unknown id gives the value that it will start from."""
@@ -52,6 +62,7 @@ class PullSparse(Bags, _OnIds):
 
     def plan(self, table: SparseTable) -> Plan:
         padding_id = table.config.padding_id
+        table.activity.pulled(self.ids)
         allocate = np.empty if padding_id is None else np.zeros
         rows = allocate((len(self.ids), table.dim), np.float32)
         steps = table.steps(self.ids, partial(SparseShard.pull, out=rows, training=self.training))
@@ -61,11 +72,10 @@ class PullSparse(Bags, _OnIds):
 
 
 @public
-class PushSparse(Push, Bags, _OnIds):
+class PushSparse(Push, Bags, _Creating):
     """Step each id once with the sum of its gradients, creating its row if need be."""
 
     op = "push_sparse"
-    writes = True
     example = {"ids": [7], "grads": [[0.1, -0.2]]}
 
     grads: Matrix
@@ -95,6 +105,7 @@ class PushSparse(Push, Bags, _OnIds):
     def plan(self, table: SparseTable) -> Plan:
         cost = len(self.ids) * (table.dim + 8)
         worker, now, config = self.commit(table, cost), table.now(self.lr), table.config
+        table.activity.pushed(self.grads, self.ids)
         bags, scales = self.spread(config.padding_id)
         names = config.tallies() + (("count",) if config.reduce == "mean_per_id" else ())
         given = self._tallies()
@@ -124,11 +135,10 @@ class PushSparse(Push, Bags, _OnIds):
 
 
 @public
-class PushSparseParam(Offer, _OnIds):
+class PushSparseParam(Offer, _Creating):
     """Set rows, and by default keep the optimizer's state. The last of a repeated id wins."""
 
     op = "push_sparse_param"
-    writes = True
     reply = {"applied": bool}
     example = {"ids": [7], "values": [[1.0, 2.0]]}
 
@@ -224,9 +234,9 @@ class Inspect(_OnIds):
         now, slots = table.now(), table.config.optimizer.slots()
 
         def facts(shard: SparseShard, rows: I64, places: I64) -> dict[str, Any]:
-            slab = shard.rows.read(rows, *shard.usage.columns, "weights", *slots)
+            slab = shard.rows.read(rows, "stamp", *shard.usage.columns, "weights", *slots)
             state = {f"state_{name}": slab[name] for name in slots}
-            usage = shard.usage.describe(slab, now)
+            usage = shard.usage.describe(slab, now) | {"age": now.stamp - slab["stamp"][:, 0]}
             return {"places": places, "values": slab["weights"], **state, **usage}
 
         def inspect(shard: SparseShard, ids: U64, places: I64) -> None:

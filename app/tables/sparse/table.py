@@ -9,11 +9,12 @@ import numpy as np
 
 from paramserver._layout import Share
 
+from ..activity import mean_square
 from ..arrays import I64, U64
 from ..base import Operation, Plan, Result, Site, Step, internal
 from ..optimizers import Optimizer
 from ..refusals import invalid, misplaced
-from ..rows.hashing import partition
+from ..rows.hashing import distinct, partition
 from ..trainable import Trainable
 from . import saving
 from .config import SparseConfig
@@ -21,6 +22,8 @@ from .shard import SparseShard
 from .usage import Moment, Usage
 
 _TICK_SLACK = 0.1
+_SAMPLED_VALUES = 8192
+_INDEX_BYTES = 12  # for each row, at most
 
 
 class SparseTable(Trainable[SparseConfig]):
@@ -31,6 +34,7 @@ class SparseTable(Trainable[SparseConfig]):
         self.dim = config.dim
         count, (rank, servers) = config.shard_count(), self.share
         self.shards = [SparseShard(config, rank * count + n, servers * count) for n in range(count)]
+        self.row_bytes = self.shards[0].rows.record_size + _INDEX_BYTES
         # Names this arrangement of rows in memory, which is what a cursor points into.
         self.arrangement = secrets.token_hex(4)
         self.shrinks = 0
@@ -115,6 +119,30 @@ class SparseTable(Trainable[SparseConfig]):
 
     def knows_changes_since(self, version: int) -> bool:
         return all(shard.deletions.floor <= version for shard in self.shards)
+
+    def mean_square(self, shard: SparseShard) -> float | None:
+        store = shard.rows
+        rows = np.arange(0, store.extent, 1 + store.extent * self.dim // _SAMPLED_VALUES)
+        return mean_square(store.read(rows[store.stamps(rows) > 0], "weights")["weights"])
+
+    def norm_length(self) -> int:
+        return self.dim
+
+    def bytes_held(self) -> int:
+        held = (each for shard in self.shards for pushes in shard.held.values() for each in pushes)
+        return self.row_bytes * sum(len(each.ids) for each in held)
+
+    def growth(self, ids: U64) -> int:
+        """The bytes that rows for these ids would add. Those of removed rows are used first."""
+        lacking = []
+
+        def count(shard: SparseShard, own: U64, _: I64) -> None:
+            new = len(shard.rows.find(distinct(own)[0])[2])
+            lacking.append(max(0, new - (shard.rows.extent - len(shard.rows))))
+
+        for step in self.steps(ids, count):
+            step.run()
+        return self.row_bytes * sum(lacking)
 
     def row_count(self) -> int:
         return sum([len(shard.rows) for shard in self.shards])

@@ -1,6 +1,7 @@
 """The blocking client and the async one."""
 
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any, Literal
 
 import httpx
@@ -40,15 +41,17 @@ class _Calls(Closing[Mode]):
         connect_timeout: float = 3.0,
         transport: httpx.BaseTransport | httpx.AsyncBaseTransport | None = None,
         direct: bool = True,
+        ca: str | Path | None = None,
     ) -> None:
         """Nothing is sent until the first call.
 
         worker: this trainer's number, from 0, for barriers.
-        token: by default, the variable PARAMSERVER_TOKEN.
+        token: by default, PARAMSERVER_TOKEN, or what is in the file PARAMSERVER_TOKEN_FILE.
         timeout: seconds a call may take, retries included.
         connect_timeout: seconds to keep trying a server that has never answered.
         transport: any httpx transport, in place of the built-in one.
         direct: in a cluster, call every server. If False, the one at `url` forwards everything.
+        ca: a PEM file of the certificates to trust for https; by default, PARAMSERVER_CA.
         """
         self._session: Session[Mode] = Session(
             self._mode,
@@ -59,6 +62,7 @@ class _Calls(Closing[Mode]):
             connect_timeout=connect_timeout,
             transport=transport,
             direct=direct,
+            ca=ca,
         )
 
     def __repr__(self) -> str:
@@ -147,8 +151,12 @@ class _Calls(Closing[Mode]):
     @call
     async def tables(self) -> list[Any]:
         """Every table, as the handle of its kind."""
-        listing = await self._session.request("GET", "/v1/tables")
-        return [self._handle(description) for description in listing["tables"]]
+        return [self._handle(description) for description in await self._descriptions()]
+
+    @call
+    async def describe(self) -> list[Message]:
+        """Every table's `config` and `stats`, in one request."""
+        return await self._descriptions()
 
     @call
     async def save_checkpoint(
@@ -192,6 +200,9 @@ class _Calls(Closing[Mode]):
     async def close(self) -> None:
         """Close the connections. The tables stay on the server."""
         await self._session.close()
+
+    async def _descriptions(self) -> list[Message]:
+        return list((await self._session.request("GET", "/v1/tables"))["tables"])
 
     async def _slowly(self, method: str, path: str, fields: Message | None = None) -> Message:
         return await self._session.request(method, path, fields, writes=True, extra_seconds=_A_DAY)

@@ -4,6 +4,7 @@ import os
 import random
 import time
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import NamedTuple
 
 import httpx
@@ -18,7 +19,7 @@ from ._wire import Message
 
 Headers = list[tuple[bytes, bytes]]
 
-_RETRIED_STATUSES = frozenset({429, 502, 503, 504})
+_RETRIED_STATUSES = frozenset({408, 429, 502, 503, 504})
 _LONGEST_PAUSE = 1.0
 _SLOWEST_REFUSAL = 3.0
 _JSON, _SAFETENSORS = _wire.JSON.encode(), _wire.SAFETENSORS.encode()
@@ -170,8 +171,17 @@ def check_url(url: str) -> None:
         raise InvalidInput(f"{url!r} is not a server's URL; write it like http://127.0.0.1:8000")
 
 
+def _token_from_environment() -> str:
+    token, file = os.environ.get("PARAMSERVER_TOKEN", ""), os.environ.get("PARAMSERVER_TOKEN_FILE")
+    try:
+        return Path(file).read_text("utf-8-sig") if file and not token else token
+    except (OSError, UnicodeError) as error:
+        reason = getattr(error, "strerror", "it is not UTF-8 text")
+        raise InvalidInput(f"PARAMSERVER_TOKEN_FILE: cannot read {file}: {reason}") from None
+
+
 def credentials(token: str | None) -> Headers:
-    token = (os.environ.get("PARAMSERVER_TOKEN", "") if token is None else token).strip()
+    token = (_token_from_environment() if token is None else token).strip()
     if not token.isprintable():
         raise InvalidInput("the token has a line break or another control character in it")
     return [(b"authorization", f"Bearer {token}".encode())] if token else []

@@ -7,6 +7,7 @@ import subprocess
 import sys
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from typing import Any
 
 from ._client import Client
 from ._errors import Error
@@ -25,14 +26,15 @@ def local(
     as in `max_body_size="64MiB"`. Other processes reach the server at `client.url`.
     """
     command, size = ("serve", None) if servers == 1 else ("cluster", servers)
-    server = launch(command, token, {"port": 0, "servers": size, **flags})
+    server = launch(command, token, {"port": 0, "log_level": "warning", "servers": size, **flags})
+    ca: Any = flags.get("tls_ca")
     owner = os.getpid()
     try:
         assert server.stdout is not None
-        announced = re.search(rb"http://\S+", server.stdout.readline())
+        announced = re.search(rb"https?://\S+", server.stdout.readline())
         if announced is None:
             raise Error(f"the local server exited with status {server.wait()}; see its message")
-        with Client(announced[0].decode(), worker=worker, token=token) as client:
+        with Client(announced[0].decode(), worker=worker, token=token, ca=ca) as client:
             yield client
     finally:
         if os.getpid() == owner:

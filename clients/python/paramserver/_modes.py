@@ -11,12 +11,13 @@ import time
 from collections.abc import Callable, Coroutine, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import aclosing, closing
+from pathlib import Path
 from typing import Any, Concatenate, Generic, ParamSpec, Protocol, Self, TypeVar, cast, overload
 
 import httpx
 
 from . import _wire
-from ._transport import KEEP_ALIVE_SECONDS, SOCKET_OPTIONS, ArrayTransport, Pieces
+from ._transport import KEEP_ALIVE_SECONDS, SOCKET_OPTIONS, ArrayTransport, Pieces, tls_context
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -24,8 +25,8 @@ Outcome = tuple[httpx.Response, _wire.Buffer] | httpx.TransportError
 
 
 class Blocking:
-    def __init__(self, transport: httpx.BaseTransport | None) -> None:
-        self._transport = transport or ArrayTransport()
+    def __init__(self, transport: httpx.BaseTransport | None, ca: str | Path | None) -> None:
+        self._transport = transport or ArrayTransport(ca)
 
     @staticmethod
     def drive(work: Coroutine[Any, Any, T]) -> T:
@@ -70,9 +71,10 @@ class Blocking:
 
 
 class Awaiting:
-    def __init__(self, transport: httpx.AsyncBaseTransport | None) -> None:
+    def __init__(self, transport: httpx.AsyncBaseTransport | None, ca: str | Path | None) -> None:
         # No cap on connections: calls waiting at a barrier would starve the ones that end it.
         self._transport = transport or httpx.AsyncHTTPTransport(
+            verify=tls_context(ca),
             limits=httpx.Limits(max_connections=None, keepalive_expiry=KEEP_ALIVE_SECONDS),
             socket_options=SOCKET_OPTIONS,
         )

@@ -4,6 +4,7 @@ import os
 import secrets
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any, Generic
 
 from ._courier import Courier, Letter, check_url, credentials, encoded, letters_to
@@ -52,6 +53,7 @@ class Session(Generic[Mode]):
         connect_timeout: float,
         transport: Any,
         direct: bool,
+        ca: str | Path | None,
     ) -> None:
         self.mode: type[Mode] = mode
         self.url = url.rstrip("/")
@@ -64,6 +66,7 @@ class Session(Generic[Mode]):
         self._forwarded = False
         self._connect_timeout = min(connect_timeout, timeout)
         self._transport = transport
+        self._ca = ca or os.environ.get("PARAMSERVER_CA") or None
         self._credentials = credentials(token)
         self._limits: Mapping[str, int] | None = None
         self._process: _Process | None = None
@@ -145,7 +148,9 @@ class Session(Generic[Mode]):
     def _here(self) -> _Process:
         process = self._process
         if process is None or process.pid != os.getpid():
-            courier = Courier(self.mode(self._transport), self._credentials, self._connect_timeout)
+            courier = Courier(
+                self.mode(self._transport, self._ca), self._credentials, self._connect_timeout
+            )
             process = self._process = _Process(courier)
         return process
 

@@ -156,6 +156,11 @@ class TrainableTable(Table[Mode]):
         await self._run(Op("clear", {}, nothing, writes=True))
 
     @call
+    async def activity(self) -> Message:
+        """Counts of pulls and pushes, sampled gradient and weight norms, and hot ids."""
+        return await self._run(Op("activity", {}, dict))
+
+    @call
     async def pour(self) -> int:
         """For a sync table without a barrier: step with the held pushes. Returns their number."""
         return await self._run(Op("pour", {}, itemgetter("pushes"), writes=True))

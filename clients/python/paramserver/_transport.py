@@ -4,26 +4,39 @@ import socket
 import ssl
 import time
 from collections.abc import AsyncIterator, Iterator, Sequence
+from pathlib import Path
 from typing import NoReturn, cast
 
 import httptools
 import httpx
 
 from . import _wire
+from ._errors import InvalidInput
 
 # Well under the server's keep-alive, so that it never closes a connection we are about to use.
 KEEP_ALIVE_SECONDS = 30.0
 
-# A host that vanishes sends nothing. Probes turn that silence into an error we can retry.
-_PROBES = {"TCP_KEEPIDLE": 5, "TCP_KEEPINTVL": 2, "TCP_KEEPCNT": 5, "TCP_USER_TIMEOUT": 15_000}
-SOCKET_OPTIONS = [
-    (socket.IPPROTO_TCP, socket.TCP_NODELAY, 1),
-    (socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1),
-] + [
-    (socket.IPPROTO_TCP, getattr(socket, name), value)
-    for name, value in _PROBES.items()
-    if hasattr(socket, name)
-]
+
+def probing(seconds: float) -> list[tuple[int, int, int]]:
+    """Socket options that turn so long a silence, as of a host that vanished, into an error."""
+    wanted = {"TCP_KEEPIDLE": 5, "TCP_KEEPINTVL": 2, "TCP_USER_TIMEOUT": int(1000 * seconds)}
+    known = [
+        (getattr(socket, name), value) for name, value in wanted.items() if hasattr(socket, name)
+    ]
+    return [
+        (socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1),
+        *((socket.IPPROTO_TCP, *each) for each in known),
+    ]
+
+
+def tls_context(ca: str | Path | None) -> ssl.SSLContext:
+    try:
+        return httpx.create_ssl_context() if ca is None else ssl.create_default_context(cafile=ca)
+    except OSError as error:
+        raise InvalidInput(f"{ca} is not a readable file of PEM certificates: {error}") from None
+
+
+SOCKET_OPTIONS = [(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1), *probing(15)]
 
 _MOST_PIECES_A_CALL = 512
 _FIRST_READ = 8192
@@ -47,10 +60,10 @@ class Pieces(httpx.SyncByteStream, httpx.AsyncByteStream):
 class ArrayTransport(httpx.BaseTransport):
     """Sends a request in one system call, and reads its reply into one aligned buffer."""
 
-    def __init__(self) -> None:
+    def __init__(self, ca: str | Path | None = None) -> None:
         # Appending and popping are atomic, so threads share these lists without a lock.
         self._idle: dict[bytes, list[tuple[float, socket.socket]]] = {}
-        self._tls: ssl.SSLContext | None = None
+        self._tls = None if ca is None else tls_context(ca)
 
     def handle_request(self, request: httpx.Request) -> httpx.Response:
         exchange = self.exchange(request)
@@ -100,7 +113,7 @@ class ArrayTransport(httpx.BaseTransport):
             for option in SOCKET_OPTIONS:
                 connection.setsockopt(*option)
             if secure:
-                self._tls = self._tls or httpx.create_ssl_context()
+                self._tls = self._tls or tls_context(None)
                 connection = self._tls.wrap_socket(connection, server_hostname=url.host)
         except OSError as error:
             raise httpx.ConnectError(str(error)) from error

@@ -6,7 +6,7 @@ The arrays of the third entry of `ops` or `results` are named `2.ids`, `2.values
 
 import ctypes
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -84,10 +84,14 @@ def raw_bytes(array: NDArray[Any]) -> memoryview:
     return np.ascontiguousarray(array).data.cast("B") if array.size else memoryview(b"")
 
 
-def decode(document: Buffer, max_header_size: int = 2**63) -> Message:
+def decode(
+    document: Buffer,
+    max_header_size: int = 2**63,
+    check_json: Callable[[bytes], None] | None = None,
+) -> Message:
     """The message in `document`. Its arrays are views of the document where that is aligned."""
     entries, data = _split(memoryview(document), max_header_size)
-    message = _fields(entries.pop("__metadata__", None))
+    message = _fields(entries.pop("__metadata__", None), check_json)
     layouts = sorted(_layout(name, entry) for name, entry in entries.items())
     position = 0
     for start, end, name, dtype, shape in layouts:
@@ -146,12 +150,14 @@ def _split(document: memoryview, max_header_size: int) -> tuple[Message, memoryv
     return _json_object(document[8 : 8 + size], "its header"), document[8 + size :]
 
 
-def _fields(metadata: Any) -> Message:
+def _fields(metadata: Any, check_json: Callable[[bytes], None] | None) -> Message:
     if metadata is None:
         return {}
     text = metadata.get("fields", "{}") if isinstance(metadata, dict) else None
     if not isinstance(text, str):
         raise WireError("__metadata__ must be an object, and its `fields` a string")
+    if check_json is not None:
+        check_json(text.encode())
     return _json_object(text, "__metadata__.fields")
 
 

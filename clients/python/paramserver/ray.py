@@ -81,8 +81,10 @@ def start(
     places = [NodeAffinitySchedulingStrategy(hosts[n % len(hosts)], False) for n in range(servers)]
     find = ray.remote(num_cpus=0)(_find_room)
     rooms = ray.get([find.options(scheduling_strategy=on).remote(not data_dir) for on in places])
+    scheme = "https" if flags.get("tls_cert") else "http"
     peers = [
-        f"http://[{ip}]:{port}" if ":" in ip else f"http://{ip}:{port}" for ip, port, _ in rooms
+        f"{scheme}://[{ip}]:{port}" if ":" in ip else f"{scheme}://{ip}:{port}"
+        for ip, port, _ in rooms
     ]
     token = token or secrets.token_urlsafe(24)
 

@@ -3,7 +3,7 @@ import { decodeBinary, encodeBinary, toJson, withTypedArrays, type Message } fro
 
 const JSON_TYPE = "application/json";
 const BINARY_TYPE = "application/x-safetensors";
-const RETRIED = [429, 502, 503, 504];
+const RETRIED = [408, 429, 502, 503, 504];
 
 export interface Options {
   token?: string;

@@ -10,7 +10,8 @@ image:
   pullSecrets: []
 
 token:
-  # A Secret with the key `token`. Without one, a token is made once, and kept over upgrades.
+  # A Secret with the key `token`, and perhaps `read-token`. Without one, both are made once, and
+  # kept over upgrades.
   existingSecret: ""
 
 # Each server's log and snapshots. Allow three times its tables, and 1 GiB.

@@ -6,5 +6,7 @@ metadata:
   name: {{ include "paramserver.secret" . }}
   labels: {{- include "paramserver.labels" . | nindent 4 }}
 data:
-  token: {{ dig "data" "token" (randAlphaNum 32 | b64enc) $existing | quote }}
+  {{- range list "token" "read-token" }}
+  {{ . }}: {{ dig "data" . (randAlphaNum 32 | b64enc) $existing | quote }}
+  {{- end }}
 {{- end }}

@@ -61,6 +61,9 @@ spec:
             - name: PARAMSERVER_TOKEN
               valueFrom:
                 secretKeyRef: {name: {{ include "paramserver.secret" . }}, key: token}
+            - name: PARAMSERVER_READ_TOKEN
+              valueFrom:
+                secretKeyRef: {name: {{ include "paramserver.secret" . }}, key: read-token, optional: true}
             - {name: PARAMSERVER_DATA_DIR, value: /data/server}
             - name: PARAMSERVER_CHECKPOINT_DIR
               value: {{ .Values.checkpoints.existingClaim | empty | ternary .Values.checkpoints.url "/checkpoints" | quote }}

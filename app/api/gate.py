@@ -1,0 +1,88 @@
+"""The limits on requests: their size, their number, and the memory that they hold together."""
+
+import re
+
+import numpy as np
+
+from paramserver import _wire
+from paramserver._wire import JSON, Buffer, Message
+
+from ..engine.limits import past
+from ..settings import Limits
+from ..tables.refusals import Refusal
+from . import encoding
+from .encoding import Incoming
+
+# Requests this small are bounded by their number, and go on while large ones are turned away.
+_SMALL = 16 << 10
+_JSON_BLOWUP = 10
+_ESCAPE = re.compile(rb"\\.", re.DOTALL)
+_NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{}'))
+_DEPTH_CHANGES = np.array([(byte in b"[{") - (byte in b"]}") for byte in range(256)], np.int8)
+
+
+class Gate:
+    def __init__(self, limits: Limits) -> None:
+        self.limits = limits
+        self.requests = 0
+        self.in_flight = 0
+
+    def enter(self, request: Incoming) -> None:
+        if self.requests >= self.limits.max_requests:
+            raise past(self.limits, "max_requests")
+        self.requests += 1
+        request.entered = True
+
+    def leave(self, request: Incoming) -> None:
+        self.requests -= request.entered
+        self.in_flight -= request.reserved
+
+    def reserve(self, request: Incoming, size: int) -> None:
+        """Count bytes until the request leaves. One that is alone is never turned away."""
+        is_crowded = self.in_flight > request.reserved and request.reserved + size > _SMALL
+        if is_crowded and self.in_flight + size > self.limits.max_in_flight:
+            raise past(self.limits, "max_in_flight")
+        self.in_flight += size
+        request.reserved += size
+
+    async def read_body(self, request: Incoming, media_type: str, allowance: int = 1) -> Buffer:
+        """The body in one aligned buffer, so that its tensors can be used where they lie."""
+        limits, weight = self.limits, _JSON_BLOWUP if media_type == JSON else 1
+        is_lower = media_type == JSON and limits.max_json_size < limits.max_body_size
+        name = "max_json_size" if is_lower else "max_body_size"
+        limit, declared = allowance * getattr(limits, name), request.headers.get("content-length")
+        body: bytearray | memoryview = bytearray()
+        if declared is not None:
+            if int(declared) > limit:
+                raise past(limits, name)
+            self.reserve(request, weight * int(declared))
+            body = _wire.allocate(int(declared))
+        size, more = 0, True
+        while more:
+            event = await request.receive()
+            if event["type"] == "http.disconnect":
+                raise Refusal("malformed_body", "the connection closed before the body ended")
+            chunk, more = event.get("body", b""), event.get("more_body", False)
+            if size + len(chunk) > limit:
+                raise past(limits, name)
+            if declared is None:
+                self.reserve(request, weight * len(chunk))
+            body[size : size + len(chunk)] = chunk
+            size += len(chunk)
+            if more and isinstance(body, memoryview) and size < len(body):
+                request.sink.room = body[size:]
+        request.size = len(body)
+        return memoryview(body)
+
+    def decode(self, body: Buffer, media_type: str) -> Message:
+        return encoding.decode(body, media_type, self._check_nesting)
+
+    def _check_nesting(self, text: bytes) -> None:
+        if text.count(b"[") + text.count(b"{") <= self.limits.max_nesting:
+            return
+        marks = np.frombuffer(_ESCAPE.sub(b"", text).translate(None, _NOT_STRUCTURE), np.uint8)
+        in_text = np.logical_xor.accumulate(marks == ord('"'))
+        # A narrow sum cannot wrap around before it has passed the limit.
+        depths = _DEPTH_CHANGES[marks[~in_text]].cumsum(dtype=np.int16)
+        if depths.max(initial=0) > self.limits.max_nesting:
+            raise past(self.limits, "max_nesting")

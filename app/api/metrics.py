@@ -1,0 +1,89 @@
+"""What `/metrics` shows. In a cluster, each server shows its own share."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessCollector
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+
+from ..engine import Service
+from ..tables.refusals import Refusal
+from ..tables.trainable import Trainable
+from .encoding import Incoming
+from .gate import Gate
+
+_SECONDS = [0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 10, 60, 600]
+# By the name of the figure, in a table's stats or activity.
+_OF_TABLES: dict[str, tuple[Any, str, str]] = {
+    "rows": (GaugeMetricFamily, "table_rows", "Rows, or a dense table's weights."),
+    "bytes": (GaugeMetricFamily, "table_bytes", "Memory of rows, state and index."),
+    "pending": (GaugeMetricFamily, "table_pending_ids", "Ids counted and not admitted yet."),
+    "evicted": (CounterMetricFamily, "table_evicted_rows", "Rows evicted."),
+    "ids_pulled": (CounterMetricFamily, "table_pulled_ids", "Ids pulled."),
+    "ids_pushed": (CounterMetricFamily, "table_pushed_ids", "Ids pushed."),
+    "refused": (CounterMetricFamily, "table_refused_gradients", "Pushes refused, as for a NaN."),
+    "round": (GaugeMetricFamily, "barrier_round", "The open round."),
+    "waited_seconds": (GaugeMetricFamily, "barrier_wait_seconds", "The open round's wait so far."),
+}
+
+
+class Metrics:
+    def __init__(self, service: Service, gate: Gate) -> None:
+        self._service = service
+        self._gate = gate
+        self.registry = registry = CollectorRegistry()
+        own: dict[str, Any] = {"namespace": "paramserver", "registry": registry}
+        self._seconds = Histogram(
+            "request_seconds", "Requests' time.", ["route", "status"], buckets=_SECONDS, **own
+        )
+        self._refusals = Counter("refusals", "Operations and callers refused.", ["code"], **own)
+        self._series: dict[tuple[str, int], Histogram] = {}
+        self._received = self._sent = 0
+        ProcessCollector(registry=registry)
+        registry.register(self)
+
+    def observe(self, request: Incoming, status: int, sent: int, seconds: float) -> None:
+        labels = request.route, status
+        if labels not in self._series:
+            self._series[labels] = self._seconds.labels(*labels)
+        self._series[labels].observe(seconds)
+        self._received += request.size
+        self._sent += sent
+
+    def observe_refusal(self, refusal: Refusal) -> None:
+        self._refusals.labels(refusal.code).inc()
+        table = self._service.engine.catalog.tables.get(refusal.facts.get("table", ""))
+        if isinstance(table, Trainable) and refusal.facts["op"] in ("push_dense", "push_sparse"):
+            table.activity.counts["refused"] += 1
+
+    def collect(self) -> Iterator[Metric]:
+        engine, gate = self._service.engine, self._gate
+        log, age = engine.durability.log, self._service.checkpointing.seconds_since_save()
+        yield CounterMetricFamily("paramserver_received_bytes", "In bodies.", self._received)
+        yield CounterMetricFamily("paramserver_sent_bytes", "In bodies.", self._sent)
+        for name, about, value in [
+            ("ready", "1 once it has recovered.", engine.ready),
+            ("requests_under_way", "Against --max-requests.", gate.requests),
+            ("in_flight_bytes", "Against --max-in-flight.", gate.in_flight),
+            ("memory_bytes", "The tables', against --max-memory.", engine.catalog.bytes_used()),
+            ("max_memory_bytes", "--max-memory.", gate.limits.max_memory),
+            ("log_bytes", "Since the last snapshot.", log.size if log else None),
+            ("checkpoint_age_seconds", "Of the newest.", age),
+        ]:
+            if value is not None:
+                yield GaugeMetricFamily(f"paramserver_{name}", about, value)
+        yield from self._of_tables()
+
+    def _of_tables(self) -> Iterator[Metric]:
+        tables = [table for table in self._service.engine.catalog.tables.values() if table.is_here]
+        figures = {
+            table.name: table.stats()
+            | (table.activity.counts if isinstance(table, Trainable) else {})
+            for table in tables
+        }
+        for figure, (kind, name, about) in _OF_TABLES.items():
+            family = kind(f"paramserver_{name}", about, labels=["table"])
+            for table, own in figures.items():
+                if figure in own:
+                    family.add_metric([table], own[figure])
+            yield family

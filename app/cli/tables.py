@@ -1,0 +1,105 @@
+"""`paramserver tables` and `paramserver inspect`."""
+
+import re
+from collections.abc import Iterable, Iterator
+from typing import Annotated, Any
+
+import numpy as np
+import orjson
+import typer
+from rich.console import Console
+from rich.filesize import decimal
+from rich.table import Table
+from rich.text import Text
+
+import paramserver as ps
+from paramserver._table import TrainableTable
+
+from .failure import Failure
+from .remote import DEFAULT_URL, Token, Url
+
+AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+
+
+def tables(as_json: AsJson = False, url: Url = DEFAULT_URL, token: Token = None) -> None:
+    """List the tables, the largest first."""
+    with ps.Client(url, token=token) as client:
+        found = sorted(client.describe(), key=lambda table: -table["stats"]["bytes"])
+    if as_json:
+        _print_json({"tables": found})
+    elif found:
+        _print_rows(map(_summary, found), "name", "kind", "rows", "memory", "writes", "about")
+    else:
+        typer.echo("there are no tables")
+
+
+def inspect(
+    table: str,
+    id: Annotated[
+        str | None, typer.Argument(help="Put a negative one after --.", show_default=False)
+    ] = None,
+    key: Annotated[str | None, typer.Option(help="A text key, in place of ID.")] = None,
+    namespace: Annotated[str, typer.Option(help="The one that --key was hashed in.")] = "",
+    as_json: AsJson = False,
+    url: Url = DEFAULT_URL,
+    token: Token = None,
+) -> None:
+    """Show a table's config, stats and hot ids, or all that it keeps for one id."""
+    if id is not None and (key is not None or not re.fullmatch(r"-?[0-9]{1,20}", id)):
+        raise Failure("give either an integer ID, or for a text key --key")
+    with ps.Client(url, token=token) as client:
+        handle = client.table(table)
+        if id is None and key is None:
+            facts = {"config": handle.config, "stats": handle.stats()}
+            facts |= {"activity": handle.activity()} if isinstance(handle, TrainableTable) else {}
+        else:
+            facts = _row(handle, int(ps.hash_ids(key or "", namespace)) if id is None else int(id))
+    if as_json:
+        _print_json(facts)
+    else:
+        _print_rows(_flattened(facts))
+
+
+def _row(table: Any, id_: int) -> dict[str, Any]:
+    if not isinstance(table, ps.SparseTable):
+        raise Failure(f"{table.name!r} is a {table.config['kind']} table, which has no ids")
+    found = table.inspect([id_])
+    if len(found["ids"]) == 0:
+        raise Failure(f"id {id_} has no row: it was never pushed, is not admitted yet, or is gone")
+    return {"id": str(found.pop("ids")[0])} | {name: each[0] for name, each in found.items()}
+
+
+def _summary(table: dict[str, Any]) -> list[str]:
+    config, stats = table["config"], table["stats"]
+    about = [f"dim {config['dim']}"] if "dim" in config else []
+    about += [config["optimizer"]["type"], config["mode"]] if "mode" in config else []
+    about += [f"step {stats['step']:,}"] if "step" in stats else []
+    about += [f"round {stats['round']:,}"] if "round" in stats else []
+    if stats.get("waited_seconds"):
+        about.append(f"waiting {stats['waited_seconds']:.0f} s for workers {stats['awaited']}")
+    sizes = [f"{stats['rows']:,}", decimal(stats["bytes"]), f"{stats['version']:,}"]
+    return [config["name"], config["kind"], *sizes, ", ".join(about)]
+
+
+def _flattened(facts: dict[str, Any], prefix: str = "") -> Iterator[list[str]]:
+    for name, value in facts.items():
+        if isinstance(value, dict):
+            yield from _flattened(value, f"{prefix}{name}.")
+        elif value is not None:
+            yield [prefix + name, _json(value).strip('"').replace(",", ", ")]
+
+
+def _print_rows(rows: Iterable[list[str]], *headings: str) -> None:
+    table = Table(*headings, box=None, show_header=bool(headings), pad_edge=False)
+    for row in rows:
+        table.add_row(*(Text(cell, overflow="fold") for cell in row))
+    console = Console()
+    (console if console.is_terminal else Console(width=10_000)).print(table)
+
+
+def _json(value: Any, option: int = 0) -> str:
+    return orjson.dumps(value, np.ndarray.tolist, orjson.OPT_SERIALIZE_NUMPY | option).decode()
+
+
+def _print_json(value: Any) -> None:
+    typer.echo(_json(value, orjson.OPT_INDENT_2))

@@ -1,0 +1,58 @@
+"""What a table has been asked lately. It is sampled, is not stored, and affects no result."""
+
+import time
+
+import numpy as np
+
+from .arrays import F32, U64
+from .base import Result
+
+_SAMPLE_SECONDS = 0.05
+_IDS_A_SAMPLE, _IDS_KEPT, _VALUES_A_SAMPLE = 256, 16_384, 4096
+HOT_IDS = 10
+COUNTS = ("pulls", "pushes", "ids_pulled", "ids_pushed", "refused")
+
+_random = np.random.default_rng()
+
+
+def mean_square(values: F32) -> float | None:
+    """Of an even sample."""
+    flat = values.reshape(-1)
+    sample = flat[:: len(flat) // _VALUES_A_SAMPLE | 1].astype(np.float64)
+    return float(sample @ sample) / len(sample) if len(sample) else None
+
+
+class Activity:
+    def __init__(self) -> None:
+        self.counts = dict.fromkeys(COUNTS, 0)
+        self.gradient_mean_square: float | None = None
+        self._recent_ids = np.empty(0, np.uint64)
+        self._next_pull = self._next_push = 0.0
+
+    def pulled(self, ids: U64 | None = None) -> None:
+        self.counts["pulls"] += 1
+        if ids is not None:
+            self.counts["ids_pulled"] += len(ids)
+            if (now := time.monotonic()) > self._next_pull:
+                self._next_pull = now + _SAMPLE_SECONDS
+                self._sample(ids)
+
+    def pushed(self, grads: F32, ids: U64 | None = None) -> None:
+        self.counts["pushes"] += 1
+        self.counts["ids_pushed"] += 0 if ids is None else len(ids)
+        if (now := time.monotonic()) > self._next_push and grads.size:
+            self._next_push = now + _SAMPLE_SECONDS
+            self.gradient_mean_square = mean_square(grads)
+            if ids is not None:
+                self._sample(ids)
+
+    def hot_ids(self) -> list[Result]:
+        ids, counts = np.unique(self._recent_ids, return_counts=True)
+        top = np.argsort(-counts, kind="stable")[:HOT_IDS]
+        total = len(self._recent_ids)
+        return [{"id": str(ids[n]), "share": int(counts[n]) / total} for n in top if counts[n] > 1]
+
+    def _sample(self, ids: U64) -> None:
+        if len(ids) > _IDS_A_SAMPLE:
+            ids = ids[_random.choice(len(ids), _IDS_A_SAMPLE, replace=False, shuffle=False)]
+        self._recent_ids = np.concatenate([self._recent_ids[-_IDS_KEPT:], ids])

@@ -1,0 +1,85 @@
+"""The OpenAPI document is complete, its examples work, and what it allows breaks nothing."""
+
+import os
+import re
+import subprocess
+import sys
+
+import httpx
+import pytest
+
+import paramserver as ps
+from paramserver.app.tables.base import OPERATIONS
+
+JSON = "application/json"
+# A made-up name would get no further than a 404.
+AIMED_AT_REAL_TABLES = "".join(
+    f'[[operations]]\ninclude-operation-id = "{op}"\nparameters.name = "{each.example_table}"\n'
+    for op, each in OPERATIONS.items()
+)
+
+
+def test_docs_need_no_other_host(http):
+    page = http.get("/docs").text
+    assets = re.findall(r'(?:src|href)="([^"]+)"', page)
+    assert len(assets) >= 2
+    assert all(asset.startswith("/") and http.get(asset).status_code == 200 for asset in assets)
+
+
+def test_openapi_has_each_operation_and_no_loose_reference(http):
+    reply = http.get("/openapi.json")
+    schemas = reply.json()["components"]["schemas"]
+    assert set(re.findall(r'"#/components/schemas/([^"]+)"', reply.text)) <= set(schemas)
+    assert "/v1/tables/{name}/push_sparse" in reply.json()["paths"]
+    assert {"ids", "grads"} <= set(schemas["PushSparse"]["required"])
+
+
+@pytest.fixture
+def fresh(tmp_path):
+    with (
+        ps.local(data_dir=tmp_path / "data", max_memory="256MiB") as client,
+        httpx.Client(base_url=client.url, trust_env=False) as http,
+    ):
+        yield http
+
+
+def send_examples(http):
+    """In the document's order, but with tables made first and things deleted last."""
+    paths, sent = http.get("/openapi.json").json()["paths"], []
+    routes = [(method, path, route) for path in paths for method, route in paths[path].items()]
+    routes.sort(key=lambda each: (each[1] != "/v1/tables", each[0] == "delete"))
+    for method, path, route in routes:
+        names = {p["name"]: p["example"] for p in route.get("parameters", ()) if p["in"] == "path"}
+        content = route.get("requestBody", {}).get("content", {}).get(JSON)
+        bodies = [None]
+        if content:
+            named = content.get("examples") or {"": {"value": content["example"]}}
+            bodies = [each["value"] for each in named.values()]
+        for body in bodies:
+            reply = http.request(method, path.format(**names), json=body)
+            assert reply.is_success, (method, path, reply.text)
+        sent.append(route["operationId"])
+    return sent
+
+
+def test_every_example_works_and_schemathesis_finds_no_fault(fresh, tmp_path):
+    """For a long run, set SCHEMATHESIS_EXAMPLES."""
+    assert set(send_examples(fresh)) > set(OPERATIONS)
+    fresh.post("/v1/checkpoints", json={"name": "epoch-3"}).raise_for_status()
+    items = {"name": "items", "kind": "sparse", "dim": 2, "optimizer": {"type": "adam"}}
+    fresh.post("/v1/tables", json=items).raise_for_status()
+    fresh.patch("/v1/tables/round", json={"timeout": 0.05}).raise_for_status()
+    (tmp_path / "schemathesis.toml").write_text(AIMED_AT_REAL_TABLES)
+    options = [
+        f"--max-examples={os.environ.get('SCHEMATHESIS_EXAMPLES', 8)}",
+        "--checks=not_a_server_error,response_schema_conformance",
+        "--phases=examples,fuzzing",
+        "--seed=1",
+        "--request-timeout=20",
+        "--suppress-health-check=all",
+    ]
+    command = [sys.executable, "-m", "schemathesis.cli", "run", f"{fresh.base_url}/openapi.json"]
+    done = subprocess.run([*command, *options], capture_output=True, text=True, cwd=tmp_path)
+    print(done.stdout)
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert fresh.get("/readyz").status_code == 200
