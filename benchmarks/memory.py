@@ -8,10 +8,10 @@ import psutil
 
 import paramserver as ps
 
-from .workloads import DIM, IDS_PER_STEP, spread_ids
+from .workloads import DIM, WORKLOADS, spread_ids
 
 CONFIG: dict[str, Any] = {"dim": DIM, "optimizer": {"type": "adagrad"}}
-_BATCH = IDS_PER_STEP["L"]
+_BATCH = WORKLOADS["L"].ids
 
 
 def resident() -> int:
@@ -39,8 +39,8 @@ def stream(ids: int, max_rows: int) -> None:
 def per_row(rows: int) -> None:
     with ps.local() as client:
         warm_up = client.sparse_table("warm-up", **CONFIG)
-        push_range(warm_up, 0, IDS_PER_STEP["S"])
-        warm_up.pull(np.arange(IDS_PER_STEP["S"]))
+        push_range(warm_up, 0, WORKLOADS["S"].ids)
+        warm_up.pull(np.arange(WORKLOADS["S"].ids))
         warm_up.drop()
         table = client.sparse_table("table", **CONFIG)
         empty = resident()

@@ -15,7 +15,7 @@ import psutil
 import paramserver as ps
 
 from .memory import CONFIG, push_range
-from .workloads import DENSE_SIZE, DIM, IDS_PER_STEP, spread_ids
+from .workloads import DENSE_SIZE, DIM, WORKLOADS, spread_ids
 
 _STEPS = {"S": 200, "L": 20, "D": 20}
 
@@ -43,7 +43,7 @@ class Measured:
 
     def cpu_ms_per_step(self, workload: str, random: np.random.Generator) -> float:
         """Of the busiest server."""
-        count = IDS_PER_STEP[workload]
+        count = WORKLOADS[workload].ids
         grads = np.ones((count, DIM) if count else DENSE_SIZE, np.float32)
         before = self.cpu()
         for _ in range(_STEPS[workload]):

@@ -1,98 +1,125 @@
-"""Time per step, beside the peers. Contenders take turns, so that noise falls on all alike."""
+"""Time per step. Contenders take turns, so that noise falls on all alike."""
 
 import argparse
 import json
+import os
 import statistics
 import subprocess
 import sys
 import time
 from collections import defaultdict
-from contextlib import ExitStack
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack, suppress
+from signal import SIGCONT, SIGSTOP
+from tempfile import TemporaryFile
 
-PEER = "torch RPC"
-PLAIN = "paramserver, one batch a step"
-LOGGED = "paramserver, one batch a step, --data-dir"
+import psutil
+
+from .environments import ROOT, cut_off_from_the_network, python_for
+from .workloads import WORKLOADS
+
+BATCH, SEPARATE, ASYNC = "One batch a step", "Separate push and pull", "Async communicator"
+PADDLE, PIPELINED, TORCH, RAY = "Paddle", "Paddle, pipelined", "torch RPC", "Ray actor"
+BARE, LOGGED = "Bare socket", ", --data-dir"
 CONTENDERS = {
-    PLAIN: ["ours"],
-    LOGGED: ["ours", "--data-dir"],
-    "paramserver, separate push and pull": ["ours", "--separate"],
-    "paramserver, one batch, httpx's stock transport": ["ours", "--stock-transport"],
-    PEER: ["torch_rpc"],
-    "bare socket": ["bare_socket"],
+    BATCH: ["ours", "batch"],
+    BATCH + LOGGED: ["ours", "batch", "--data-dir"],
+    SEPARATE: ["ours", "separate"],
+    SEPARATE + LOGGED: ["ours", "separate", "--data-dir"],
+    f"{BATCH}, float16": ["ours", "batch", "--precision=float16"],
+    f"{BATCH}, bfloat16": ["ours", "batch", "--precision=bfloat16"],
+    PADDLE: ["paddle_server"],
+    TORCH: ["torch_rpc"],
+    RAY: ["ray_actor"],
+    BARE: ["bare_socket"],
+    ASYNC: ["ours", "async"],
+    ASYNC + LOGGED: ["ours", "async", "--data-dir"],
+    PIPELINED: ["paddle_server", "--pipelined"],
 }
+Times = dict[str, dict[str, float]]  # median milliseconds, by contender and workload
 
 
-def _start(module: str, *flags: str) -> "subprocess.Popen[str]":
-    command = [
-        sys.executable,
-        "-W",
-        "ignore::UserWarning",
-        "-m",
-        f"benchmarks.contenders.{module}",
-        *flags,
-    ]
-    return subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
+class _Running:
+    def __init__(self, name: str, stack: ExitStack) -> None:
+        self._name, (module, *flags) = name, CONTENDERS[name]
+        self._log = stack.enter_context(TemporaryFile("w+"))  # noqa: SIM115
+        self._process = subprocess.Popen(
+            [python_for(module), "-m", f"benchmarks.contenders.{module}", *flags],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=self._log,
+            text=True,
+            env=os.environ | {"PYTHONPATH": str(ROOT)},
+        )
+        stack.callback(self._finish)
+
+    def read(self) -> str:
+        assert self._process.stdout is not None
+        return self._process.stdout.readline() or sys.exit(f"{self._name} ended early")
+
+    def turn(self, workload: str) -> list[float]:
+        self._signal(SIGCONT)
+        print(workload, file=self._process.stdin, flush=True)
+        times: list[float] = json.loads(self.read())
+        if LOGGED in self._name:
+            time.sleep(0.6)  # Its syncing must not slow the next one down.
+        self.rest()
+        return times
+
+    def rest(self) -> None:
+        """Paddle's queues poll all the time, which would be at the others' expense."""
+        if self._name in (PADDLE, PIPELINED):
+            self._signal(SIGSTOP)
+
+    def _signal(self, number: int) -> None:
+        with suppress(psutil.NoSuchProcess):
+            own = psutil.Process(self._process.pid)
+            for process in [own, *own.children(recursive=True)]:
+                process.send_signal(number)
+
+    def _finish(self) -> None:
+        self._signal(SIGCONT)
+        self._process.communicate()
+        if self._process.returncode:
+            self._log.seek(0)
+            sys.exit(f"{self._name} failed:\n{self._log.read()[-3000:]}")
 
 
-def _ask(process: "subprocess.Popen[str]", command: str | None = None) -> str:
-    assert process.stdin is not None
-    assert process.stdout is not None
-    if command:
-        print(command, file=process.stdin, flush=True)
-    return process.stdout.readline() or sys.exit(f"{process.args!r} ended early")
-
-
-def measure(
-    names: list[str], workloads: str, rounds: int, seconds: float
-) -> dict[tuple[str, str], list[float]]:
-    """The milliseconds of each step of each contender on each workload."""
-    samples: dict[tuple[str, str], list[float]] = defaultdict(list)
+def measure(plan: Mapping[str, Sequence[str]], rounds: int) -> Times:
+    """`plan` has each contender's workloads. All verify their results at the end."""
+    samples: dict[str, dict[str, list[float]]] = {name: defaultdict(list) for name in plan}
     with ExitStack() as stack:
-        processes = {name: stack.enter_context(_start(*CONTENDERS[name])) for name in names}
-        for process in processes.values():
-            _ask(process)
+        running = {name: _Running(name, stack) for name in plan}
+        for each in running.values():
+            each.read()
+            each.rest()
         for _ in range(rounds):
-            for workload in workloads:
-                for name, process in processes.items():
-                    samples[name, workload] += json.loads(_ask(process, f"{workload} {seconds}"))
-                    if name == LOGGED:
-                        time.sleep(1)  # Its background syncing must not slow the next one.
-        for name, process in processes.items():
-            process.communicate()
-            if process.returncode:
-                sys.exit(f"{name} failed its check")
-    return samples
+            for workload in WORKLOADS:
+                for name in (name for name in plan if workload in plan[name]):
+                    samples[name][workload] += running[name].turn(workload)
+    return {
+        name: {workload: statistics.median(times) for workload, times in own.items()}
+        for name, own in samples.items()
+    }
+
+
+def prepare(names: Sequence[str]) -> None:
+    for name in names:
+        python_for(CONTENDERS[name][0])
+    cut_off_from_the_network()
 
 
 def main() -> None:
+    """Part of the benchmark, for trying a change out."""
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--workloads", default="SLDT")
+    parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=[*"SLDT"])
+    parser.add_argument("--contenders", nargs="+", choices=CONTENDERS, default=[BATCH, TORCH])
     parser.add_argument("--rounds", type=int, default=5)
-    parser.add_argument("--seconds", type=float, default=0.6, help="for each turn")
-    parser.add_argument("--only", nargs="+", default=[""], help="parts of contenders' names")
     options = parser.parse_args()
-    names = [name for name in CONTENDERS if any(part in name for part in options.only)]
-    samples = measure(names, options.workloads, options.rounds, options.seconds)
-    medians = {key: statistics.median(times) for key, times in samples.items()}
-
-    print(f"| ms a step (times as fast as {PEER}) | {' | '.join(options.workloads)} |")
-    print("|---" * (len(options.workloads) + 1) + "|")
-    for name in names:
-        cells = []
-        for workload in options.workloads:
-            own, peer = medians[name, workload], medians.get((PEER, workload))
-            cells.append(f"{own:.3g}" + (f" ({peer / own:.1f})" if peer and name != PEER else ""))
-        print(f"| {name} | {' | '.join(cells)} |")
-
-    if {PLAIN, LOGGED} <= set(names):
-        # The mean has the pauses for snapshots in it, and the median does not.
-        for average in (statistics.median, statistics.mean):
-            ratios = {
-                w: average(samples[LOGGED, w]) / average(samples[PLAIN, w])
-                for w in options.workloads
-            }
-            added = ", ".join(f"{workload} {ratio - 1:+.0%}" for workload, ratio in ratios.items())
-            print(f"the log adds to the {average.__name__}: {added}")
+    prepare(options.contenders)
+    plan = dict.fromkeys(options.contenders, options.workloads)
+    for name, times in measure(plan, options.rounds).items():
+        print(f"{name:36}", *(f"{workload} {ms:<7.3g}" for workload, ms in times.items()))
 
 
 if __name__ == "__main__":

@@ -16,7 +16,7 @@ import psutil
 import paramserver as ps
 
 from .memory import CONFIG, push_range, resident
-from .workloads import DIM, IDS_PER_STEP, spread_ids
+from .workloads import DIM, WORKLOADS, spread_ids
 
 _RECORD_SIZE = 144
 _CHUNK = 16 << 20
@@ -120,8 +120,8 @@ def recovery(folder: Path, rows: int) -> None:
     with ps.local(**flags) as client:
         table = client.table("table")
         # Nearly the longest log that there can be before the next snapshot.
-        for _ in range(int(0.95 * rows * _RECORD_SIZE / (IDS_PER_STEP["L"] * (8 + 4 * DIM)))):
-            ids = spread_ids(np.random.default_rng().integers(0, rows, IDS_PER_STEP["L"]))
+        for _ in range(int(0.95 * rows * _RECORD_SIZE / (WORKLOADS["L"].ids * (8 + 4 * DIM)))):
+            ids = spread_ids(np.random.default_rng().integers(0, rows, WORKLOADS["L"].ids))
             table.push(ids, np.ones((len(ids), DIM), np.float32))
         expected = table.pull(ids)
         psutil.Process().children()[0].kill()

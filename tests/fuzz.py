@@ -13,7 +13,13 @@ from pathlib import Path
 import atheris
 import numpy as np
 
-with atheris.instrument_imports(include=["paramserver"], exclude=["paramserver.app.tables.rows"]):
+# numba cannot compile instrumented code.
+COMPILED = [
+    f"paramserver.app.tables.rows.{path.stem}"
+    for path in Path(__file__).parents[1].glob("app/tables/rows/*.py")
+]
+
+with atheris.instrument_imports(include=["paramserver"], exclude=COMPILED):
     from paramserver import _wire
     from paramserver.app.api import encoding
     from paramserver.app.api.gate import Gate

@@ -36,7 +36,10 @@ async def answer(exchanges: Exchanges, request: Incoming, path: re.Match[str]) -
     asked = actions.Asked(
         gate.decode(body, sent), decoding_cost(body, sent), retry_key(request), admit
     )
-    return encoding.PiecesResponse(encoding.encode(await action(service, asked), sent), sent)
+    reply = await action(service, asked)
+    if "results" in reply:
+        reply["results"] = await exchanges.in_wanted_precision(request, reply["results"])
+    return encoding.PiecesResponse(encoding.encode(reply, sent), sent)
 
 
 def _addressed(service: Service, digest: str, rank: int) -> ClusterService:

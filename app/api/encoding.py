@@ -1,5 +1,6 @@
 """Request bodies to messages and messages to responses, in JSON or safetensors."""
 
+import re
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -11,8 +12,10 @@ from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from paramserver import _wire
+from paramserver._precision import HALVES
 from paramserver._wire import JSON, SAFETENSORS, Buffer, Message
 
+from ..engine import Call
 from ..tables.refusals import Refusal, invalid, quoted
 
 # The one float32 whose shortest decimal, read as a double and narrowed, gives another float32.
@@ -21,6 +24,7 @@ _ROUNDS_TWICE = np.uint32(0x15AE43FD).view(np.float32)
 
 _MAX_HEADER_SIZE = 4 << 20
 _INCOMING = "paramserver.incoming"
+_PRECISION = re.compile(r"safetensors\s*;\s*precision=(b?float16)\b")
 _LARGE_REPLY = 1 << 20
 BODY_SINK = "paramserver.body_sink"
 
@@ -35,6 +39,7 @@ class Incoming:
     """A request's headers, the means to read its body, and what is known of it so far."""
 
     route = "other"  # for metrics
+    calls: Sequence[Call] = ()
     may_write = False
     entered = False
     reserved = size = 0
@@ -80,6 +85,11 @@ def reply_type(request: Incoming, sent: str) -> str:
             continue
     anything = qualities.get("*/*", 0.0) / 2
     return max((sent, JSON, SAFETENSORS), key=lambda offer: qualities.get(offer, anything))
+
+
+def reply_precision(request: Incoming) -> np.dtype[Any] | None:
+    match = _PRECISION.search(request.headers.get("accept", ""))
+    return HALVES[match[1]] if match else None
 
 
 def decode(body: Buffer, media_type: str, check_json: Callable[[bytes], None]) -> Message:

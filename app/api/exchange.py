@@ -5,6 +5,7 @@ from collections.abc import Callable
 import numpy as np
 from starlette.responses import Response
 
+from paramserver._precision import narrowed
 from paramserver._wire import JSON, Buffer, Message
 
 from ..engine import Call, RetryKey, Service
@@ -17,6 +18,7 @@ from .gate import Gate
 _JSON_COST, _BINARY_BYTES_PER_COST = 4, 32
 # A float32 takes up to this many bytes as JSON, its comma included.
 _JSON_VALUE_SIZE = 16
+_PULLS = ("pull_dense", "pull_sparse")
 
 
 class Exchanges:
@@ -42,13 +44,29 @@ class Exchanges:
         max_values = self.admit(request, calls, _JSON_VALUE_SIZE if wanted == JSON else 4)
         results, replayed = await self.service.front.execute(calls, key, max_values)
 
+        if wanted != JSON:
+            results = await self.in_wanted_precision(request, results)
         message = present(results) | ({"replayed": True} if replayed else {})
         cost = _count_values(results) * _JSON_VALUE_SIZE if wanted == JSON else 0
         pieces = await compute(lambda: encoding.encode(message, wanted), cost)
         return encoding.PiecesResponse(pieces, wanted, 201 if message.get("created") else 200)
 
+    async def in_wanted_precision(self, request: Incoming, results: list[Result]) -> list[Result]:
+        """Only pulls are narrowed: a scan or an export must be exact."""
+        if (half := encoding.reply_precision(request)) is None:
+            return results
+
+        def narrow() -> list[Result]:
+            return [
+                narrowed(result, "values", half) if call.operation.op in _PULLS else result
+                for call, result in zip(request.calls, results, strict=True)
+            ]
+
+        return await self.engine.scheduler.compute(narrow, _count_values(results))
+
     def admit(self, request: Incoming, calls: list[Call], value_size: int) -> int:
         """Make sure of the right to run these, and of room for the reply. Gives its most values."""
+        request.calls = calls
         if not request.may_write:
             guard.check_only_reads(calls)
         max_values = self.gate.limits.max_reply_size // value_size

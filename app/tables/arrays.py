@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from pydantic import PlainSerializer, PlainValidator, WithJsonSchema
 
 from paramserver._arrays import MAX_MAGNITUDE, first_unfit
+from paramserver._precision import HALVES
 
 from .refusals import quoted
 
@@ -46,7 +47,9 @@ def _ids(value: object) -> U64:
 def _floats(value: object, ndim: int | None = None) -> F32:
     array = value if isinstance(value, np.ndarray) else from_lists(value, np.float32, {int, float})
     if array.dtype != np.float32:
-        raise ValueError(f"send an F32 tensor, not {_describe(array)}")
+        if array.dtype not in HALVES.values():
+            raise ValueError(f"send an F32, F16 or BF16 tensor, not {_describe(array)}")
+        array = array.astype(np.float32)
     if ndim is None:
         return array
     if array.shape == (0,):

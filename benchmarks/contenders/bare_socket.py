@@ -6,10 +6,7 @@ import socket
 import struct
 from typing import Any
 
-import numpy as np
-from numpy.typing import NDArray
-
-from ..workloads import DENSE_SIZE, DIM, obey
+from ..workloads import DENSE_SIZE, Contender, Rows, Workload, obey
 
 # Request size and reply size, padded so that the payload stays on a cache line.
 _HEADER = struct.Struct("<II56x")
@@ -32,14 +29,14 @@ class _Peer:
         return memoryview(memory)
 
 
-class BareSocket(_Peer):
-    def prepare(self, workload: str, rows: NDArray[np.int64]) -> Any:
-        if workload == "D":
+class BareSocket(_Peer, Contender):
+    def prepare(self, workload: Workload, rows: Rows) -> Any:
+        if workload.ids == 0:
             return [(4 * DENSE_SIZE, _ACKNOWLEDGEMENT), (0, 4 * DENSE_SIZE)]
-        ids, values = 8 * len(rows), 4 * DIM * len(rows)
-        return [(ids, values)] + ([] if workload == "T" else [(ids + values, _ACKNOWLEDGEMENT)])
+        ids, values = (size * len(rows) * workload.tables for size in (8, 4 * workload.dim))
+        return [(ids, values)] + ([(ids + values, _ACKNOWLEDGEMENT)] * workload.pushes)
 
-    def step(self, workload: str, prepared: Any) -> None:
+    def step(self, workload: Workload, prepared: Any) -> None:
         for sent, received in prepared:
             _HEADER.pack_into(self.outbox, 0, sent, received)
             self.connection.sendall(self.outbox[: _HEADER.size + sent])

@@ -12,69 +12,66 @@ from typing import Any
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch.distributed import rpc
 
-from ..workloads import DENSE_SIZE, DIM, IDS_PER_STEP, LEARNING_RATE, ROWS, obey
+from ..workloads import DENSE_SIZE, LEARNING_RATE, Contender, Rows, Workload, obey
 
-_held: dict[str, Any] = {}
-
-
-def _create() -> None:
-    _held["table"] = torch.nn.Embedding(ROWS, DIM, sparse=True)
-    _held["optimizer"] = torch.optim.Adagrad(_held["table"].parameters(), LEARNING_RATE)
-    _held["dense"] = torch.zeros(DENSE_SIZE)
+Model = tuple[int, int, int]
+_held: dict[object, Any] = {"dense": torch.zeros(DENSE_SIZE)}
 
 
-def _pull(ids: Any) -> Any:
+def _create(model: Model) -> None:
+    dim, rows, count = model
+    if model not in _held:
+        tables = torch.nn.ModuleList(
+            torch.nn.Embedding(rows, dim, sparse=True) for _ in range(count)
+        )
+        _held[model] = list(tables), torch.optim.Adagrad(tables.parameters(), LEARNING_RATE)
+
+
+def _pull(model: Model | None, ids: Any) -> Any:
     with torch.no_grad():
-        return _held["table"](ids)
+        return [_held["dense"]] if model is None else [table(ids) for table in _held[model][0]]
 
 
-def _push(ids: Any, grads: Any) -> None:
-    sparse = torch.sparse_coo_tensor(ids[None], grads, (ROWS, DIM), check_invariants=False)
-    _held["table"].weight.grad = sparse
-    _held["optimizer"].step()
-
-
-def _pull_dense() -> Any:
-    return _held["dense"]
-
-
-def _push_dense(grads: Any) -> None:
-    _held["dense"].add_(grads, alpha=-LEARNING_RATE)
+def _push(model: Model | None, ids: Any, grads: list[Any]) -> None:
+    if model is None:
+        _held["dense"].add_(grads[0], alpha=-LEARNING_RATE)
+        return
+    tables, optimizer = _held[model]
+    for table, own in zip(tables, grads, strict=True):
+        shape = table.weight.shape
+        table.weight.grad = torch.sparse_coo_tensor(ids[None], own, shape, check_invariants=False)
+    optimizer.step()
 
 
 def _call(function: Any, *arguments: Any) -> Any:
     return rpc.rpc_sync("server", function, arguments)
 
 
-class TorchRpc:
+class TorchRpc(Contender):
     def __init__(self) -> None:
-        _call(_create)
-        # A slice would send its whole storage, so each size has a tensor of its own.
-        self._grads = {name: torch.ones(IDS_PER_STEP[name], DIM) for name in "SL"}
-        self._grads["D"] = torch.ones(DENSE_SIZE)
+        self._grads: dict[Workload, list[Any]] = {}
 
-    def prepare(self, workload: str, rows: NDArray[np.int64]) -> Any:
-        return torch.from_numpy(rows)
+    def prepare(self, workload: Workload, rows: Rows) -> Any:
+        if workload not in self._grads:
+            _call(_create, workload.model)
+            shape = (workload.ids, workload.dim) if workload.ids else (DENSE_SIZE,)
+            self._grads[workload] = [torch.ones(shape) for _ in range(workload.tables)]
+        return workload.model if workload.ids else None, torch.from_numpy(rows)
 
-    def step(self, workload: str, prepared: Any) -> None:
-        if workload == "D":
-            _call(_push_dense, self._grads["D"])
-            _call(_pull_dense)
-            return
-        _call(_pull, prepared)
-        if workload != "T":
-            _call(_push, prepared, self._grads[workload])
+    def step(self, workload: Workload, prepared: Any) -> None:
+        if workload.pushes:
+            _call(_push, *prepared, self._grads[workload])
+        _call(_pull, *prepared)
 
     def verify(self) -> None:
-        ids = torch.arange(IDS_PER_STEP["S"])
-        before = _call(_pull, ids), _call(_pull_dense)
-        self.step("S", ids)
-        self.step("D", None)
-        if not ((_call(_pull, ids) < before[0]).all() and (_call(_pull_dense) < before[1]).all()):
-            raise AssertionError("torch RPC lost a push")
+        for workload in (workload for workload in self._grads if workload.pushes):
+            prepared = self.prepare(workload, np.arange(workload.ids))
+            before = _call(_pull, *prepared)[-1]
+            self.step(workload, prepared)
+            if not (_call(_pull, *prepared)[-1] < before).all():
+                raise AssertionError("torch RPC lost a push")
 
 
 def _join(name: str, rank: int, store: str) -> None:

@@ -27,6 +27,12 @@ class Mode(StrEnum):
     GEO = "geo"
 
 
+class Precision(StrEnum):
+    FLOAT32 = "float32"
+    FLOAT16 = "float16"
+    BFLOAT16 = "bfloat16"
+
+
 _FILE_HELP = (
     "User, item, rating and optionally time, separated by tab, comma, ';' or '::', with or "
     "without a header, gzipped or not. Without it, data is generated."
@@ -38,6 +44,7 @@ def demo(
     mode: Annotated[Mode, typer.Option(help="How the trainers keep in step.")] = Mode.ASYNC,
     epochs: Annotated[int, typer.Option(min=1, help="Passes over the training data.")] = 12,
     servers: Annotated[int, typer.Option(min=1, max=64, help="Spread the model over so many.")] = 1,
+    precision: Annotated[Precision, typer.Option(help="Of what travels.")] = Precision.FLOAT32,
 ) -> None:
     """Start a server and two trainer processes, and train a recommender."""
     ratings = generate() if file is None else read_ratings(file)
@@ -52,20 +59,22 @@ def demo(
     typer.echo(f"Starting {starting}. The first start compiles a few kernels, and takes longer.")
     with ps.local(servers=servers) as client:
         typer.echo(f"{TRAINERS} trainers are training in {mode} mode through {client.url}")
-        _run_trainers(client.url, mode, recommender.examples, epochs)
+        _run_trainers(
+            {"url": client.url, "precision": precision.value}, mode, recommender.examples, epochs
+        )
         predictions = recommender.predict(client, test)
     error, baseline = _rmse(predictions, test.values), _rmse(recommender.mean, test.values)
     typer.echo(f"test RMSE {error:.3f} (baseline {baseline:.3f})")
 
 
-def _run_trainers(url: str, mode: Mode, examples: Examples, epochs: int) -> None:
+def _run_trainers(reach: dict[str, Any], mode: Mode, examples: Examples, epochs: int) -> None:
     steps = epochs * math.ceil(len(examples.targets) / TRAINERS / BATCH_SIZE)
     spawn = multiprocessing.get_context("spawn")
     done = spawn.RawArray("q", TRAINERS)
     trainers = [
         spawn.Process(
             target=train,
-            args=(url, worker, mode, examples.take(slice(worker, None, TRAINERS)), steps, done),
+            args=(reach, worker, mode, examples.take(slice(worker, None, TRAINERS)), steps, done),
         )
         for worker in range(TRAINERS)
     ]

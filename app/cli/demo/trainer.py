@@ -11,10 +11,12 @@ from .model import TABLE_CONFIG, Examples, gradients
 TRAINERS = 2
 
 
-def train(url: str, worker: int, mode: Any, examples: Examples, steps: int, progress: Any) -> None:
+def train(
+    reach: dict[str, Any], worker: int, mode: Any, examples: Examples, steps: int, progress: Any
+) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # The parent stops us.
     with (
-        ps.Client(url, worker=worker, token="") as client,
+        ps.Client(**reach, worker=worker, token="") as client,
         client.communicator(mode, workers=TRAINERS) as server,
     ):
         users = server.sparse_table("users", **TABLE_CONFIG)

@@ -13,6 +13,7 @@ from ._dense import DenseTable
 from ._errors import InvalidInput
 from ._global_step import GlobalStep
 from ._modes import Awaiting, Blocking, Closing, Mode, call
+from ._precision import Precision
 from ._session import Session
 from ._sparse import SparseTable
 from ._table import Table, create, path_of
@@ -41,6 +42,7 @@ class _Calls(Closing[Mode]):
         connect_timeout: float = 3.0,
         transport: httpx.BaseTransport | httpx.AsyncBaseTransport | None = None,
         direct: bool = True,
+        precision: Precision = "float32",
         ca: str | Path | None = None,
     ) -> None:
         """Nothing is sent until the first call.
@@ -51,6 +53,7 @@ class _Calls(Closing[Mode]):
         connect_timeout: seconds to keep trying a server that has never answered.
         transport: any httpx transport, in place of the built-in one.
         direct: in a cluster, call every server. If False, the one at `url` forwards everything.
+        precision: of gradients and pulled weights on the wire. The 16-bit ones halve the traffic.
         ca: a PEM file of the certificates to trust for https; by default, PARAMSERVER_CA.
         """
         self._session: Session[Mode] = Session(
@@ -62,6 +65,7 @@ class _Calls(Closing[Mode]):
             connect_timeout=connect_timeout,
             transport=transport,
             direct=direct,
+            precision=precision,
             ca=ca,
         )
 

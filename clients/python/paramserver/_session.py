@@ -2,17 +2,19 @@
 
 import os
 import secrets
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Generic
 
-from ._courier import Courier, Letter, check_url, credentials, encoded, letters_to
-from ._errors import Error, TooLarge
+from ._courier import Courier, Headers, Letter, check_url, credentials, encoded, letters_to
+from ._errors import Error, InvalidInput, TooLarge
 from ._layout import Layout
 from ._modes import Mode
+from ._precision import HALVES, Precision, widen, with_narrow_gradients
 from ._routing import Divided
-from ._wire import Message
+from ._wire import SAFETENSORS, Message
 
 
 @dataclass
@@ -30,6 +32,20 @@ class _Process:
     courier: Courier
     pid: int = field(default_factory=os.getpid)
     idle_lanes: list[_Lane] = field(default_factory=list)
+
+    @contextmanager
+    def retry_key(self, headers: Headers) -> Iterator[None]:
+        try:
+            lane = self.idle_lanes.pop()
+        except IndexError:
+            lane = _Lane()
+        lane.count += 1
+        headers.append((b"idempotency-key", f"{lane.name}:{lane.count}".encode()))
+        try:
+            yield
+        finally:
+            # If this request is still on its way, the lane's next one makes the server refuse it.
+            self.idle_lanes.append(lane)
 
 
 @dataclass
@@ -53,6 +69,7 @@ class Session(Generic[Mode]):
         connect_timeout: float,
         transport: Any,
         direct: bool,
+        precision: Precision,
         ca: str | Path | None,
     ) -> None:
         self.mode: type[Mode] = mode
@@ -62,6 +79,9 @@ class Session(Generic[Mode]):
         self.worker = worker
         self.places: dict[str, Place] = {}  # by barrier
         self.layout: Layout | None = None  # of a cluster whose servers are called directly
+        if precision not in ("float32", *HALVES):
+            raise InvalidInput(f"precision must be float32, float16 or bfloat16, not {precision!r}")
+        self._half = HALVES.get(precision)
         self._direct = direct
         self._forwarded = False
         self._connect_timeout = min(connect_timeout, timeout)
@@ -101,6 +121,8 @@ class Session(Generic[Mode]):
 
         `extra_seconds` is how long the server may rightly keep this request waiting.
         """
+        if message and binary and self._half is not None:
+            message = with_narrow_gradients(message, self._half)
         body = () if message is None else encoded(message, binary)
         letter = Letter(self.url, method, path, body, binary)
         return _only(await self._deliver([letter], writes, extra_seconds))
@@ -108,7 +130,10 @@ class Session(Generic[Mode]):
     async def request_parts(self, divided: Divided, writes: bool, extra_seconds: float) -> Message:
         """`request`, with a part for each server, all under one retry key."""
         assert self.layout is not None
-        letters = letters_to(self.layout, "parts", divided.messages)
+        messages, half = divided.messages, self._half
+        if half is not None:
+            messages = {rank: with_narrow_gradients(own, half) for rank, own in messages.items()}
+        letters = letters_to(self.layout, "parts", messages)
         answers = await self._deliver(letters, writes, extra_seconds)
         return divided.join(self.layout, dict(zip(divided.messages, answers, strict=True)))
 
@@ -131,19 +156,15 @@ class Session(Generic[Mode]):
         here, headers = self._here(), []
         if self._forwarded:  # So that a server names the one it waits for, before we give up.
             headers.append((b"prefer", b"wait=%d" % (self.timeout / 2)))
-        if not writes:
-            return await here.courier.deliver(letters, headers, self.timeout, extra_seconds)
-        try:
-            lane = here.idle_lanes.pop()
-        except IndexError:
-            lane = _Lane()
-        lane.count += 1
-        headers.append((b"idempotency-key", f"{lane.name}:{lane.count}".encode()))
-        try:
-            return await here.courier.deliver(letters, headers, self.timeout, extra_seconds)
-        finally:
-            # If this request is still on its way, the lane's next one makes the server refuse it.
-            here.idle_lanes.append(lane)
+        is_half = self._half is not None and letters[0].binary
+        if is_half:
+            headers.append((b"accept", f"{SAFETENSORS}; precision={self._half}".encode()))
+        with here.retry_key(headers) if writes else nullcontext():
+            answers = await here.courier.deliver(letters, headers, self.timeout, extra_seconds)
+        for answer in answers if is_half else ():
+            if not isinstance(answer, Error):
+                widen(answer)
+        return answers
 
     def _here(self) -> _Process:
         process = self._process
