@@ -1,6 +1,5 @@
-"""The server's resident memory for each row: dim 16, Adagrad."""
+"""The server's resident memory while new ids stream through a bounded table."""
 
-import argparse
 from typing import Any
 
 import numpy as np
@@ -36,34 +35,5 @@ def stream(ids: int, max_rows: int) -> None:
             print(f"{start + ids // 10:>12,} ids: {rows:,} rows, {size:.0f} MiB resident")
 
 
-def per_row(rows: int) -> None:
-    with ps.local() as client:
-        warm_up = client.sparse_table("warm-up", **CONFIG)
-        push_range(warm_up, 0, WORKLOADS["S"].ids)
-        warm_up.pull(np.arange(WORKLOADS["S"].ids))
-        warm_up.drop()
-        table = client.sparse_table("table", **CONFIG)
-        empty = resident()
-        push_range(table, 0, rows)
-        grown, stats = resident() - empty, table.stats()
-    if stats["rows"] != rows:
-        raise AssertionError(f"{stats['rows']} rows, not {rows}")
-    print(
-        f"{rows:,} rows: resident memory grew by {grown / rows:.1f} bytes a row "
-        f"(the table counts {stats['bytes'] / rows:.1f})"
-    )
-
-
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rows", type=int, default=2_000_000)
-    parser.add_argument("--stream", action="store_true", help="20M ids through max_rows of 1M")
-    options = parser.parse_args()
-    if options.stream:
-        stream(20_000_000, 1_000_000)
-    else:
-        per_row(options.rows)
-
-
 if __name__ == "__main__":
-    main()
+    stream(20_000_000, max_rows=1_000_000)

@@ -14,7 +14,8 @@ from paramserver.app.tables.base import OPERATIONS
 JSON = "application/json"
 # A made-up name would get no further than a 404.
 AIMED_AT_REAL_TABLES = "".join(
-    f'[[operations]]\ninclude-operation-id = "{op}"\nparameters.name = "{each.example_table}"\n'
+    f'[[operations]]\ninclude-operation-id = "{op}"\n'
+    f'parameters."path.name" = "{each.example_table}"\n'
     for op, each in OPERATIONS.items()
 )
 
@@ -82,4 +83,6 @@ def test_every_example_works_and_schemathesis_finds_no_fault(fresh, tmp_path):
     done = subprocess.run([*command, *options], capture_output=True, text=True, cwd=tmp_path)
     print(done.stdout)
     assert done.returncode == 0, done.stdout + done.stderr
-    assert fresh.get("/readyz").status_code == 200
+    answered = re.findall(r'_count{route="(\w+)",status="200"} (\S+)', fresh.get("/metrics").text)
+    print(answered)
+    assert len([op for op, count in answered if op in OPERATIONS and float(count) > 2]) > 10

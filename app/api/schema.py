@@ -19,7 +19,7 @@ _RETRY_KEY = {
     "name": "Idempotency-Key",
     "in": "header",
     "description": "`<client>:<n>`. A write resent with the same key is applied once.",
-    "schema": {"type": "string"},
+    "schema": {"type": "string", "pattern": "^[A-Za-z0-9]{1,128}:[0-9]{1,18}$"},
 }
 
 

@@ -19,6 +19,7 @@ from .records import GROUP, Words, address, fetch, group_at, locator, move, reac
 Slots = NDArray[np.uint32]
 
 _FULLEST = 2 / 3
+_PAGE = 4096
 
 
 @inlined
@@ -124,6 +125,10 @@ class Index:
         """Each id's row or -1, and how many are -1. Columns of the rows found go to `words`."""
         rows = np.empty(len(ids), np.int64)
         return rows, _find(self._slots, SALT, layout, ids, rows, spans, words, places)
+
+    def touch(self, start: int, stop: int) -> None:
+        """Have the system supply these bytes now. Random inserts would ask for all at once."""
+        self._slots[start // 4 : stop // 4 : _PAGE // 4] = 0
 
     def insert(self, ids: U64, rows: I64) -> None:
         """Add distinct ids that are not there yet."""

@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..arrays import I64, U64
+from .growth import HEAD_START, Successor
 from .index import Index
 from .records import IN_ORDER, Column, Records, Slab
 
@@ -20,6 +21,7 @@ class RowStore(Records):
     def __init__(self, columns: Mapping[str, Column]) -> None:
         super().__init__({"id": Column(np.uint64), "stamp": Column(np.int64), **columns})
         self._index = Index()
+        self._next: Successor | None = None
         self.extent = 0  # No row at or above this was ever used.
         self._free = np.empty(0, np.int64)
         self._free_count = 0
@@ -29,7 +31,8 @@ class RowStore(Records):
 
     @property
     def nbytes(self) -> int:
-        return self.extent * self.record_size + self._index.nbytes + self._free.nbytes
+        indexes = self._index.nbytes + (self._next.index.nbytes if self._next else 0)
+        return self.extent * self.record_size + indexes + self._free.nbytes
 
     def find(self, ids: U64, *names: str) -> tuple[I64, Slab, I64]:
         """Each id's row or -1, these columns of those that are found, and where the others are."""
@@ -54,7 +57,7 @@ class RowStore(Records):
         reused = min(len(ids), self._free_count)
         extent = self.extent + len(ids) - reused
         self.reserve(extent)
-        if extent > self._index.capacity:
+        if extent > HEAD_START * self._index.capacity:
             self._grow_index(extent)
         self._free_count -= reused
         rows = np.concatenate(
@@ -63,11 +66,15 @@ class RowStore(Records):
         self.extent = extent
         self.set(rows, id=ids[:, None], stamp=stamp)
         self._index.insert(ids, rows)
+        if self._next and len(passed := self._next.taken(rows)):
+            self._next.index.insert(self.ids(passed), passed)
         return rows
 
     def remove(self, rows: I64) -> None:
         """Free distinct rows that are in use."""
         self._index.remove(self.layout, rows)
+        if self._next:
+            self._next.index.remove(self.layout, self._next.taken(rows))
         self.set(rows, stamp=0)
         count = self._free_count + len(rows)
         if count > len(self._free):
@@ -82,7 +89,16 @@ class RowStore(Records):
             yield rows[self.stamps(rows) > after]
 
     def _grow_index(self, extent: int) -> None:
-        index = Index(extent)
-        for rows in self.sweep():
-            index.insert(self.ids(rows), rows)
-        self._index = index
+        """In step with the rows added, so that the next index is whole when this one is full."""
+        capacity = self._index.capacity
+        if self._next is None or extent > self._next.index.capacity:
+            self._next = Successor(max(extent, capacity + 1), self._live)
+        share = (extent / capacity - HEAD_START) / (1 - HEAD_START)
+        self._next.advance(min(share, 1), self.extent)
+        if share >= 1:
+            self._index, self._next = self._next.index, None
+
+    def _live(self, rows: I64) -> tuple[U64, I64]:
+        slab = self.read(rows, "id", "stamp")
+        in_use = slab["stamp"][:, 0] > 0
+        return slab["id"][in_use, 0], rows[in_use]

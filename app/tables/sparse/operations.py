@@ -11,6 +11,7 @@ from ..base import Operation, Plan, Result, public
 from ..model import Index
 from ..optimizers.base import STEP_COUNT, State
 from ..refusals import invalid
+from ..rows.pages import aligned
 from ..trainable import Offer, Push, applied
 from .bags import Bags
 from .gradients import merge
@@ -63,8 +64,9 @@ class PullSparse(Bags, _OnIds):
     def plan(self, table: SparseTable) -> Plan:
         padding_id = table.config.padding_id
         table.activity.pulled(self.ids)
-        allocate = np.empty if padding_id is None else np.zeros
-        rows = allocate((len(self.ids), table.dim), np.float32)
+        rows = aligned(len(self.ids), table.dim)
+        if padding_id is not None:
+            rows.fill(0)
         steps = table.steps(self.ids, partial(SparseShard.pull, out=rows, training=self.training))
         cost = (self.values_read(table) + 8 * len(self.ids)) // 2
         pooling = 0 if self.offsets is None else cost
