@@ -116,6 +116,19 @@ def test_hostile_sizes_are_refused_at_once_under_a_memory_cap():
         assert http.post(path, json={"ids": [1]}).status_code == 200
 
 
+def test_answered_and_refused_bodies_are_freed_at_once():
+    with Server() as server, ps.Client(server.url) as client:
+        table, grads = client.dense_table("w", size=4 * MIB, optimizer=SUM), np.ones(4 * MIB, "f4")
+        spoiled, memory = grads * np.nan, psutil.Process(server.process.pid).memory_info
+        before = memory().rss
+        for _ in range(20):
+            table.push(grads)
+            table.pull()
+            with pytest.raises(ps.InvalidInput):
+                table.push(spoiled)
+        assert memory().rss - before < 8 * grads.nbytes
+
+
 def test_brackets_in_text_are_no_nesting(client, http):
     client.tensor_table("variables")
     name = '\\"' + "[{" * 50

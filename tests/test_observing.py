@@ -25,7 +25,7 @@ def test_activity_finds_the_hot_ids_and_the_norms(request, servers, name):
             rows.pull(
                 np.concatenate([[2**63 - 1] * 300, [7] * 150, random.integers(9, 10**9, 550)])
             )
-            time.sleep(0.06)
+            time.sleep(0.11)
         rows.push(range(100, 200), np.full((100, 4), 3))
         tower.push(np.full(10_000, 0.5))
         seen, dense = rows.activity(), tower.activity()

@@ -23,7 +23,7 @@ _ROUNDS_TWICE = np.uint32(0x15AE43FD).view(np.float32)
 
 
 _MAX_HEADER_SIZE = 4 << 20
-_INCOMING = "paramserver.incoming"
+INCOMING = "paramserver.incoming"
 _PRECISION = re.compile(r"safetensors\s*;\s*precision=(b?float16)\b")
 _LARGE_REPLY = 1 << 20
 BODY_SINK = "paramserver.body_sink"
@@ -50,11 +50,10 @@ class Incoming:
         }
         self.receive = receive
         self.sink: BodySink = scope.get("state", {}).get(BODY_SINK) or BodySink()
-        scope[_INCOMING] = self
 
     @staticmethod
     def of(request: Request) -> "Incoming":
-        incoming: Incoming = request.scope[_INCOMING]
+        incoming: Incoming = request.scope[INCOMING]
         return incoming
 
 

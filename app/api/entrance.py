@@ -1,12 +1,13 @@
 """Where every request comes in."""
 
 import time
+from functools import partial
 
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from ..tables.refusals import Refusal
 from . import cluster, guard, operations
-from .encoding import Incoming
+from .encoding import INCOMING, Incoming
 from .exchange import Exchanges
 from .guard import Guard
 from .metrics import Metrics
@@ -57,4 +58,8 @@ class Entrance:
         except Refusal as refusal:
             self._metrics.observe_refusal(refusal)
             return problem(refusal)
-        return self._app
+        return partial(self._to_fastapi, request)
+
+    async def _to_fastapi(self, request: Incoming, scope: Scope, receive: Receive, send: Send) -> None:
+        # In a copy: `request` refers to the scope, and a cycle would keep its arrays in memory.
+        await self._app({**scope, INCOMING: request}, receive, send)

@@ -8,6 +8,7 @@ from pydantic import ValidationError
 from pydantic.fields import FieldInfo
 
 from ..settings import GROUPS, Settings
+from . import tuning
 from .failure import Failure
 
 
@@ -16,6 +17,7 @@ def serve(**given: Any) -> None:
     until_stdin_closes = given.pop("until_stdin_closes")
     settings = _settings({name: value for name, value in given.items() if value is not None})
 
+    tuning.start_without_collecting()
     from .server import run
 
     run(settings, until_stdin_closes)

@@ -43,7 +43,6 @@ class _Server(uvicorn.Server):
             self.failure = self._app.state.running.exception()
             return True
         if self._announcement and self._service.started.is_set():
-            tuning.collect_less()
             print(self._announcement, flush=True)
             self._announcement = None
         return await super().on_tick(counter)
@@ -91,6 +90,7 @@ def run(settings: Settings, until_stdin_closes: bool) -> None:
         config.load()
     except OSError as error:
         raise Failure(f"--tls-cert and --tls-key must be a matching pair in PEM: {error}") from None
+    tuning.collect_less()
     with _listen(settings) as listener:
         announcement = _announcement(settings, listener.getsockname()[1])
         server = _Server(config, app, announcement)

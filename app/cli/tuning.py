@@ -30,7 +30,13 @@ def allow_connections() -> None:
         resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
 
 
+def start_without_collecting() -> None:
+    """Imports make many objects and next to no garbage."""
+    gc.disable()
+
+
 def collect_less() -> None:
     """Call once started. Otherwise each full collection stalls on all that the imports made."""
     gc.freeze()
     gc.set_threshold(20_000)
+    gc.enable()

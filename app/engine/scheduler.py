@@ -12,6 +12,8 @@ T = TypeVar("T")
 
 # About a millisecond of work. Below it, a hop to a thread costs more than it frees.
 THREAD_COST = 200_000
+# A batch of small plans would run on the loop in any case, and a task for each step costs more.
+_LONGEST_INLINE = 4 * THREAD_COST
 
 
 class Scheduler:
@@ -25,7 +27,8 @@ class Scheduler:
         The plans then run to their end, whether or not anyone awaits the returned future.
         """
         loop = asyncio.get_running_loop()
-        small = sum(plan.cost for plan in plans) < THREAD_COST
+        costs = [plan.cost for plan in plans]
+        small = max(costs, default=0) < THREAD_COST and sum(costs) < _LONGEST_INLINE
         if small and not any(step.shard.queued for plan in plans for step in plan.steps):
             done: asyncio.Future[list[Result]] = loop.create_future()
             for plan in plans:

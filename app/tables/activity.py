@@ -1,18 +1,20 @@
 """What a table has been asked lately. It is sampled, is not stored, and affects no result."""
 
+import random
 import time
+from collections import deque
 
 import numpy as np
 
 from .arrays import F32, U64
 from .base import Result
 
-_SAMPLE_SECONDS = 0.05
+_SAMPLE_SECONDS = 0.1
 _IDS_A_SAMPLE, _IDS_KEPT, _VALUES_A_SAMPLE = 256, 16_384, 4096
 HOT_IDS = 10
 COUNTS = ("pulls", "pushes", "ids_pulled", "ids_pushed", "refused")
-
-_random = np.random.default_rng()
+_STRETCHES = np.arange(_IDS_A_SAMPLE)
+_JITTER = np.random.default_rng(0).integers(2**30, size=_IDS_A_SAMPLE)  # against regular requests
 
 
 def mean_square(values: F32) -> float | None:
@@ -26,7 +28,8 @@ class Activity:
     def __init__(self) -> None:
         self.counts = dict.fromkeys(COUNTS, 0)
         self.gradient_mean_square: float | None = None
-        self._recent_ids = np.empty(0, np.uint64)
+        self._samples: deque[U64] = deque()
+        self._sampled = 0
         self._next_pull = self._next_push = 0.0
 
     def pulled(self, ids: U64 | None = None) -> None:
@@ -47,12 +50,18 @@ class Activity:
                 self._sample(ids)
 
     def hot_ids(self) -> list[Result]:
-        ids, counts = np.unique(self._recent_ids, return_counts=True)
+        recent = np.concatenate([np.empty(0, np.uint64), *self._samples])
+        ids, counts = np.unique(recent, return_counts=True)
         top = np.argsort(-counts, kind="stable")[:HOT_IDS]
-        total = len(self._recent_ids)
+        total = len(recent)
         return [{"id": str(ids[n]), "share": int(counts[n]) / total} for n in top if counts[n] > 1]
 
     def _sample(self, ids: U64) -> None:
-        if len(ids) > _IDS_A_SAMPLE:
-            ids = ids[_random.choice(len(ids), _IDS_A_SAMPLE, replace=False, shuffle=False)]
-        self._recent_ids = np.concatenate([self._recent_ids[-_IDS_KEPT:], ids])
+        if len(ids) > _IDS_A_SAMPLE:  # One from each of so many equal stretches, so none twice.
+            stretch = len(ids) // _IDS_A_SAMPLE
+            places = _STRETCHES * len(ids) // _IDS_A_SAMPLE + _JITTER % stretch
+            ids = ids.take(places + random.randrange(len(ids)), mode="wrap")
+        self._samples.append(ids.copy())
+        self._sampled += len(ids) + 1
+        while self._sampled > _IDS_KEPT:
+            self._sampled -= len(self._samples.popleft()) + 1
