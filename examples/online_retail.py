@@ -93,9 +93,8 @@ def main(path: str) -> None:
                 )
             )
         copy = reader.result()
-        current = sum(
-            (row == tables[1].pull(id_, training=False)).all() for id_, row in copy.items()
-        )
+        rows = tables[1].pull(list(copy), training=False)
+        current = sum(map(np.array_equal, rows, copy.values()))
         print(f"the reader has {len(copy)} products, and {current} are up to date")
 
 

@@ -1,4 +1,5 @@
 import itertools
+import os
 
 import httpx
 import hypothesis
@@ -10,6 +11,9 @@ from .helpers import needs_module, needs_program
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 hypothesis.settings.load_profile("seeded")
+
+# The tests keep every core busy, and threads that spin for their turn would only add to that.
+os.environ.update(OMP_NUM_THREADS="1", OPENBLAS_NUM_THREADS="1")
 
 _numbers = itertools.count()
 

@@ -3,11 +3,11 @@
 import json
 import os
 import subprocess
-import sys
 import time
+from functools import partial
 
 from . import sync_job
-from .helpers import COMMAND, until
+from .helpers import COMMAND
 
 HOSTS = [f"10.77.0.{n}" for n in (10, 11, 12)]
 PEERS = [f"http://{host}:8000" for host in HOSTS]
@@ -43,26 +43,18 @@ def start_hosts():
 
 
 def cut(rank, incoming, outgoing):
-    """Returns how many packets met the rules."""
     nft = f"ip netns exec host{rank} nft"
     rules = f"""table inet cut {{
         chain heard {{ type filter hook input priority 0; counter; {incoming}; }}
         chain said {{ type filter hook output priority 0; {outgoing}; }}
     }}"""
     shell(f"{nft} -f -", input=rules + "\n")
-    time.sleep(2)
+    time.sleep(1.5)
     listed = shell(f"{nft} list ruleset; {nft} flush ruleset", capture_output=True).stdout
-    return int(listed.split("packets ")[1].split()[0])
-
-
-def cut_in_turn(round_now):
-    for each in CUTS:
-        start = round_now()
-        until(lambda start=start: round_now() >= start + 3, 60)
-        assert cut(*each) > 0
+    assert int(listed.split("packets ")[1].split()[0]) > 0, "no packet met the rules"
 
 
 if __name__ == "__main__":
     os.environ["PARAMSERVER_TOKEN"] = "secret"
     start_hosts()
-    print(json.dumps(sync_job.run(PEERS[1], "job", int(sys.argv[1]), cut_in_turn)))
+    print(json.dumps(sync_job.run(PEERS[1], "job", [partial(cut, *each) for each in CUTS])))

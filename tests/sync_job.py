@@ -1,18 +1,18 @@
 """One sync training script, for tests that run it on any layout and under faults."""
 
 import multiprocessing
-from concurrent.futures import ProcessPoolExecutor
 
 import numpy as np
 
 import paramserver as ps
 
-from .helpers import contents
+from .helpers import contents, until
 
-WORKERS, VOCABULARY, DIM = 2, 200, 6
+WORKERS, VOCABULARY, DIM, ROUNDS = 2, 200, 6, 40
+ROUNDS_A_FAULT = 7
 
 
-def train(url, name, worker, rounds):
+def train(url, name, worker, begun, allowed):
     """Each step's gradients depend on the weights, so any error spreads."""
     data = np.random.default_rng(worker)
     with (
@@ -29,7 +29,9 @@ def train(url, name, worker, rounds):
         }
         rows = server.sparse_table(f"{name}.rows", dim=DIM, **config)
         tower = server.dense_table(f"{name}.tower", size=DIM, **config)
-        for _ in range(rounds):
+        for step in range(ROUNDS):
+            until(lambda step=step: step < allowed.value, 120)
+            begun.value = step
             ids, targets = data.integers(0, VOCABULARY, 160), data.normal(size=16)
             bags = {"offsets": np.arange(0, 161, 10), "combiner": "sqrtn"}
             pooled, weights = rows.pull(ids, **bags), tower.pull()
@@ -39,24 +41,28 @@ def train(url, name, worker, rounds):
             server.step()
 
 
-def run(url, name, rounds, meanwhile=lambda round_now: None):
-    """The trained tables. `meanwhile` is given a function that tells the open round."""
-    with (
-        ps.Client(url) as client,
-        ProcessPoolExecutor(WORKERS, multiprocessing.get_context("spawn")) as pool,
-    ):
-        barrier = client.barrier(name, workers=WORKERS)
-        jobs = [pool.submit(train, url, name, worker, rounds) for worker in range(WORKERS)]
-
-        def round_now():
-            assert not any(job.done() for job in jobs), [job.result() for job in jobs]
-            return barrier.stats()["round"]
-
-        meanwhile(round_now)
-        for job in jobs:
-            job.result()
+def run(url, name, faults=()):
+    """The trained tables. Each of `faults` is called while the workers are in full swing."""
+    spawn = multiprocessing.get_context("spawn")
+    begun, allowed = spawn.RawValue("i"), spawn.RawValue("i")
+    workers = [
+        spawn.Process(target=train, args=(url, name, worker, begun, allowed), daemon=True)
+        for worker in range(WORKERS)
+    ]
+    for worker in workers:
+        worker.start()
+    for fault in faults:
+        allowed.value += ROUNDS_A_FAULT
+        until(lambda: begun.value > allowed.value - ROUNDS_A_FAULT, 90)
+        fault()
+    assert allowed.value < ROUNDS
+    allowed.value = ROUNDS
+    for worker in workers:
+        worker.join()
+        assert worker.exitcode == 0
+    with ps.Client(url) as client:
         tables = contents(client, only=name)
-    assert tables[f"{name}.step"]["step"] == rounds
+    assert tables[f"{name}.step"]["step"] == ROUNDS
     return [tables[f"{name}.rows"][field] for field in ("ids", "values", "state_exp_avg")] + [
         tables[f"{name}.tower"]["values"]
     ]

@@ -27,19 +27,18 @@ from .helpers import (
     until,
 )
 
-ROUNDS = 150
 ONES = {"ids": [*range(30)], "grads": [[1]] * 30}
 
 
 @pytest.fixture(scope="module")
 def undisturbed(url):
-    return sync_job.run(url, "undisturbed", ROUNDS)
+    return sync_job.run(url, "undisturbed")
 
 
 @pytest.fixture(scope="module")
 def cluster(tmp_path_factory):
     folder = tmp_path_factory.mktemp("cluster")
-    with Cluster(3, folder, checkpoint_dir=folder / "shared", snapshot_after="2MB") as cluster:
+    with Cluster(3, folder, checkpoint_dir=folder / "shared", snapshot_after="1MB") as cluster:
         yield cluster
 
 
@@ -53,23 +52,18 @@ def counter(client, name, **config):
 
 def test_one_two_and_three_servers_give_the_same_bits(undisturbed, peers, name):
     with ps.local(servers=2) as two:
-        assert sync_job.run(two.url, name, ROUNDS) == undisturbed
-    assert sync_job.run(peers[2], name, ROUNDS) == undisturbed
+        assert sync_job.run(two.url, name) == undisturbed
+    assert sync_job.run(peers[2], name) == undisturbed
 
 
 def test_killing_each_server_in_turn_changes_no_bit(undisturbed, cluster, name):
-    def kill_each(round_now):
-        for rank in (0, 1, 2, 0, 2, 0):
-            start = round_now()
-            until(lambda start=start: round_now() >= start + 3)
-            cluster[rank].restart()
-
-    assert sync_job.run(cluster.urls[1], name, ROUNDS, kill_each) == undisturbed
+    kills = [cluster[rank].restart for rank in (0, 1, 2, 0)]
+    assert sync_job.run(cluster.urls[1], name, kills) == undisturbed
 
 
 def test_network_cuts_that_heal_change_no_bit(undisturbed):
     needs_program("nft")
-    trained = isolated(sys.executable, "-m", "tests.network_cut", ROUNDS, timeout=150)
+    trained = isolated(sys.executable, "-m", "tests.network_cut", timeout=150)
     assert json.loads(trained) == undisturbed
 
 

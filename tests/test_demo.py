@@ -27,8 +27,10 @@ def scores(*arguments):
     return float(last[1]), float(last[2]), result.stdout
 
 
-def test_on_two_servers():
-    error, baseline, output = scores("--servers", 2, "--mode", "sync", "--epochs", 6)
+def test_on_two_servers_in_half_precision():
+    error, baseline, output = scores(
+        "--servers", 2, "--mode", "sync", "--epochs", 6, "--precision", "bfloat16"
+    )
     assert error < 0.7 * baseline
     assert "2 servers" in output
 

@@ -1,6 +1,8 @@
 """JSON and safetensors mean the same. The safetensors package is the reference."""
 
 import json
+import re
+import socket
 
 import numpy as np
 import pytest
@@ -9,6 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from numpy.testing import assert_array_equal
 
+import paramserver as ps
 from paramserver import _wire
 
 from .helpers import BINARY, JSON, SUM, ZEROS, document, refused
@@ -119,3 +122,48 @@ def test_a_damaged_document_never_crashes_the_decoder(position, byte):
 def test_a_strange_header_never_crashes_the_decoder(header):
     text = json.dumps(header).encode()
     assert decodes_or_explains(len(text).to_bytes(8, "little") + text)
+
+
+def rounded(values, bits):
+    """To the nearest number with so many bits of significand, ties to even."""
+    fractions, exponents = np.frexp(np.float64(values))
+    return np.ldexp(np.rint(fractions * 2**bits), exponents - bits)
+
+
+@pytest.mark.parametrize(("precision", "bits"), [("float16", 11), ("bfloat16", 8)])
+@pytest.mark.parametrize("route", ["alone", "direct", "forwarded"])
+def test_half_precision_rounds_only_what_travels(url, peers, name, precision, bits, route):
+    target, ids = url if route == "alone" else peers[0], np.arange(50)
+    grads = np.random.default_rng(0).uniform(0.1, 100, (2, 50, 3)).astype(np.float32)
+    config = {"optimizer": {"type": "sum"}, "initializer": {"type": "constant"}}
+    with ps.Client(target, precision=precision, direct=route != "forwarded") as client:
+        rows, tower = (
+            client.sparse_table(name, dim=3, **config),
+            client.dense_table(f"{name}.w", size=3, **config),
+        )
+        rows.push(ids, grads[0])
+        with client.batch() as batch:
+            batch.push(rows, ids, grads[1])
+            pulled = batch.pull(rows, ids)
+        stored = rounded(grads, bits).sum(axis=0).astype(np.float32)
+        assert pulled.result().dtype == np.float32
+        np.testing.assert_array_equal(pulled.result(), rounded(stored, bits))
+        np.testing.assert_array_equal(rows.inspect(ids)["values"], stored)
+        tower.push([2**20] * 3)  # beyond float16
+        assert tower.pull().tolist() == [2**20] * 3
+        with pytest.raises(ps.InvalidInput, match="nan"):
+            tower.push([0, 0, np.nan])
+
+
+def test_pipelined_requests_are_answered_in_order(client, url, name):
+    client.dense_table(name, size=1, optimizer={"type": "sum"})
+    head = f"POST /v1/tables/{name}/{{}} HTTP/1.1\r\nhost: localhost\r\n"
+    push = (
+        head.format("push_dense") + "content-type: application/json\r\ncontent-length: 14\r\n\r\n"
+    )
+    pair = push + '{"grads": [1]}' + head.format("pull_dense")
+    with socket.create_connection(("127.0.0.1", int(url.rpartition(":")[2])), 20) as connection:
+        connection.sendall(f"{pair}\r\n{pair}connection: close\r\n\r\n".encode())
+        replies = b"".join(iter(lambda: connection.recv(4096), b""))
+    assert replies.count(b"HTTP/1.1 200") == 4
+    assert re.findall(rb'"values":\[(.*?)\]', replies) == [b"1.0", b"2.0"]

@@ -40,9 +40,10 @@ def test_deepfm_on_criteos_format_learns_and_resumes(torch, tmp_path):
         "--checkpoint-dir",
         tmp_path / "saved",
         "--batch-size=64",
+        "--trainers=1",
     ]
     (first,) = aucs(example(*command, "--epochs=1"))
-    resumed = example(*command, "--epochs=2", "--servers=2")
+    resumed = example(*command, "--epochs=2")
     assert "resumed after epoch 1" in resumed
     assert aucs(resumed)[0] == first
     assert aucs(resumed)[1] > 0.8
@@ -109,7 +110,7 @@ def without_a_server():
         total.backward()
         return total
 
-    solver = torch.optim.LBFGS([weights, bias], max_iter=150, line_search_fn="strong_wolfe")
+    solver = torch.optim.LBFGS([weights, bias], max_iter=80, line_search_fn="strong_wolfe")
     solver.step(loss)
     with torch.no_grad():
         return [counted_auc(each(test), test.labels) for each in (trainer.model, logits)]

@@ -26,13 +26,14 @@ _MAX_HEADER_SIZE = 4 << 20
 INCOMING = "paramserver.incoming"
 _PRECISION = re.compile(r"safetensors\s*;\s*precision=(b?float16)\b")
 _LARGE_REPLY = 1 << 20
-BODY_SINK = "paramserver.body_sink"
+SHORTCUTS = "paramserver.shortcuts"
 
 
-class BodySink:
-    """`ArrayProtocol` reads the rest of a body into `room`, once that is set."""
+class Shortcuts:
+    """What `ArrayProtocol` offers a request beyond ASGI."""
 
-    room: memoryview | None = None
+    room: memoryview | None = None  # Once this is set, the rest of the body is read into it.
+    respond: Callable[[int, bytes, Sequence[Buffer]], bool] | None = None
 
 
 class Incoming:
@@ -49,7 +50,7 @@ class Incoming:
             name.decode("latin-1"): value.decode("latin-1") for name, value in scope["headers"]
         }
         self.receive = receive
-        self.sink: BodySink = scope.get("state", {}).get(BODY_SINK) or BodySink()
+        self.shortcuts: Shortcuts = scope.get("state", {}).get(SHORTCUTS) or Shortcuts()
 
     @staticmethod
     def of(request: Request) -> "Incoming":
@@ -136,16 +137,19 @@ class PiecesResponse(Response):
     def __init__(self, pieces: Sequence[Buffer], media_type: str, status_code: int = 200) -> None:
         self.status_code = status_code
         self.background = None
-        self.raw_headers = [
-            (b"content-type", media_type.encode()),
-            (b"content-length", b"%d" % (size := sum(map(len, pieces)))),
-        ]
-        # An empty last piece waits for a slow reader, so that the bytes still count as in flight.
-        self._pieces = [*pieces, b""] if size > _LARGE_REPLY else pieces
+        self.size = sum(map(len, pieces))
+        self._pieces, self._media_type = pieces, media_type.encode()
+
+    def sent_by(self, shortcuts: Shortcuts) -> bool:
+        if shortcuts.respond is None or self.size > _LARGE_REPLY:
+            return False
+        headers = b"content-type: %s\r\ncontent-length: %d\r\n\r\n" % (self._media_type, self.size)
+        return shortcuts.respond(self.status_code, headers, self._pieces)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        start = {"type": "http.response.start", "status": self.status_code}
-        await send(start | {"headers": self.raw_headers})
-        for number, piece in enumerate(self._pieces, 1):
-            more = number < len(self._pieces)
-            await send({"type": "http.response.body", "body": piece, "more_body": more})
+        headers = [(b"content-type", self._media_type), (b"content-length", b"%d" % self.size)]
+        await send({"type": "http.response.start", "status": self.status_code, "headers": headers})
+        for piece in self._pieces:
+            await send({"type": "http.response.body", "body": piece, "more_body": True})
+        # This waits for a slow reader, so that the bytes still count as in flight.
+        await send({"type": "http.response.body"})

@@ -7,7 +7,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from ..tables.refusals import Refusal
 from . import cluster, guard, operations
-from .encoding import INCOMING, Incoming
+from .encoding import INCOMING, Incoming, PiecesResponse
 from .exchange import Exchanges
 from .guard import Guard
 from .metrics import Metrics
@@ -40,7 +40,11 @@ class Entrance:
             await send(event)
 
         try:
-            await (await self._handler(scope, request))(scope, receive, observed)
+            handler = await self._handler(scope, request)
+            if isinstance(handler, PiecesResponse) and handler.sent_by(request.shortcuts):
+                status, size = handler.status_code, handler.size
+            else:
+                await handler(scope, receive, observed)
         finally:
             self._gate.leave(request)
             self._metrics.observe(request, status, size, time.perf_counter() - start)
@@ -60,6 +64,8 @@ class Entrance:
             return problem(refusal)
         return partial(self._to_fastapi, request)
 
-    async def _to_fastapi(self, request: Incoming, scope: Scope, receive: Receive, send: Send) -> None:
+    async def _to_fastapi(
+        self, request: Incoming, scope: Scope, receive: Receive, send: Send
+    ) -> None:
         # In a copy: `request` refers to the scope, and a cycle would keep its arrays in memory.
         await self._app({**scope, INCOMING: request}, receive, send)

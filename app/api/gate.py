@@ -70,7 +70,7 @@ class Gate:
             body[size : size + len(chunk)] = chunk
             size += len(chunk)
             if more and isinstance(body, memoryview) and size < len(body):
-                request.sink.room = body[size:]
+                request.shortcuts.room = body[size:]
         request.size = len(body)
         return memoryview(body)
 

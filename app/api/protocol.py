@@ -1,23 +1,26 @@
-"""uvicorn's HTTP protocol, with fewer copies on the way in and fewer system calls on the way out.
+"""uvicorn's HTTP protocol, with fewer copies on the way in and less work on the way out.
 
 It also enforces the two limits that an application cannot see: on headers, and on stalls.
-The application also runs without this, under any ASGI server.
+The application runs without it too, under any ASGI server.
 """
 
 import asyncio
-from typing import Any, cast
+import time
+from collections.abc import Sequence
+from typing import Any
 
 import httptools
 from uvicorn.protocols.http.httptools_impl import STATUS_LINE, HttpToolsProtocol
 
+from paramserver._wire import Buffer
+
 from ..engine.limits import past
 from ..settings import Limits
 from ..tables.refusals import Refusal
-from .encoding import BODY_SINK, BodySink
+from .encoding import SHORTCUTS, Shortcuts
 from .problems import problem
 
 _FIRST_READ = 16_384
-_SMALL_WRITE = 4096
 # A request that brings less than this in a period of --max-stall is as good as stalled.
 _LEAST_PROGRESS = 4096
 
@@ -26,20 +29,22 @@ class ArrayProtocol(HttpToolsProtocol):
     def __init__(self, limits: Limits, **arguments: Any) -> None:
         super().__init__(**arguments)
         self._limits = limits
+        self.shortcuts = Shortcuts()
         self._header_size: int | None = 0  # so far; None once the headers are in
         self.progress = 0
         self._is_sending = self._was_sending = True  # now, and all through this period
+        self._answered_at = time.monotonic()
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
-        self.sink = BodySink()
-        super().connection_made(cast(asyncio.Transport, _Gathering(transport)))
+        super().connection_made(transport)
         transport.set_protocol(_Reader(self))
-        self._watch = self.loop.call_later(self._limits.max_stall, self._check_progress)
+        self._watch = self.loop.call_later(self._limits.max_stall, self._look_in)
 
     def connection_lost(self, exc: Exception | None) -> None:
         self._watch.cancel()
-        self.sink.room = None
+        self.shortcuts.room = None
         super().connection_lost(exc)
+        self.shortcuts = Shortcuts()
 
     def data_received(self, data: bytes) -> None:
         if self._header_size is not None:
@@ -49,22 +54,18 @@ class ArrayProtocol(HttpToolsProtocol):
             self._refuse(past(self._limits, "max_header_size"))
 
     def send_400_response(self, msg: str) -> None:
-        hint = "; if it was TLS, call http://, or give the server --tls-cert"
-        self._refuse(Refusal("malformed_request", f"the request is not HTTP/1.1{hint}"))
+        self._refuse(Refusal("malformed_request", "the request is not HTTP/1.1"))
 
     def on_message_begin(self) -> None:
         super().on_message_begin()
         self._is_sending = True
-        self.sink = self.scope["state"][BODY_SINK] = BodySink()
 
     def on_headers_complete(self) -> None:
         self._header_size = None
         super().on_headers_complete()
-
-    def on_message_complete(self) -> None:
-        self._is_sending = self._was_sending = False
-        self._header_size = 0
-        super().on_message_complete()
+        self.shortcuts = self.scope["state"][SHORTCUTS] = Shortcuts()
+        if self.cycle.keep_alive and not self.pipeline:
+            self.shortcuts.respond = self._respond
 
     def on_body(self, body: bytes) -> None:
         super().on_body(body)
@@ -72,29 +73,48 @@ class ArrayProtocol(HttpToolsProtocol):
         if len(body) > _FIRST_READ // 2 and not self.cycle.response_complete:
             self.flow.pause_reading()
 
-    def on_sink_full(self) -> None:
+    def on_room_full(self) -> None:
         # The parser did not see the body, and is still waiting for it.
         self.parser = httptools.HttpRequestParser(self)
         self.on_message_complete()
 
-    def on_response_complete(self) -> None:
-        cast(_Gathering, self.transport).flush()
-        super().on_response_complete()
+    def on_message_complete(self) -> None:
+        self._is_sending = self._was_sending = False
+        self._header_size = 0
+        super().on_message_complete()
 
-    def _check_progress(self) -> None:
-        is_stalled = self._was_sending and self.progress < _LEAST_PROGRESS
-        if is_stalled and not self.flow.read_paused:
+    def _respond(self, status: int, headers: bytes, pieces: Sequence[Buffer]) -> bool:
+        """The whole response in one system call, unless something calls for the usual way."""
+        cycle = self.cycle
+        if self.pipeline or cycle.disconnected or not cycle.keep_alive or self.flow.write_paused:
+            return False
+        self.transport.writelines([STATUS_LINE[status] + headers, *pieces])
+        cycle.response_started = cycle.response_complete = True
+        self._answered_at = time.monotonic()  # in place of a timer for each request
+        self.flow.resume_reading()
+        return True
+
+    def _look_in(self) -> None:
+        is_idle = not self._is_sending and self.cycle.response_complete
+        if self._was_sending and self.progress < _LEAST_PROGRESS and not self.flow.read_paused:
             self._refuse(past(self._limits, "max_stall"))
-            return
-        self._was_sending, self.progress = self._is_sending, 0
-        self._watch = self.loop.call_later(self._limits.max_stall, self._check_progress)
+        elif (
+            is_idle
+            and not self.timeout_keep_alive_task
+            and time.monotonic() > self._answered_at + self.timeout_keep_alive
+        ):
+            self.transport.close()
+        else:
+            self._was_sending, self.progress = self._is_sending, 0
+            self._watch = self.loop.call_later(self._limits.max_stall, self._look_in)
 
     def _refuse(self, refusal: Refusal) -> None:
         """Answer, unless that would be a second answer or cut into one, and close."""
-        cycle, is_new = self.cycle, self._header_size is not None
-        if self.scope is not None and (
-            not cycle or (cycle.response_complete if is_new else not cycle.response_started)
-        ):
+        if self._header_size is None:
+            may_answer = not self.cycle or not self.cycle.response_started
+        else:
+            may_answer = not self.cycle or self.cycle.response_complete
+        if may_answer and (self.scope or self._header_size):
             response = problem(refusal)
             headers = [b"%s: %s\r\n" % header for header in response.raw_headers]
             head = [STATUS_LINE[refusal.status], *headers, b"connection: close\r\n\r\n"]
@@ -103,25 +123,25 @@ class ArrayProtocol(HttpToolsProtocol):
 
 
 class _Reader(asyncio.BufferedProtocol):
-    """Has the kernel put a body straight into its sink, and hands all else to uvicorn."""
+    """Has the kernel put a body straight into its room, and hands all else to uvicorn."""
 
     def __init__(self, http: ArrayProtocol) -> None:
         self._http = http
         self._scratch = memoryview(bytearray(_FIRST_READ))
 
     def get_buffer(self, sizehint: int) -> memoryview:
-        return self._http.sink.room or self._scratch
+        return self._http.shortcuts.room or self._scratch
 
     def buffer_updated(self, nbytes: int) -> None:
-        sink = self._http.sink
+        shortcuts = self._http.shortcuts
         self._http.progress += nbytes
-        if sink.room is None:
+        if shortcuts.room is None:
             self._http.data_received(bytes(self._scratch[:nbytes]))
-        elif nbytes < len(sink.room):
-            sink.room = sink.room[nbytes:]
+        elif nbytes < len(shortcuts.room):
+            shortcuts.room = shortcuts.room[nbytes:]
         else:
-            sink.room = None
-            self._http.on_sink_full()
+            shortcuts.room = None
+            self._http.on_room_full()
 
     def connection_lost(self, exc: Exception | None) -> None:
         self._http.connection_lost(exc)
@@ -131,36 +151,3 @@ class _Reader(asyncio.BufferedProtocol):
 
     def resume_writing(self) -> None:
         self._http.resume_writing()
-
-
-class _Gathering:
-    """A transport that holds small writes for a moment, so that headers leave with their body.
-
-    Each write wakes the client, which costs more than the bytes do.
-    """
-
-    def __init__(self, transport: asyncio.Transport) -> None:
-        self._transport = transport
-        self._held: list[bytes] = []
-        self._call_soon = asyncio.get_running_loop().call_soon
-        self.is_closing = transport.is_closing
-        self.pause_reading, self.resume_reading = transport.pause_reading, transport.resume_reading
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._transport, name)
-
-    def write(self, data: bytes) -> None:
-        self._held.append(data)
-        if len(data) > _SMALL_WRITE:
-            self.flush()
-        elif len(self._held) == 1:
-            self._call_soon(self.flush)
-
-    def flush(self) -> None:
-        held, self._held = self._held, []
-        if held and not self.is_closing():
-            self._transport.writelines(held)
-
-    def close(self) -> None:
-        self.flush()
-        self._transport.close()

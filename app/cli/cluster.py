@@ -44,6 +44,8 @@ def cluster(
     until_stdin_closes: Annotated[bool, typer.Option("--until-stdin-closes", hidden=True)] = False,
 ) -> None:
     """Run several servers on this machine's loopback. Other flags are passed on to `serve`."""
+    for flag in {word.partition("=")[0] for word in context.args} & {"--host", "--peers", "--rank"}:
+        raise Failure(f"a local cluster sets {flag} itself; across machines, run `serve` on each")
     ports = _free_ports(servers) if port == 0 else range(port, port + servers)
     has_tls = os.environ.get("PARAMSERVER_TLS_CERT") or "--tls-cert" in " ".join(context.args)
     peers = [f"{'https' if has_tls else 'http'}://{_HOST}:{each}" for each in ports]

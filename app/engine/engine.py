@@ -6,7 +6,7 @@ import logging
 import sys
 import time
 from collections.abc import AsyncIterator, Sequence
-from contextlib import asynccontextmanager, suppress
+from contextlib import asynccontextmanager
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -109,9 +109,11 @@ class Engine:
         total = 0
         for name, operation in calls:
             if not operation.writes:
-                with suppress(Refusal):
+                try:
                     table = self.target(name, operation)
                     total += operation.trimmed(table, max_values - total).values_read(table)
+                except Refusal:
+                    continue
         return total
 
     def rehearse(self, calls: Sequence[Call], key: RetryKey | None, max_values: int) -> None:

@@ -56,7 +56,7 @@ class Courier:
         self.io = io
         self._credentials = credentials
         self._connect_timeout = connect
-        self._urls: dict[tuple[str, str], httpx.URL] = {}
+        self._routes: dict[tuple[str, str, bool], tuple[httpx.URL, Headers, bytes]] = {}
 
     async def deliver(
         self, letters: Sequence[Letter], headers: Headers, seconds: float, extra_seconds: float = 0
@@ -110,19 +110,19 @@ class Courier:
         return [answers[n] for n in range(len(letters))]
 
     def _request(self, letter: Letter, headers: Headers) -> httpx.Request:
-        place = letter.server, letter.path
-        if place not in self._urls:
-            self._urls[place] = httpx.URL(letter.server + letter.path)
-        own = [
-            (b"host", self._urls[place].netloc),
-            (b"content-type", _SAFETENSORS if letter.binary else _JSON),
-            (b"content-length", b"%d" % letter.size),
-        ]
+        route = letter.server, letter.path, letter.binary
+        if route not in self._routes:
+            url = httpx.URL(letter.server + letter.path)
+            media_type = _SAFETENSORS if letter.binary else _JSON
+            fixed = [(b"host", url.netloc), (b"content-type", media_type), *self._credentials]
+            self._routes[route] = url, fixed, url.raw_path
+        url, fixed, target = self._routes[route]
         return httpx.Request(
             letter.method,
-            self._urls[place],
-            headers=own + self._credentials + headers,
+            url,
+            headers=[*fixed, (b"content-length", b"%d" % letter.size), *headers],
             stream=Pieces(letter.body),
+            extensions={"target": target},
         )
 
 
@@ -134,7 +134,7 @@ def _answer(server: str, response: httpx.Response, body: _wire.Buffer) -> Messag
 
 
 def _decode(response: httpx.Response, body: _wire.Buffer) -> Message | None:
-    binary = any(value == _SAFETENSORS for _, value in response.headers.raw)
+    binary = _SAFETENSORS in [value for _, value in response.headers.raw]
     try:
         message = _wire.decode(body) if binary else orjson.loads(body)
     except ValueError:

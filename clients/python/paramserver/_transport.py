@@ -72,12 +72,13 @@ class ArrayTransport(httpx.BaseTransport):
 
     def exchange(self, request: httpx.Request) -> Iterator[httpx.Response | None]:
         """Yields once the request is sent, so that others can be, and then yields the response."""
-        idle = self._idle.setdefault(request.url.netloc, [])
+        headers = request.headers.raw
+        idle = self._idle.setdefault(headers[0][1], [])  # by Host, which httpx puts first
         connection = _take_fresh(idle) or self._connect(request)
         try:
             if connection.gettimeout() != (timeout := request.extensions["timeout"]["read"]):
                 connection.settimeout(timeout)
-            _send(connection, request)
+            _send(connection, request, headers)
             sent_at = time.monotonic()
             yield None
             if (spent := time.monotonic() - sent_at) > _NOTICEABLE_SECONDS:
@@ -131,9 +132,12 @@ def _take_fresh(idle: list[tuple[float, socket.socket]]) -> socket.socket | None
         connection.close()
 
 
-def _send(connection: socket.socket, request: httpx.Request) -> None:
-    lines = [b"%s %s HTTP/1.1" % (request.method.encode(), request.url.raw_path)]
-    lines += [b"%s: %s" % header for header in request.headers.raw]
+def _send(
+    connection: socket.socket, request: httpx.Request, headers: list[tuple[bytes, bytes]]
+) -> None:
+    target = request.extensions.get("target") or request.url.raw_path
+    lines = [b"%s %s HTTP/1.1" % (request.method.encode(), target)]
+    lines += [b"%s: %s" % header for header in headers]
     pieces: list[_wire.Buffer] = [b"\r\n".join([*lines, b"", b""])]
     pieces += cast(httpx.SyncByteStream, request.stream)
     if isinstance(connection, ssl.SSLSocket) or not hasattr(connection, "sendmsg"):

@@ -5,6 +5,7 @@ The arrays of the third entry of `ops` or `results` are named `2.ids`, `2.values
 """
 
 import ctypes
+import functools
 import math
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -19,6 +20,7 @@ SAFETENSORS = "application/x-safetensors"
 
 Message = dict[str, Any]
 Buffer = bytes | memoryview
+_Layout = tuple[int, int, str, np.dtype[Any], list[int]]  # start, end, name, dtype, shape
 
 ALIGNMENT = 64
 DTYPES: dict[str, np.dtype[Any]] = {
@@ -32,6 +34,7 @@ DTYPES: dict[str, np.dtype[Any]] = {
 _DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
 _LISTS = ("ops", "results")
 _JOIN_BELOW = 32 << 10
+_REMEMBERED_SIZE = 16 << 10
 
 
 class WireError(ValueError):
@@ -56,25 +59,33 @@ def encode(message: Mapping[str, Any]) -> list[Buffer]:
             fields[key] = [
                 _take_arrays(entry, f"{n}.", tensors) for n, entry in enumerate(fields[key])
             ]
-    # Widest first, so that every tensor is aligned.
-    ordered = sorted(tensors.items(), key=lambda named: -named[1].itemsize)
-    head = header({name: (array.dtype, array.shape) for name, array in ordered}, fields)
-    pieces: list[Buffer] = [head, *(raw_bytes(array) for _, array in ordered if array.size)]
+    layout = tuple([(name, array.dtype, array.shape) for name, array in tensors.items()])
+    text = dump_json(fields)
+    head, order = (_remembered_layout if len(text) < _REMEMBERED_SIZE else _lay_out)(layout, text)
+    pieces: list[Buffer] = [head, *[raw_bytes(tensors[name]) for name in order]]
     # Copying a small message costs less than a system call for each piece.
     return [b"".join(pieces)] if sum(map(len, pieces)) < _JOIN_BELOW else pieces
 
 
-def header(tensors: Mapping[str, tuple[np.dtype[Any], tuple[int, ...]]], fields: Message) -> bytes:
-    """The bytes that go before tensors of these types and shapes, laid out in this order."""
-    entries: Message = {"__metadata__": {"fields": dump_json(fields).decode()}}
-    start = 0
-    for name, (dtype, shape) in tensors.items():
+def _lay_out(
+    tensors: tuple[tuple[str, np.dtype[Any], tuple[int, ...]], ...], fields: bytes
+) -> tuple[bytes, list[str]]:
+    """The header, and the names of the tensors whose bytes must follow it."""
+    entries: Message = {"__metadata__": {"fields": fields.decode()}}
+    start, order = 0, []
+    # Widest first, so that every tensor is aligned.
+    for name, dtype, shape in sorted(tensors, key=lambda tensor: -tensor[1].itemsize):
         end = start + math.prod(shape) * dtype.itemsize
         entries[name] = {"dtype": _DTYPE_NAMES[dtype], "shape": shape, "data_offsets": (start, end)}
+        order += [name] * (end > start)
         start = end
     text = orjson.dumps(entries)
     text += b" " * (-(len(text) + 8) % ALIGNMENT)
-    return len(text).to_bytes(8, "little") + text
+    return len(text).to_bytes(8, "little") + text, order
+
+
+# Steps of one size repeat their header.
+_remembered_layout = functools.lru_cache(64)(_lay_out)
 
 
 def dump_json(value: Any) -> bytes:
@@ -91,24 +102,43 @@ def decode(
     check_json: Callable[[bytes], None] | None = None,
 ) -> Message:
     """The message in `document`. Its arrays are views of the document where that is aligned."""
-    entries, data = _split(memoryview(document), max_header_size)
-    message = _fields(entries.pop("__metadata__", None), check_json)
-    layouts = sorted(_layout(name, entry) for name, entry in entries.items())
-    position = 0
-    for start, end, name, dtype, shape in layouts:
-        if start != position:
-            raise WireError(f"tensor {name!r} starts at byte {start}, but should at {position}")
-        if end > len(data):
-            raise WireError(f"tensor {name!r} ends at byte {end}, but the data has {len(data)}")
+    text, data = _split(memoryview(document), max_header_size)
+    fields, layouts = (_remembered_header if len(text) < _REMEMBERED_SIZE else _read_header)(text)
+    if check_json is not None:
+        check_json(fields)
+    message, position = _json_object(fields, "__metadata__.fields"), 0
+    for start, position, name, dtype, shape in layouts:
+        if position > len(data):
+            raise WireError(
+                f"tensor {name!r} ends at byte {position}, but the data has {len(data)}"
+            )
         try:
-            array = np.ndarray(shape, dtype, data[start:end])
+            array = np.ndarray(shape, dtype, data[start:position])
         except ValueError:
             raise WireError(f"tensor {name!r} has an impossible shape") from None
         _put_array(message, name, array if array.flags.aligned else array.copy())
-        position = end
     if position != len(data):
         raise WireError(f"{len(data) - position} bytes follow the last tensor")
     return message
+
+
+def _read_header(text: bytes) -> tuple[bytes, list[_Layout]]:
+    """The JSON of the fields, and the tensors in the order of their bytes."""
+    entries = _json_object(text, "its header")
+    metadata = entries.pop("__metadata__", None)
+    metadata = {} if metadata is None else metadata
+    fields = metadata.get("fields", "{}") if isinstance(metadata, dict) else None
+    if not isinstance(fields, str):
+        raise WireError("__metadata__ must be an object, and its `fields` a string")
+    layouts, position = sorted(_layout(name, entry) for name, entry in entries.items()), 0
+    for start, end, name, _, _ in layouts:
+        if start != position:
+            raise WireError(f"tensor {name!r} starts at byte {start}, but should at {position}")
+        position = end
+    return fields.encode(), layouts
+
+
+_remembered_header = functools.lru_cache(64)(_read_header)
 
 
 def _take_arrays(
@@ -140,7 +170,7 @@ def _put_array(message: Message, name: str, array: NDArray[Any]) -> None:
     message[field] = array
 
 
-def _split(document: memoryview, max_header_size: int) -> tuple[Message, memoryview]:
+def _split(document: memoryview, max_header_size: int) -> tuple[bytes, memoryview]:
     if len(document) < 8:
         raise WireError(f"it has {len(document)} bytes, fewer than the header's length takes")
     size = int.from_bytes(document[:8], "little")
@@ -148,21 +178,10 @@ def _split(document: memoryview, max_header_size: int) -> tuple[Message, memoryv
         raise WireError(f"it claims a header of {size} bytes, but {len(document) - 8} follow")
     if size > max_header_size:
         raise WireError(f"its header is over {max_header_size} bytes; send arrays as tensors")
-    return _json_object(document[8 : 8 + size], "its header"), document[8 + size :]
+    return bytes(document[8 : 8 + size]), document[8 + size :]
 
 
-def _fields(metadata: Any, check_json: Callable[[bytes], None] | None) -> Message:
-    if metadata is None:
-        return {}
-    text = metadata.get("fields", "{}") if isinstance(metadata, dict) else None
-    if not isinstance(text, str):
-        raise WireError("__metadata__ must be an object, and its `fields` a string")
-    if check_json is not None:
-        check_json(text.encode())
-    return _json_object(text, "__metadata__.fields")
-
-
-def _json_object(text: memoryview | str, what: str) -> Message:
+def _json_object(text: bytes, what: str) -> Message:
     try:
         value = orjson.loads(text)
     except orjson.JSONDecodeError as error:
@@ -172,7 +191,7 @@ def _json_object(text: memoryview | str, what: str) -> Message:
     return value
 
 
-def _layout(name: str, entry: Any) -> tuple[int, int, str, np.dtype[Any], list[int]]:
+def _layout(name: str, entry: Any) -> _Layout:
     try:
         dtype, shape, (start, end) = DTYPES[entry["dtype"]], entry["shape"], entry["data_offsets"]
     except (KeyError, TypeError, ValueError):
