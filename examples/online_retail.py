@@ -39,7 +39,9 @@ def purchases(path: str) -> Iterator[tuple[str, str]]:
         for row in filter(any, rows):
             if len(row) != len(header):
                 sys.exit(f"error: {path} has a row that does not fit its header: {row}")
-            yield row[header.index("customer")], row[header.index("stock_code")]
+            customer, product = row[header.index("customer")], row[header.index("stock_code")]
+            if customer and product:  # A guest's purchase says nothing about any customer.
+                yield customer, product
 
 
 def learn(client: ps.Client, path: str) -> None:
@@ -61,6 +63,8 @@ def learn(client: ps.Client, path: str) -> None:
         if len(wins) % BATCHES_A_SHRINK == 0:
             customers.shrink()
             products.shrink()
+    if not wins:
+        sys.exit(f"error: {path} has no purchase with both a customer and a stock_code")
     print(f"AUC on the later half, before learning from it: {np.mean(wins[len(wins) // 2 :]):.3f}")
 
 

@@ -59,3 +59,19 @@ def torch():
 def weed():
     """The path of SeaweedFS, a real S3 server."""
     return needs_program("weed")
+
+
+@pytest.fixture
+def spread(peers):
+    """A client of that cluster."""
+    with ps.Client(peers[1]) as client:
+        yield client
+
+
+@pytest.fixture
+def entrances(peers):
+    """A plain HTTP client of each of its servers."""
+    clients = [httpx.Client(base_url=url, timeout=60, trust_env=False) for url in peers]
+    yield clients
+    for client in clients:
+        client.close()

@@ -29,7 +29,8 @@ with atheris.instrument_imports(include=["paramserver"], exclude=COMPILED):
     from paramserver.app.settings import Settings
     from paramserver.app.storage import Damaged
     from paramserver.app.storage.log import Log
-    from paramserver.app.tables.base import KINDS, OPERATIONS
+    from paramserver.app.tables.base import KINDS
+    from paramserver.app.tables.operation import OPERATIONS
     from paramserver.app.tables.refusals import Refusal
 
 SETTINGS = Settings(max_memory="64MiB", max_reply_size="1MiB")

@@ -160,13 +160,13 @@ class Server:
     def __init__(self, env=None, **flags):
         self.flags, self.env = {"port": free_port(), **flags}, env
         self.url = f"http://127.0.0.1:{self.flags['port']}"
-        self.process = None
+        self.command, self.process = COMMAND, None
 
     def arguments(self):
         return ["serve", *(f"--{k.replace('_', '-')}={v}" for k, v in self.flags.items())]
 
     def launch(self):
-        command = [*COMMAND, *self.arguments()]
+        command = [*self.command, *self.arguments()]
         self.process = subprocess.Popen(command, stdout=subprocess.PIPE, text=True, env=self.env)
 
     def start(self):

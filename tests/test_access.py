@@ -11,7 +11,7 @@ import trustme
 import paramserver as ps
 from paramserver._layout import Layout
 from paramserver.app.settings import Settings
-from paramserver.app.tables.base import OPERATIONS
+from paramserver.app.tables.operation import OPERATIONS
 
 from .helpers import BINARY, SUM, ZEROS, document, refused, run
 

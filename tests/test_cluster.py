@@ -1,7 +1,6 @@
-"""A cluster must answer as one server does."""
+"""How a cluster divides tables and requests."""
 
 import asyncio
-import random
 import threading
 
 import httpx
@@ -12,183 +11,7 @@ from numpy.testing import assert_array_equal
 import paramserver as ps
 from paramserver import _layout, _wire
 
-from .helpers import BINARY, SGD, SUM, ZEROS, Server, contents, refused, run
-
-ADAM = {"type": "adam", "lr": 0.1}
-NORMAL = {"type": "normal"}
-SHAPES = [
-    {"name": "w", "shape": [5, 3]},
-    {"name": "x.batch_square_sum", "shape": [4]},
-    {"name": "b", "shape": [1]},
-]
-CONFIGS = {
-    "step": {"kind": "global_step", "schedule": {"type": "inverse_time", "gamma": 0.5}},
-    "rows": {"kind": "sparse", "dim": 2, "optimizer": ADAM, "padding_id": 3, "global_step": "step"},
-    "held": {"kind": "sparse", "dim": 2, "optimizer": ADAM, "mode": "sync"},
-    "clicks": {
-        "kind": "sparse",
-        "dim": 2,
-        "optimizer": {"type": "adagrad"},
-        "accessor": {"type": "ctr", "delete_threshold": 0.2},
-        "admission": {"type": "probability", "p": 0.4},
-    },
-    "tower": {"kind": "dense", "shapes": SHAPES, "optimizer": ADAM, "initializer": NORMAL},
-    "poured": {"kind": "dense", "shapes": SHAPES, "optimizer": ADAM, "mode": "sync"},
-    "undivided": {"kind": "dense", "shapes": SHAPES, "optimizer": {"type": "rowwise_adagrad"}},
-    "tiny": {"kind": "dense", "size": 2, "optimizer": ADAM},
-    "variables": {"kind": "tensor"},
-}  # fmt: skip
-
-
-@pytest.fixture
-def cluster(peers):
-    with ps.Client(peers[1]) as client:
-        yield client
-
-
-@pytest.fixture
-def entrances(peers):
-    clients = [httpx.Client(base_url=url, timeout=60, trust_env=False) for url in peers]
-    yield clients
-    for client in clients:
-        client.close()
-
-
-def numbers(chance, *shape):
-    return np.array([chance.uniform(-1, 1) for _ in range(np.prod(shape))]).reshape(shape).tolist()
-
-
-def sparse_op(chance, table):
-    ids = [chance.randrange(-6, 12) for _ in range(chance.randrange(14))]
-    bags, count = {}, len(ids)
-    if chance.random() < 0.5:
-        count = chance.randrange(1, 4)
-        cuts = sorted(chance.randint(0, len(ids)) for _ in range(count - 1))
-        pooling = [{}, {"combiner": "mean"}, {"combiner": "sqrtn"}]
-        pooling.append({"weights": numbers(chance, len(ids))})
-        bags = {"offsets": [0, *cuts, len(ids)], **chance.choice(pooling)}
-    push = {"op": "push_sparse", "ids": ids, "grads": numbers(chance, count, 2), **bags}
-    if table == "clicks":
-        push["clicks"] = [chance.randrange(2) for _ in range(count)]
-    assign = {"op": "push_sparse_param", "ids": ids, "values": numbers(chance, len(ids), 2)}
-    choices = [
-        *[push] * 6,
-        *[{"op": "pull_sparse", "ids": ids, **bags}] * 3,
-        {"op": "pull_sparse", "ids": ids, "training": False},
-        push | {"grads": numbers(chance, count, 3)},
-        assign | {"if_unset": chance.random() < 0.5},
-        {"op": "inspect", "ids": ids},
-        {"op": "delete", "ids": ids[:2]},
-        {"op": "shrink"},
-    ]
-    return chance.choice(choices)
-
-
-def dense_op(chance, table):
-    size = 2 if table == "tiny" else 20
-    entry = chance.choice(SHAPES)
-    start = chance.randrange(size)
-    count = chance.randint(0, size - start)
-    rows = [chance.randrange(5) for _ in range(chance.randrange(4))]
-    scaled = {"batch_size": 4, "scale_data_norm": 0.5}
-    choices = [
-        {"op": "pull_dense"},
-        {"op": "pull_dense", "name": entry["name"]},
-        {"op": "pull_dense", "start": start, "count": count},
-        {"op": "pull_dense", "start": start},
-        {"op": "push_dense", "grads": numbers(chance, size)},
-        {"op": "push_dense", "grads": numbers(chance, size), **scaled},
-        {"op": "push_dense", "grads": numbers(chance, size + 1)},
-        {"op": "push_dense", "grads": numbers(chance, count), "start": start},
-        {"op": "push_dense", "name": entry["name"], "grads": numbers(chance, *entry["shape"])},
-        {"op": "push_dense", "name": "w", "rows": rows, "grads": numbers(chance, len(rows), 3)},
-        {"op": "push_dense_param", "values": numbers(chance, size), "if_unset": True},
-        {"op": "push_dense_param", "values": numbers(chance, count), "start": start},
-    ]
-    return chance.choice(choices)
-
-
-def random_op(chance, prefix):
-    table = chance.choice(list(CONFIGS))
-    kind, variable = CONFIGS[table]["kind"], {"name": chance.choice("abcdefgh")}
-    if kind == "global_step":
-        op = {"op": "push_global_step", "steps": chance.randrange(9)}
-    elif kind == "tensor":
-        op = variable | chance.choice([{"op": "recv"}, {"op": "send", "values": [chance.random()]}])
-    elif chance.random() < 0.2:
-        op = {"op": chance.choice(["pour"] * 5 + ["flush", "clear"])}
-    else:
-        op = (sparse_op if kind == "sparse" else dense_op)(chance, table)
-    return {"table": prefix + table, **op}
-
-
-def create_all(http, prefix):
-    for table, config in CONFIGS.items():
-        named = {"global_step": prefix + "step"} if "global_step" in config else {}
-        http.post("/v1/tables", json=config | named | {"name": prefix + table}).raise_for_status()
-
-
-def answer(response):
-    body = response.json()
-    if response.is_error:
-        return body["code"]
-    return [{k: v for k, v in result.items() if k != "epoch"} for result in body["results"]]
-
-
-def own_tables(client, prefix):
-    everything = contents(client, ignoring=["version"], only=prefix)
-    assert everything
-    return everything
-
-
-@pytest.mark.parametrize("seed", range(2))
-def test_any_server_answers_any_batch_as_a_single_one_does(
-    http, client, entrances, cluster, name, seed
-):
-    chance, prefix, codes = random.Random(seed), f"{name}.", set()
-    create_all(http, prefix)
-    create_all(entrances[2], prefix)
-    for _ in range(300):
-        batch = {"ops": [random_op(chance, prefix) for _ in range(chance.randrange(4))]}
-        expected = answer(http.post("/v1/batch", json=batch))
-        found = answer(chance.choice(entrances).post("/v1/batch", json=batch))
-        # Of several faults in a batch, either may be named first.
-        assert found == expected or (len(batch["ops"]) > 1 and type(found) is type(expected) is str)
-        codes.add(expected if isinstance(expected, str) else "ok")
-    assert codes >= {"ok", "invalid_input", "variable_not_found", "unsupported_operation"}
-    assert own_tables(cluster, prefix) == own_tables(client, prefix)
-
-
-CALLS = {
-    "pull_sparse": "pull", "push_sparse": "push", "push_sparse_param": "assign", "delete": "delete",
-    "pull_dense": "pull", "push_dense": "push", "push_dense_param": "assign",
-    "push_global_step": "advance",
-}  # fmt: skip
-
-
-def through_python(client, ops):
-    try:
-        with client.batch() as batch:
-            pending = []
-            for op in ops:
-                fields = {k: v for k, v in op.items() if k not in ("table", "op")}
-                pending.append(getattr(batch, CALLS[op["op"]])(client.table(op["table"]), **fields))
-    except ps.Error as error:
-        return type(error)
-    return [np.asarray(each.result()).tolist() for each in pending]
-
-
-@pytest.mark.parametrize("direct", [True, False])
-def test_the_python_client_gets_the_same_results(http, client, entrances, peers, name, direct):
-    chance, prefix = random.Random(7), f"{name}."
-    create_all(http, prefix)
-    create_all(entrances[0], prefix)
-    with ps.Client(peers[2], direct=direct) as cluster:
-        for _ in range(150):
-            ops = [random_op(chance, prefix) for _ in range(3)]
-            ops = [op for op in ops if op["op"] in CALLS and "start" not in op]
-            assert through_python(cluster, ops) == through_python(client, ops), ops
-        assert own_tables(cluster, prefix) == own_tables(client, prefix)
+from .helpers import BINARY, SGD, SUM, ZEROS, Server, refused, run
 
 
 class Meeting(httpx.HTTPTransport):
@@ -232,8 +55,8 @@ def test_the_async_client(peers, name):
     assert asyncio.run(train())[:, 0].tolist() == list(range(20))
 
 
-def test_either_encoding_is_forwarded(entrances, cluster, name):
-    table = cluster.sparse_table(name, dim=1, optimizer=SUM, initializer=ZEROS)
+def test_either_encoding_is_forwarded(entrances, spread, name):
+    table = spread.sparse_table(name, dim=1, optimizer=SUM, initializer=ZEROS)
     ids = np.arange(50, dtype=np.uint64)
     body = b"".join(_wire.encode({"ids": ids, "grads": np.float32(ids)[:, None]}))
     entrances[2].post(f"/v1/tables/{name}/push_sparse", content=body, headers=BINARY)
@@ -275,13 +98,13 @@ def test_an_ids_server_is_as_the_protocol_says():
         assert all(slot * servers >> 16 == n for n, share in enumerate(shares) for slot in share)
 
 
-def test_dense_tables_are_cut_into_sections(cluster, name):
-    stats = cluster.dense_table(name, size=100, optimizer=SGD).stats()
+def test_dense_tables_are_cut_into_sections(spread, name):
+    stats = spread.dense_table(name, size=100, optimizer=SGD).stats()
     assert [share["rows"] for share in stats["servers"]] == [33, 33, 34]
 
 
-def test_max_rows_bounds_the_whole_table(cluster, name):
-    table = cluster.sparse_table(name, dim=1, optimizer=SUM, eviction={"max_rows": 100})
+def test_max_rows_bounds_the_whole_table(spread, name):
+    table = spread.sparse_table(name, dim=1, optimizer=SUM, eviction={"max_rows": 100})
     table.push(range(1000), np.ones((1000, 1)))
     assert (table.stats()["rows"], table.stats()["evicted"]) == (100, 900)
 
@@ -296,15 +119,15 @@ def test_max_rows_bounds_the_whole_table(cluster, name):
         {"grads": [[1]], "offsets": [0, 30], "weights": [1] * 29 + [np.inf]},
     ],
 )
-def test_what_one_server_would_refuse_reaches_none(cluster, name, options):
-    table = cluster.sparse_table(name, dim=1, optimizer=SUM, accessor="ctr")
+def test_what_one_server_would_refuse_reaches_none(spread, name, options):
+    table = spread.sparse_table(name, dim=1, optimizer=SUM, accessor="ctr")
     with pytest.raises(ps.InvalidInput):
         table.push(range(30), **options)
     assert (table.stats()["rows"], table.stats()["version"]) == (0, 0)
 
 
-def test_a_key_counts_once_whichever_server_takes_the_retry(entrances, cluster, name):
-    table = cluster.sparse_table(name, dim=1, optimizer=SUM, initializer=ZEROS)
+def test_a_key_counts_once_whichever_server_takes_the_retry(entrances, spread, name):
+    table = spread.sparse_table(name, dim=1, optimizer=SUM, initializer=ZEROS)
     path, push = f"/v1/tables/{name}/push_sparse", {"ids": [*range(30)], "grads": [[1]] * 30}
     replies = [
         http.post(path, json=push, headers={"idempotency-key": f"{name}:2"}) for http in entrances
@@ -335,14 +158,14 @@ def test_creating_patching_and_dropping_through_any_server(entrances, name):
     refused(entrances[1].post("/v1/tables", json=huge), 422, "table_too_large")
 
 
-def test_rival_offers_are_taken_whole(peers, cluster, name):
+def test_rival_offers_are_taken_whole(peers, spread, name):
     def offer(table, worker):
         together.wait()
         if ps.Client(peers[worker % 3]).table(table).assign([worker] * 9, if_unset=True):
             winners.append(worker)
 
     for attempt in range(5):
-        table = cluster.dense_table(f"{name}.{attempt}", size=9, optimizer=SGD)
+        table = spread.dense_table(f"{name}.{attempt}", size=9, optimizer=SGD)
         together, winners = threading.Barrier(6), []
         threads = [threading.Thread(target=offer, args=[table.name, n]) for n in range(6)]
         [thread.start() for thread in threads]
@@ -351,8 +174,8 @@ def test_rival_offers_are_taken_whole(peers, cluster, name):
 
 
 @pytest.mark.parametrize("limit", [1, 2, 7, None])
-def test_pages_cover_every_server(cluster, name, limit):
-    table = cluster.geo_table(name, dim=1, workers=1, initializer=ZEROS)
+def test_pages_cover_every_server(spread, name, limit):
+    table = spread.geo_table(name, dim=1, workers=1, initializer=ZEROS)
     table.push(range(20), np.ones((20, 1)))
     pages = [table.scan(limit=limit)]
     while pages[-1].cursor:
@@ -372,19 +195,19 @@ def test_pages_cover_every_server(cluster, name, limit):
     assert len(table.changes(pages[-1].cursor).ids) == 0
 
 
-def test_foreign_and_stale_cursors(client, cluster, name):
-    alone, spread = (each.sparse_table(name, dim=1, optimizer=SUM) for each in (client, cluster))
-    spread.push(range(3), np.ones((3, 1)))
-    for table, other in [(alone, spread), (spread, alone)]:
+def test_foreign_and_stale_cursors(client, spread, name):
+    alone, divided = (each.sparse_table(name, dim=1, optimizer=SUM) for each in (client, spread))
+    divided.push(range(3), np.ones((3, 1)))
+    for table, other in [(alone, divided), (divided, alone)]:
         with pytest.raises(ps.Conflict, match="number of servers"):
             table.changes(other.changes().cursor)
     for nonsense in ("nonsense", ".~.~."):
         with pytest.raises(ps.InvalidInput, match="cursor"):
-            spread.scan(nonsense)
-    cursor = spread.scan(limit=1).cursor
-    spread.clear()
+            divided.scan(nonsense)
+    cursor = divided.scan(limit=1).cursor
+    divided.clear()
     with pytest.raises(ps.Conflict, match="cleared"):
-        spread.scan(cursor)
+        divided.scan(cursor)
 
 
 def test_geo_trainers_meet(peers, name):
@@ -399,11 +222,11 @@ def test_geo_trainers_meet(peers, name):
 
 
 def test_rounds_over_plain_http_drop_a_worker_that_pushed_to_only_one_server(
-    entrances, peers, cluster, name
+    entrances, peers, spread, name
 ):
-    cluster.barrier(name, workers=2, timeout=0.3, on_timeout="continue")
+    spread.barrier(name, workers=2, timeout=0.3, on_timeout="continue")
     config = {"optimizer": SUM, "mode": "sync", "barrier": name}
-    table = cluster.dense_table(f"{name}.w", size=3, **config)
+    table = spread.dense_table(f"{name}.w", size=3, **config)
     push = {"table": table.name, "op": "push_dense", "round": 0}
     half = push | {"worker": 1, "start": 2, "grads": np.float32([100])}
     send_part(entrances[2], peers, 2, half).raise_for_status()
@@ -421,10 +244,10 @@ def send_part(http, peers, rank, op):
     return http.post(path, content=b"".join(_wire.encode({"ops": [op]})), headers=BINARY)
 
 
-def test_a_part_for_another_server_is_refused_and_not_stored(entrances, peers, cluster, name):
-    rows = cluster.sparse_table(name, dim=1, optimizer=SUM)
-    tower = cluster.dense_table(f"{name}.w", size=3, optimizer=SUM)
-    cluster.barrier(f"{name}.b", workers=1)
+def test_a_part_for_another_server_is_refused_and_not_stored(entrances, peers, spread, name):
+    rows = spread.sparse_table(name, dim=1, optimizer=SUM)
+    tower = spread.dense_table(f"{name}.w", size=3, optimizer=SUM)
+    spread.barrier(f"{name}.b", workers=1)
     ids, ones = np.arange(30, dtype=np.uint64), np.ones((30, 1), np.float32)
     push = {"table": name, "op": "push_sparse", "ids": ids, "grads": ones}
     problem = refused(send_part(entrances[1], peers, 2, push), 409, "wrong_server", "rank 1")

@@ -6,12 +6,13 @@ import subprocess
 import sys
 from pathlib import Path
 
+import httpx
 import numpy as np
 import pytest
 
 import paramserver as ps
 
-from .helpers import ROOT, SGD, missing, needs_module, needs_program, run
+from .helpers import ROOT, SGD, Cluster, missing, needs_module, needs_program, run
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")), ROOT / "examples" / "README.md"]
 BLOCK = re.compile(r"^```(python|sh|js)\n(.*?)^```", re.MULTILINE | re.DOTALL)
@@ -58,6 +59,30 @@ def test_code_blocks(server, page, tmp_path, monkeypatch):
         folder = TYPESCRIPT if language == "js" else tmp_path
         done = subprocess.run(command, capture_output=True, text=True, cwd=folder, timeout=120)
         assert done.returncode == 0, code + done.stderr
+
+
+def test_adding_a_kind_of_table_as_the_architecture_page_says(tmp_path):
+    text = (ROOT / "docs" / "architecture.md").read_text()
+    code = re.search(r"```python notest\n(.*?)```", text, re.DOTALL)[1]
+    script = f"exec({code!r}, {{'__package__': 'paramserver.app.tables', '__name__': 'counter'}})"
+    cluster = Cluster(2, tmp_path, checkpoint_dir=tmp_path / "saved")
+    for server in cluster.servers:
+        server.command = [
+            sys.executable,
+            "-c",
+            f"{script}\nfrom paramserver.app.cli import main; main()",
+        ]
+
+    def post(rank, path, **body):
+        return httpx.post(f"{cluster.urls[rank]}/v1/{path}", json=body, trust_env=False).json()
+
+    with cluster:
+        post(0, "tables", name="visits", kind="counter")
+        assert [post(rank, "tables/visits/add", amount=2)["total"] for rank in (0, 1)] == [2, 4]
+        post(1, "checkpoints", name="four")
+        post(0, "tables/visits/add")
+        post(1, "checkpoints/four/load")
+        assert post(1, "tables/visits/add")["total"] == 5
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

@@ -6,6 +6,8 @@ import sys
 import numpy as np
 import pytest
 
+from examples.online_retail import purchases
+
 from .helpers import ROOT, needs_module, needs_program, shared
 
 
@@ -63,6 +65,17 @@ def test_deepfm_names_bad_lines(torch, tmp_path, change, mention):
     (path := tmp_path / "train.txt").write_text("".join(map(change, criteo_lines(5))))
     with pytest.raises(data.BadData, match=mention):
         data.read(path)
+
+
+def test_files_as_pandas_saves_them(torch, tmp_path):
+    read, lines = needs_module("examples.deepfm.data").read, list(criteo_lines(5))
+    (tmp_path / "clean").write_text("".join(lines))
+    saved = [re.sub(r"\t(-?\d\d?)(?=\t)", r"\t\1.0", line) for line in lines]
+    (tmp_path / "saved").write_text("\ufeff" + "".join(saved), newline="\r\n")
+    assert saved != lines
+    assert all(map(torch.equal, read(tmp_path / "saved")[0], read(tmp_path / "clean")[0]))
+    (tmp_path / "guests").write_text("stock_code,customer\nA,1\nB,\n,\n")
+    assert list(purchases(tmp_path / "guests")) == [("1", "A")]
 
 
 def counted_auc(scores, labels):

@@ -249,6 +249,22 @@ def test_held_pushes_count_and_are_still_poured(client):
     assert table.stats()["bytes"] < 1.02 * LIMITS["max_memory"]
 
 
+def test_a_barrier_times_out_while_every_write_is_checked_against_the_limit(limited, client):
+    def keep_pushing():
+        while not finished:
+            table.push(np.arange(4000), np.ones((4000, 64), np.float32))
+
+    table, finished = counter(client, dim=64), False
+    fill(table)
+    with ThreadPoolExecutor(4) as pool:
+        [pool.submit(keep_pushing) for _ in range(3)]
+        try:
+            with pytest.raises(ps.BarrierTimeout):
+                pool.submit(client.barrier("round", workers=2, timeout=1).wait).result(30)
+        finally:
+            finished = True
+
+
 def test_no_recent_client_is_forgotten(client, http):
     """After the others on this server, since it leaves no room for another client."""
     table = counter(client)

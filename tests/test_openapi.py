@@ -9,7 +9,7 @@ import httpx
 import pytest
 
 import paramserver as ps
-from paramserver.app.tables.base import OPERATIONS
+from paramserver.app.tables.operation import OPERATIONS
 
 JSON = "application/json"
 # A made-up name would get no further than a 404.

@@ -70,7 +70,7 @@ class Exchanges:
         if not request.may_write:
             guard.check_only_reads(calls)
         max_values = self.gate.limits.max_reply_size // value_size
-        if 0 < (values := self.engine.values_wanted(calls, max_values)) <= max_values:
+        if 0 < (values := self.engine.checks.values_wanted(calls, max_values)) <= max_values:
             self.gate.reserve(request, value_size * values)
         return max_values
 

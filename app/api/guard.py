@@ -9,7 +9,7 @@ from pydantic import SecretStr
 
 from ..engine import Call
 from ..settings import Access, is_loopback
-from ..tables.base import OPERATIONS
+from ..tables.operation import OPERATIONS
 from ..tables.refusals import Refusal
 
 _OPEN_PATHS = frozenset({"/", "/healthz", "/readyz", "/docs", "/openapi.json"})

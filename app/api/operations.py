@@ -7,7 +7,7 @@ from typing import Any
 from fastapi import FastAPI, Request, Response
 
 from ..engine.calls import parse_batch, parse_call
-from ..tables.base import OPERATIONS
+from ..tables.operation import OPERATIONS
 from . import cluster, schema
 from .encoding import Incoming
 from .exchange import Exchanges

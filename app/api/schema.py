@@ -8,7 +8,8 @@ from pydantic.json_schema import models_json_schema
 
 from paramserver._wire import JSON, SAFETENSORS
 
-from ..tables.base import KINDS, OPERATIONS, Operation
+from ..tables.base import KINDS
+from ..tables.operation import OPERATIONS, Operation
 from . import problems
 
 Schema = dict[str, Any]

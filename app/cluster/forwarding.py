@@ -12,7 +12,7 @@ from ..engine.calls import placed, to_record
 from ..engine.catalog import Create, Drop, Patch
 from ..engine.engine import SHUTTING_DOWN
 from ..engine.limits import past
-from ..tables.base import Operation
+from ..tables.operation import Operation
 from ..tables.refusals import Refusal
 from . import activity, pages  # noqa: F401 (importing them registers them)
 from .catalog import ClusterCatalog
@@ -77,7 +77,7 @@ class Forwarder:
         checked, room, servers = [], max_values, self._peers.layout.servers
         for number, (name, operation) in enumerate(calls):
             try:
-                table = self._engine.target(name, operation)
+                table = self._engine.checks.target(name, operation)
                 operation = operation.trimmed(table, room)
                 _check_whole(operation, table)
                 room -= operation.values_read(table)

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from ..settings import Limits
-from ..tables.base import INTERNAL_OPERATIONS, OPERATIONS, Operation
+from ..tables.operation import INTERNAL_OPERATIONS, OPERATIONS, Operation
 from ..tables.refusals import Refusal, invalid, quoted
 from .limits import past
 

@@ -9,9 +9,10 @@ from pydantic import Field, SerializeAsAny, ValidationError
 from paramserver._layout import Share
 
 from ..settings import Limits
-from ..tables.base import KINDS, Operation, Plan, Result, Site, Table, TableConfig, internal
+from ..tables.base import KINDS, Plan, Result, Site, Table, TableConfig
 from ..tables.differences import differences
 from ..tables.model import explain
+from ..tables.operation import Operation, internal
 from ..tables.refusals import Refusal, invalid, quoted
 from .limits import past
 

@@ -5,7 +5,8 @@ from collections.abc import Sequence
 from typing import Any
 
 from ..storage.log import Log
-from ..tables.base import Operation, Plan, Table, public
+from ..tables.base import Plan, Table
+from ..tables.operation import Operation, public
 from ..tables.refusals import Refusal
 from .calls import Call, to_record
 from .retries import RetryKey

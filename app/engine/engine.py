@@ -1,4 +1,4 @@
-"""Checks calls, commits them, and has them run."""
+"""Commits calls, and has them run."""
 
 import asyncio
 import itertools
@@ -11,10 +11,12 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from ..settings import Settings
-from ..tables.base import OPERATIONS, Operation, Plan, Result, Table
-from ..tables.refusals import Refusal, misplaced
+from ..tables.base import Plan, Result, Table
+from ..tables.operation import Operation
+from ..tables.refusals import Refusal
 from .calls import Call, placed
 from .catalog import Catalog
+from .checks import Checks
 from .durability import Durability, Flush
 from .limits import past
 from .memory import Memory
@@ -36,6 +38,7 @@ class Engine:
     def __init__(self, settings: Settings) -> None:
         self.share, self.limits = settings.share, settings
         self.catalog = Catalog(settings, settings.share)
+        self.checks = Checks(self.catalog)
         self.memory = Memory(self.catalog)
         self.retries = Retries(settings)
         self.scheduler = Scheduler()
@@ -75,7 +78,8 @@ class Engine:
         if not writes or self.memory.surely_fits(writes):
             begun = await self._begin(calls, writes, key, max_values)
         else:
-            async with self.writes_paused():
+            # At the limit every write comes this way, so excusing it would stop barriers' clocks.
+            async with self.writes_paused(excused=False):
                 self.rehearse(calls, key, max_values)
                 is_repeat = key is not None and self.retries.knows(key)
                 measure = partial(self.memory.fits, writes)
@@ -91,12 +95,9 @@ class Engine:
             if len(plans) == 1 and plans[0].release is not None:
                 outcome.results[0] |= await self._released(plans[0].release)
 
-        if (
-            len(writes) == 1
-            and not outcome.replayed
-            and (news := writes[0].operation.news(outcome.results[0]))
-        ):
-            logger.info("table %r %s", writes[0].table, news)
+        for call, result in zip(calls, outcome.results, strict=True) if writes else ():
+            if (news := call.operation.news(result)) and not outcome.replayed:
+                logger.info("table %r %s", call.table, news)
         flushes = [n for n, call in enumerate(calls) if type(call.operation) is Flush]
         if flushes or (writes and self.durability.always_sync):
             await self.durability.sync()
@@ -104,31 +105,19 @@ class Engine:
                 outcome.results[number]["durable"] = self.durability.log is not None
         return outcome
 
-    def values_wanted(self, calls: Sequence[Call], max_values: int) -> int:
-        """How many values the calls would read, leaving out any that will be refused."""
-        total = 0
-        for name, operation in calls:
-            if not operation.writes:
-                try:
-                    table = self.target(name, operation)
-                    total += operation.trimmed(table, max_values - total).values_read(table)
-                except Refusal:
-                    continue
-        return total
-
     def rehearse(self, calls: Sequence[Call], key: RetryKey | None, max_values: int) -> None:
         """Refuse what `execute` would refuse now, and change nothing."""
         self.check_ready()
         writes = [call for call in calls if call.operation.writes]
         if key is not None and writes and self.retries.find(key, _shape(writes)):
             calls = [call for call in calls if not call.operation.writes]
-        self._check(calls, max_values)
+        self.checks.check(calls, max_values)
 
     async def commit(
         self, calls: Sequence[Call], key: RetryKey | None, max_values: int = sys.maxsize
     ) -> tuple[list[Plan], asyncio.Future[list[Result]]]:
         """Check, log and queue, without yielding. So every shard sees writes in the log's order."""
-        checked = self._check(calls, max_values)
+        checked = self.checks.check(calls, max_values)
         if writes := [call for call in calls if call.operation.writes]:
             self.durability.append(writes, key)
         plans = [_plan(*pair) for pair in checked]
@@ -140,7 +129,7 @@ class Engine:
         return plans, done
 
     @asynccontextmanager
-    async def writes_paused(self) -> AsyncIterator[None]:
+    async def writes_paused(self, excused: bool = True) -> AsyncIterator[None]:
         """Inside, no table changes. Reads go on."""
         self._pauses += 1
         try:
@@ -150,7 +139,7 @@ class Engine:
                 try:
                     yield
                 finally:
-                    for table in self.catalog.tables.values():
+                    for table in self.catalog.tables.values() if excused else ():
                         table.excuse(time.monotonic() - start)
         finally:
             self._pauses -= 1
@@ -159,8 +148,9 @@ class Engine:
         """Run the writes that tables ask for as time passes: timeouts, and expiry."""
         while True:
             await asyncio.sleep(_TICK_SECONDS)
-            if self.ready and not self._pauses:
-                await self._run_what_is_due()
+            async with self._turn:  # in line, like any write
+                if self.ready:
+                    await self._run_what_is_due()
 
     def stop_waiting(self) -> None:
         """Send away those who wait at barriers, now and from now on, so that requests drain."""
@@ -200,45 +190,6 @@ class Engine:
         if isinstance(outcome, Refusal):
             raise Refusal(outcome.code, outcome.detail, **outcome.facts)  # one for each caller
         return outcome
-
-    def _check(self, calls: Sequence[Call], max_values: int) -> list[tuple[Operation[Any], Any]]:
-        checked, room = [], max_values
-        earlier: dict[str, list[Operation[Any]]] = {}
-        for number, (name, operation) in enumerate(calls):
-            try:
-                target = self.target(name, operation)
-                if self.share.servers > 1:
-                    self._check_home(operation, target)
-                operation = operation.trimmed(target, room)
-                operation.check_after(earlier.setdefault(name, []), target)
-                if self.share.servers > 1:
-                    operation.check_placement(target)
-                earlier[name].append(operation)
-                room -= operation.values_read(target)
-                if room < 0:
-                    raise past(self.limits, "max_reply_size")
-            except Refusal as refusal:
-                # A part's numbers are not those of the caller's batch.
-                place = number if len(calls) > 1 and self.share.servers == 1 else None
-                raise placed(refusal, name, operation.op, place) from None
-            checked.append((operation, target))
-        return checked
-
-    def _check_home(self, operation: Operation[Any], target: Any) -> None:
-        if not operation.for_every_copy and not target.is_here:
-            raise misplaced("the table", *self.share)
-
-    def target(self, name: str, operation: Operation[Any]) -> Any:
-        if operation.target is Catalog:
-            return self.catalog
-        table = self.catalog[name]
-        if not isinstance(table, operation.target):
-            known = [op for op, cls in OPERATIONS.items() if isinstance(table, cls.target)]
-            raise Refusal(
-                "unsupported_operation",
-                f"a {table.config.kind} table has no such operation; it has {', '.join(known)}",
-            )
-        return table
 
     async def _repeat(self, memo: Memo, calls: Sequence[Call], max_values: int) -> Outcome:
         """The first attempt's write results, among fresh reads."""

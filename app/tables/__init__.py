@@ -3,6 +3,6 @@
 Importing a kind's module registers the kind and its operations.
 """
 
-from . import barrier, dense, geo, global_step, sparse, survey, tensor
+from . import barrier, dense, geo, global_step, shared_operations, sparse, tensor
 
-__all__ = ["barrier", "dense", "geo", "global_step", "sparse", "survey", "tensor"]
+__all__ = ["barrier", "dense", "geo", "global_step", "shared_operations", "sparse", "tensor"]

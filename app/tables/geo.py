@@ -3,7 +3,8 @@
 from typing import Literal
 
 from .barrier.table import Workers
-from .base import KINDS, Site, public
+from .base import KINDS, Site
+from .operation import public
 from .optimizers.sgd import Sum
 from .sparse import SparseConfig, SparseTable
 from .sparse.changes import Changes

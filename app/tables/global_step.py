@@ -7,9 +7,10 @@ from pydantic import Field, SerializeAsAny
 
 from paramserver._arrays import MAX_MAGNITUDE
 
-from .base import KINDS, Operation, Plan, Result, Site, Table, TableConfig, public
+from .base import KINDS, Plan, Result, Site, Table, TableConfig
 from .differences import refuse_changes
 from .model import Index, Name
+from .operation import Operation, public
 from .schedules import SCHEDULES, Schedule
 
 _LAST_STEP = 2**53

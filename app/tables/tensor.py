@@ -10,8 +10,9 @@ from pydantic import Field, PlainValidator, ValidationInfo, WithJsonSchema, mode
 from paramserver._layout import Share, home_of
 
 from .arrays import Integers, check_boundaries, check_rows, from_lists
-from .base import KINDS, Operation, Plan, Result, Site, Table, TableConfig, public
+from .base import KINDS, Plan, Result, Site, Table, TableConfig
 from .model import Index
+from .operation import Operation, public
 from .refusals import Refusal, quoted
 
 DType = Literal["float32", "float64", "int32", "int64", "bool"]

@@ -7,15 +7,13 @@ from functools import partial
 from typing import Annotated, Any, Generic, Literal, Self, TypeVar
 
 from pydantic import Field, SerializeAsAny, model_validator
-from pydantic.json_schema import SkipJsonSchema
 
 from .activity import Activity
-from .barrier import BarrierTable, Worker
-from .base import Operation, Plan, Result, Shard, Site, Step, Table, TableConfig, public
+from .base import Plan, Result, Shard, Site, Step, Table, TableConfig
 from .differences import refuse_changes
 from .global_step import GlobalStepTable
 from .initializers import INITIALIZERS, Initializer
-from .model import Index, Model, Name, NonNegative
+from .model import Name
 from .optimizers import OPTIMIZERS, Optimizer
 from .refusals import Refusal, invalid
 
@@ -166,96 +164,3 @@ class Trainable(Table[ConfigT]):
             {"held_pushes": self.held_pushes.total()} if self.config.mode == "sync" else {}
         )
         return super().stats() | held
-
-
-class Push(Model):
-    """What every push may say. Tables without a barrier ignore `worker` and `round`."""
-
-    worker: Worker | None = None
-    round: Index | None = None
-    lr: NonNegative | None = Field(None, description="For this step, in place of the optimizer's.")
-
-    def check_round(self, table: Trainable[Any]) -> None:
-        if table.config.barrier is None:
-            return
-        if self.worker is None or self.round is None:
-            raise invalid(
-                f"its pushes belong to rounds of the barrier {table.config.barrier!r}; "
-                "send `worker` and `round`, which `join` tells"
-            )
-        barrier = table.tables[table.config.barrier]
-        assert isinstance(barrier, BarrierTable)
-        barrier.check_push(self.worker, self.round)
-
-    def commit(self, table: Trainable[Any], cost: int) -> int | None:
-        """Count this push. Returns the worker to hold it for, or None to apply it now."""
-        table.offered = None
-        if table.config.mode != "sync":
-            return None
-        worker = (self.worker or 0) if table.config.barrier else 0
-        table.held_pushes[worker] += 1
-        table.held_cost += cost
-        if self.lr is not None:
-            table.held_rates[worker] = self.lr
-        return worker
-
-
-class Offer(Model):
-    """The fields that make setting weights an offer."""
-
-    if_unset: bool = Field(False, description="Apply only to a table that was never written.")
-    # In one server's part: the start and the length of what was divided.
-    whole: SkipJsonSchema[Annotated[list[Index], Field(min_length=2, max_length=2)] | None] = None
-
-    def needs_order(self) -> bool:
-        return self.if_unset
-
-
-def applied(flag: bool) -> Result:
-    return {"applied": flag}
-
-
-@public
-class Clear(Operation[Trainable[Any]]):
-    """Return the table to its state at creation, and start a new epoch."""
-
-    op = "clear"
-    target = Trainable
-    writes = True
-    for_every_copy = True
-    ordered = True
-
-    def news(self, result: Result) -> str:
-        return "was cleared"
-
-    def plan(self, table: Trainable[Any]) -> Plan:
-        table.next_epoch()
-        table.offered = 0
-        table.held_pushes.clear()
-        table.held_rates.clear()
-        return table.reset()
-
-
-@public
-class Pour(Operation[Trainable[Any]]):
-    """For a sync table without a barrier: one step with the held pushes, if there are any."""
-
-    op = "pour"
-    target = Trainable
-    writes = True
-    ordered = True
-    reply = {"pushes": int}
-    example_table = "held"
-
-    def check(self, table: Trainable[Any]) -> None:
-        if table.config.mode != "sync":
-            raise Refusal("unsupported_operation", "an async table holds no pushes to pour")
-        if table.config.barrier:
-            detail = f"it is poured when a round of {table.config.barrier!r} closes; call `barrier`"
-            raise Refusal("unsupported_operation", detail)
-
-    def plan(self, table: Trainable[Any]) -> Plan:
-        pushes = table.held_pushes.total()
-        plan = table.pour([0], pushes, table.factor())
-        plan.result = lambda: {"pushes": pushes}
-        return plan

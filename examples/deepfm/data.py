@@ -93,7 +93,7 @@ def _find(folder: Path, stem: str) -> Path:
 
 def _integer(cell: str, place: str) -> int:
     try:
-        return int(cell)
+        return int(cell.removesuffix(".0"))  # as pandas writes a column that has blanks
     except ValueError:
         raise BadData(f"{place}: {cell!r} is not an integer") from None
 

@@ -1,7 +1,8 @@
 """Arriving at a barrier, joining it and leaving it."""
 
-from ..base import Operation, Plan, internal, public
+from ..base import Plan
 from ..model import Index
+from ..operation import Operation, internal, public
 from ..refusals import Refusal
 from .table import BarrierTable, Decision, Worker
 

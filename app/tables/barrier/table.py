@@ -10,9 +10,10 @@ from pydantic import Field, model_validator
 
 from paramserver._layout import LEAD
 
-from ..base import KINDS, Operation, Plan, Result, Site, Table, TableConfig, internal
+from ..base import KINDS, Plan, Result, Site, Table, TableConfig
 from ..differences import refuse_changes
 from ..model import Count, Index, Model, Number
+from ..operation import Operation, internal
 from ..refusals import Refusal
 
 logger = logging.getLogger("paramserver")

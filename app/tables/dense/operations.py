@@ -8,11 +8,12 @@ import numpy as np
 from pydantic import Field, model_validator
 
 from ..arrays import F32, I64, Floats, Integers, check_magnitudes, check_rows
-from ..base import Operation, Plan, Step, public
+from ..base import Plan, Step
 from ..model import Count, Index, Number
+from ..operation import Operation, public
+from ..pushes import Offer, Push, applied
 from ..refusals import invalid, misplaced
 from ..rows.sums import sum_rows
-from ..trainable import Offer, Push, applied
 from .shard import DenseShard
 from .table import DenseTable
 

@@ -11,7 +11,8 @@ from typing import NamedTuple
 import numpy as np
 
 from ..arrays import I64, U64, Ids, Matrix
-from ..base import Plan, Result, Step, public
+from ..base import Plan, Result, Step
+from ..operation import public
 from .scan import Page, Paged, cursor_text, stale
 from .shard import SparseShard
 from .table import SparseTable

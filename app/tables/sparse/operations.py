@@ -7,12 +7,13 @@ import numpy as np
 from pydantic import Field, model_validator
 
 from ..arrays import F32, I64, U64, Ids, Matrix, Vector, check_magnitudes
-from ..base import Operation, Plan, Result, public
+from ..base import Plan, Result
 from ..model import Index
+from ..operation import Operation, public
 from ..optimizers.base import STEP_COUNT, State
+from ..pushes import Offer, Push, applied
 from ..refusals import invalid
 from ..rows.pages import aligned
-from ..trainable import Offer, Push, applied
 from .bags import Bags
 from .gradients import merge
 from .shard import SparseShard

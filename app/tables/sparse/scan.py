@@ -8,8 +8,9 @@ import numpy as np
 from pydantic import Field
 
 from ..arrays import F32, I64, U64, Ids, Matrix
-from ..base import Operation, Plan, Result, Step, public
+from ..base import Plan, Result, Step
 from ..model import Count
+from ..operation import Operation, public
 from ..refusals import Refusal, invalid
 from .shard import SparseShard
 from .table import SparseTable

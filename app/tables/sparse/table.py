@@ -11,7 +11,8 @@ from paramserver._layout import Share
 
 from ..activity import mean_square
 from ..arrays import I64, U64
-from ..base import Operation, Plan, Result, Site, Step, internal
+from ..base import Plan, Result, Site, Step
+from ..operation import Operation, internal
 from ..optimizers import Optimizer
 from ..refusals import invalid, misplaced
 from ..rows.hashing import distinct, partition

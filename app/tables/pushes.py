@@ -1,0 +1,59 @@
+"""The fields that dense and sparse pushes share."""
+
+from typing import Annotated, Any
+
+from pydantic import Field
+from pydantic.json_schema import SkipJsonSchema
+
+from .barrier import BarrierTable, Worker
+from .base import Result
+from .model import Index, Model, NonNegative
+from .refusals import invalid
+from .trainable import Trainable
+
+
+class Push(Model):
+    """What every push may say. Tables without a barrier ignore `worker` and `round`."""
+
+    worker: Worker | None = None
+    round: Index | None = None
+    lr: NonNegative | None = Field(None, description="For this step, in place of the optimizer's.")
+
+    def check_round(self, table: Trainable[Any]) -> None:
+        if table.config.barrier is None:
+            return
+        if self.worker is None or self.round is None:
+            raise invalid(
+                f"its pushes belong to rounds of the barrier {table.config.barrier!r}; "
+                "send `worker` and `round`, which `join` tells"
+            )
+        barrier = table.tables[table.config.barrier]
+        assert isinstance(barrier, BarrierTable)
+        barrier.check_push(self.worker, self.round)
+
+    def commit(self, table: Trainable[Any], cost: int) -> int | None:
+        """Count this push. Returns the worker to hold it for, or None to apply it now."""
+        table.offered = None
+        if table.config.mode != "sync":
+            return None
+        worker = (self.worker or 0) if table.config.barrier else 0
+        table.held_pushes[worker] += 1
+        table.held_cost += cost
+        if self.lr is not None:
+            table.held_rates[worker] = self.lr
+        return worker
+
+
+class Offer(Model):
+    """The fields that make setting weights an offer."""
+
+    if_unset: bool = Field(False, description="Apply only to a table that was never written.")
+    # In one server's part: the start and the length of what was divided.
+    whole: SkipJsonSchema[Annotated[list[Index], Field(min_length=2, max_length=2)] | None] = None
+
+    def needs_order(self) -> bool:
+        return self.if_unset
+
+
+def applied(flag: bool) -> Result:
+    return {"applied": flag}
