@@ -12,7 +12,7 @@ from ray.train.v2.api.data_parallel_trainer import DataParallelTrainer
 
 import paramserver.ray
 
-WORKERS, STEPS, DIM, PEOPLE = 2, 150, 4, 50
+WORKERS, STEPS, DIM, PEOPLE = 2, 100, 4, 50
 TABLE: dict[str, Any] = {
     "dim": DIM,
     "optimizer": {"type": "adagrad", "lr": 0.3},

@@ -6,7 +6,9 @@ import hypothesis
 import pytest
 
 import paramserver as ps
+from paramserver import _local
 
+from .forking import Forked
 from .helpers import needs_module, needs_program
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
@@ -16,6 +18,19 @@ hypothesis.settings.load_profile("seeded")
 os.environ.update(OMP_NUM_THREADS="1", OPENBLAS_NUM_THREADS="1")
 
 _numbers = itertools.count()
+
+
+@pytest.fixture(scope="session", autouse=True)
+def single_servers_are_forked():
+    def launch(command, token, flags):
+        if command != "serve" or os.environ.get("PYTHONPATH") != path:
+            return from_nothing(command, token, flags)
+        env = {name: value for name, value in os.environ.items() if "PARAMSERVER_" not in name}
+        arguments = [command, "--until-stdin-closes", *_local.as_arguments(flags)]
+        return Forked(arguments, env | {"PARAMSERVER_TOKEN": token}, "rb")
+
+    from_nothing, path = _local.launch, os.environ.get("PYTHONPATH")
+    _local.launch = launch
 
 
 @pytest.fixture(scope="session")

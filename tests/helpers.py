@@ -12,6 +12,7 @@ import time
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from tempfile import TemporaryFile
 
 import httpx
 import numpy as np
@@ -19,6 +20,8 @@ import pytest
 import safetensors.numpy
 
 import paramserver as ps
+
+from .forking import Forked
 
 SGD = {"type": "sgd", "lr": 1}
 SUM = {"type": "sum"}
@@ -67,9 +70,21 @@ def isolated(*command, **options):
 
 
 def run(*arguments, **options):
-    return subprocess.run(
-        [*COMMAND, *map(str, arguments)], capture_output=True, text=True, timeout=150, **options
-    )
+    words = [str(each) for each in arguments]
+    if options or words[0] == "demo":
+        return subprocess.run(
+            [*COMMAND, *words], capture_output=True, text=True, timeout=250, **options
+        )
+    with (
+        TemporaryFile("w+") as errors,
+        Forked(words, os.environ, stderr=errors.fileno()) as process,
+    ):
+        try:
+            output, status = process.stdout.read(), process.wait()
+        finally:
+            process.kill()
+        errors.seek(0)
+        return subprocess.CompletedProcess(words, status, output, errors.read())
 
 
 def free_port():
@@ -166,6 +181,9 @@ class Server:
         return ["serve", *(f"--{k.replace('_', '-')}={v}" for k, v in self.flags.items())]
 
     def launch(self):
+        if "PYTEST_VERSION" in os.environ and self.command is COMMAND and self.env is None:
+            self.process = Forked(self.arguments(), os.environ)
+            return
         command = [*self.command, *self.arguments()]
         self.process = subprocess.Popen(command, stdout=subprocess.PIPE, text=True, env=self.env)
 

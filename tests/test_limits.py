@@ -6,6 +6,7 @@ import socket
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
+from http.client import HTTPResponse
 
 import httpx
 import numpy as np
@@ -69,10 +70,10 @@ def upload(server, size, sent=""):
 
 
 def answer(connection):
-    with connection:
-        head, _, body = connection.recv(4096).partition(b"\r\n\r\n")
-    assert b"application/problem+json" in head
-    return json.loads(body)
+    with connection, HTTPResponse(connection) as response:
+        response.begin()
+        assert response.getheader("content-type") == "application/problem+json"
+        return json.load(response)
 
 
 def test_the_limits_are_listed(client):

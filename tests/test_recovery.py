@@ -3,7 +3,6 @@
 import json
 import os
 import shutil
-import signal
 from concurrent.futures import ThreadPoolExecutor
 
 import httpx
@@ -129,7 +128,7 @@ def test_readyz_is_503_and_sigterm_works_during_recovery(tmp_path):
         assert httpx.get(f"{server.url}/healthz").status_code == 200
         refused(httpx.get(f"{server.url}/readyz"), 503, "not_ready")
         refused(httpx.get(f"{server.url}/v1/tables"), 503, "not_ready")
-        server.process.send_signal(signal.SIGTERM)
+        server.process.terminate()
         assert server.process.wait(30) == 0
 
 

@@ -12,7 +12,6 @@ from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from paramserver import _wire
-from paramserver._precision import HALVES
 from paramserver._wire import JSON, SAFETENSORS, Buffer, Message
 
 from ..engine import Call
@@ -87,9 +86,9 @@ def reply_type(request: Incoming, sent: str) -> str:
     return max((sent, JSON, SAFETENSORS), key=lambda offer: qualities.get(offer, anything))
 
 
-def reply_precision(request: Incoming) -> np.dtype[Any] | None:
+def reply_precision(request: Incoming) -> str | None:
     match = _PRECISION.search(request.headers.get("accept", ""))
-    return HALVES[match[1]] if match else None
+    return match[1] if match else None
 
 
 def decode(body: Buffer, media_type: str, check_json: Callable[[bytes], None]) -> Message:

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from pydantic import PlainSerializer, PlainValidator, WithJsonSchema
 
 from paramserver._arrays import MAX_MAGNITUDE, first_unfit
-from paramserver._precision import HALVES
+from paramserver._precision import HALVES, widened
 
 from .refusals import quoted
 
@@ -49,7 +49,7 @@ def _floats(value: object, ndim: int | None = None) -> F32:
     if array.dtype != np.float32:
         if array.dtype not in HALVES.values():
             raise ValueError(f"send an F32, F16 or BF16 tensor, not {_describe(array)}")
-        array = array.astype(np.float32)
+        array = widened(array)
     if ndim is None:
         return array
     if array.shape == (0,):

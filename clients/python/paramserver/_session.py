@@ -81,7 +81,7 @@ class Session(Generic[Mode]):
         self.layout: Layout | None = None  # of a cluster whose servers are called directly
         if precision not in ("float32", *HALVES):
             raise InvalidInput(f"precision must be float32, float16 or bfloat16, not {precision!r}")
-        self._half = HALVES.get(precision)
+        self._half = precision if precision in HALVES else None
         self._direct = direct
         self._forwarded = False
         self._connect_timeout = min(connect_timeout, timeout)

@@ -10,7 +10,6 @@ import math
 from collections.abc import Callable, Mapping
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 import orjson
 from numpy.typing import NDArray
@@ -24,9 +23,9 @@ _Layout = tuple[int, int, str, np.dtype[Any], list[int]]  # start, end, name, dt
 
 ALIGNMENT = 64
 DTYPES: dict[str, np.dtype[Any]] = {
-    name: np.dtype(code)
+    name: np.dtype(code)  # type: ignore[call-overload]
     for name, code in {
-        "F64": "<f8", "F32": "<f4", "F16": "<f2", "BF16": ml_dtypes.bfloat16, "BOOL": "?",
+        "F64": "<f8", "F32": "<f4", "F16": "<f2", "BF16": [("bfloat16", "<u2")], "BOOL": "?",
         "I64": "<i8", "I32": "<i4", "I16": "<i2", "I8": "i1",
         "U64": "<u8", "U32": "<u4", "U16": "<u2", "U8": "u1",
     }.items()
