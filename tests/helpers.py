@@ -233,10 +233,14 @@ class Cluster:
         return self.servers[rank]
 
     def __enter__(self):
-        for server in self.servers:
-            server.launch()
-        for server in self.servers:
-            server.ready()
+        try:
+            for server in self.servers:
+                server.launch()
+            for server in self.servers:
+                server.ready()
+        except BaseException:
+            self.__exit__()
+            raise
         return self
 
     def __exit__(self, *_):

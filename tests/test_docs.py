@@ -64,7 +64,9 @@ def test_code_blocks(server, page, tmp_path, monkeypatch):
 def test_adding_a_kind_of_table_as_the_architecture_page_says(tmp_path):
     text = (ROOT / "docs" / "architecture.md").read_text()
     code = re.search(r"```python notest\n(.*?)```", text, re.DOTALL)[1]
-    script = f"exec({code!r}, {{'__package__': 'paramserver.app.tables', '__name__': 'counter'}})"
+    (tmp_path / "counter.py").write_text(code)
+    script = f"from paramserver.app import tables; tables.__path__.append({str(tmp_path)!r})"
+    script += "\nimport paramserver.app.tables.counter"
     cluster = Cluster(2, tmp_path, checkpoint_dir=tmp_path / "saved")
     for server in cluster.servers:
         server.command = [
