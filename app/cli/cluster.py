@@ -14,6 +14,7 @@ import typer
 
 from paramserver._local import SERVER, as_arguments, stop
 
+from . import parent
 from .failure import Failure
 
 _HOST = "127.0.0.1"
@@ -53,7 +54,7 @@ def cluster(
     for stopping in (signal.SIGINT, signal.SIGTERM):
         signal.signal(stopping, lambda *_: events.put((_STOP, 0)))
     if until_stdin_closes:
-        threading.Thread(target=_stop_with_parent, args=[events], daemon=True).start()
+        parent.when_it_ends(lambda: events.put((_STOP, 0)))
     processes = []
     try:
         for rank, own_port in enumerate(ports):
@@ -111,9 +112,3 @@ def _free_ports(count: int) -> list[int]:
     with ExitStack() as held:
         sockets = [held.enter_context(socket.create_server((_HOST, 0))) for _ in range(count)]
         return [each.getsockname()[1] for each in sockets]
-
-
-def _stop_with_parent(events: Events) -> None:
-    while os.read(0, 4096):
-        pass
-    events.put((_STOP, 0))

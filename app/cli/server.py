@@ -1,9 +1,7 @@
 """The server's process: its socket, uvicorn, and how it stops."""
 
-import os
 import signal
 import socket
-import threading
 from functools import partial
 from types import FrameType
 from typing import Any, cast
@@ -22,7 +20,7 @@ from ..settings import Settings, is_loopback
 from ..storage import Damaged
 from ..storage.data_dir import InUse
 from ..tables.refusals import Refusal
-from . import logs, tuning
+from . import logs, parent, tuning
 from .failure import Failure
 
 # Longer than any client's, so that the server never closes a connection that is about to be used.
@@ -50,6 +48,9 @@ class _Server(uvicorn.Server):
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         self._service.stop_waiting()
         await super().shutdown(sockets)
+
+    def stop(self) -> None:
+        self.should_exit = True
 
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:
         # uvicorn's own raises the signal again after draining, and so exits with 143.
@@ -95,7 +96,7 @@ def run(settings: Settings, until_stdin_closes: bool) -> None:
         announcement = _announcement(settings, listener.getsockname()[1])
         server = _Server(config, app, announcement)
         if until_stdin_closes:
-            threading.Thread(target=_stop_with_parent, args=[server], daemon=True).start()
+            parent.when_it_ends(server.stop)
         server.run([listener])
     if isinstance(server.failure, Damaged | Refusal | OSError):
         raise Failure(str(server.failure))
@@ -128,10 +129,3 @@ def _announcement(settings: Settings, port: int) -> str:
     if settings.token is None and not is_loopback(settings.host):
         line += "; whoever reaches it has full access"
     return line if settings.log_format == "text" else orjson.dumps({"message": line}).decode()
-
-
-def _stop_with_parent(server: uvicorn.Server) -> None:
-    """The parent holds the other end of stdin, which closes however the parent ends."""
-    while os.read(0, 4096):
-        pass
-    server.should_exit = True
