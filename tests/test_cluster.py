@@ -244,6 +244,18 @@ def send_part(http, peers, rank, op):
     return http.post(path, content=b"".join(_wire.encode({"ops": [op]})), headers=BINARY)
 
 
+def test_a_barrier_counts_its_writes_as_on_one_server(http, entrances, name):
+    for each in (http, entrances[1]):
+        config = {"name": name, "kind": "barrier", "workers": 2, "staleness": 3}
+        each.post("/v1/tables", json=config).raise_for_status()
+        for round in (0, 1, 1, 2, 2):  # Two are repeats.
+            arrival = {"worker": 0, "round": round}
+            each.post(f"/v1/tables/{name}/barrier", json=arrival).raise_for_status()
+        each.post(f"/v1/tables/{name}/leave", json={"worker": 1})  # which closes three rounds
+        stats = each.get(f"/v1/tables/{name}").json()["stats"]
+        assert (stats["round"], stats["version"]) == (3, 4)
+
+
 def test_a_part_for_another_server_is_refused_and_not_stored(entrances, peers, spread, name):
     rows = spread.sparse_table(name, dim=1, optimizer=SUM)
     tower = spread.dense_table(f"{name}.w", size=3, optimizer=SUM)

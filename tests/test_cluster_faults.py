@@ -82,6 +82,17 @@ def test_a_decision_outlives_the_lead_and_reaches_a_server_that_was_down(cluster
         until(lambda: table.pull(ONES["ids"]).tolist() == ONES["grads"])  # with no one asking
 
 
+def test_decisions_that_a_restarted_lead_sends_again_count_once(cluster, name):
+    with ps.Client(cluster.urls[0], worker=0) as client:
+        barrier = client.barrier(name, workers=1)
+        for _ in range(3):
+            barrier.wait()
+        assert barrier.stats()["version"] == 4  # a join, and three arrivals
+        cluster[0].restart()
+        barrier.wait()  # It returns once the others have heard every decision, old and new.
+        assert barrier.stats()["version"] == 5
+
+
 def test_while_a_server_is_down(cluster, name):
     """One outage, since each costs a restart."""
     up, _, down = cluster.urls

@@ -33,7 +33,7 @@ class Rounds:
         return self.http.post("/v1/batch", json={"ops": ops})
 
     def arrive(self, worker, round):
-        """A call to `barrier` that the server has taken, and may not have answered."""
+        """A first call to `barrier` that the server has taken, and may not have answered."""
         version = self.barrier.stats()["version"]
         reply = self.pool.submit(self.call, "barrier", worker, round=round)
         until(lambda: reply.done() or self.barrier.stats()["version"] > version)
@@ -93,12 +93,12 @@ def test_an_empty_round_does_not_step_the_optimizer(url, name):
 def test_barrier_is_safe_to_repeat(rounds):
     rounds.open()
     rounds.push(0, 0, grad=2)
-    twice = [rounds.arrive(0, 0), rounds.arrive(0, 0)]
-    stats = rounds.barrier.stats()
-    assert (stats["round"], stats["awaited"]) == (0, [1])
-    until(lambda: rounds.barrier.stats()["waited_seconds"] > stats["waited_seconds"])
+    twice = [rounds.arrive(0, 0), rounds.pool.submit(rounds.call, "barrier", 0, round=0)]
+    until(lambda: rounds.barrier.stats()["waited_seconds"] > 0.2)
+    assert (rounds.barrier.stats()["awaited"], twice[1].done()) == ([1], False)
     replies = [*twice, rounds.arrive(1, 0), rounds.arrive(0, 0)]
     assert [outcome(reply) for reply in replies] == [(0, [0, 1])] * 4
+    assert rounds.barrier.stats()["version"] == 2
     assert rounds.values() == [1, 0, 1]
 
 

@@ -222,7 +222,7 @@ def _keep_write_results(memo: Memo, done: asyncio.Future[list[Result]], wrote: l
 def _plan(operation: Operation[Any], target: Any) -> Plan:
     if not isinstance(target, Table):
         return operation.plan(target)
-    target.version += operation.writes
+    target.version += operation.writes and not operation.is_repeat(target)
     plan = operation.plan(target)
     result, epoch = plan.result, target.epoch
     plan.result = lambda: result() | {"epoch": epoch}

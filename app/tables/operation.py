@@ -42,6 +42,10 @@ class Operation(Model, Generic[TargetT]):
     def needs_order(self) -> bool:
         return self.ordered
 
+    def is_repeat(self, table: TargetT) -> bool:
+        """Whether this `repeatable` write has been made already, and so is not counted again."""
+        return False
+
     def check(self, table: TargetT) -> None:
         """Raise a `Refusal` if this does not fit the table. Changes nothing."""
 

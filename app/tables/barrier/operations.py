@@ -29,6 +29,9 @@ class Barrier(_OfWorker):
 
     round: Index
 
+    def is_repeat(self, table: BarrierTable) -> bool:
+        return table.members.get(self.worker) != self.round
+
     def check(self, table: BarrierTable) -> None:
         table.check_arrival(self.worker, self.round)
 
@@ -75,6 +78,9 @@ class Follow(Operation[BarrierTable]):
     epoch: str
     decision: Decision
 
+    def is_repeat(self, table: BarrierTable) -> bool:
+        return self.decision.number <= table.decided
+
     def check(self, table: BarrierTable) -> None:
         if table.is_here:
             raise Refusal("wrong_server", "this server makes the decisions, and follows none")
@@ -83,4 +89,4 @@ class Follow(Operation[BarrierTable]):
             raise Refusal("barrier_dropped", detail)
 
     def plan(self, table: BarrierTable) -> Plan:
-        return table.follow(self.decision)
+        return Plan() if self.is_repeat(table) else table.follow(self.decision)

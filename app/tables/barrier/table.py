@@ -114,8 +114,6 @@ class BarrierTable(Table[BarrierConfig]):
         return self._advance([self._decide(discarded=workers)])
 
     def follow(self, decision: Decision) -> Plan:
-        if decision.number <= self.decided:
-            return Plan()
         if decision.round != self.round:  # Writes were lost, so what is held is of another round.
             decision = decision.model_copy(
                 update={"discarded": [*self.members, *decision.discarded]}
