@@ -20,6 +20,7 @@ import pytest
 import safetensors.numpy
 
 import paramserver as ps
+from paramserver._local import free_port
 
 from .forking import Forked
 
@@ -85,11 +86,6 @@ def run(*arguments, **options):
             process.kill()
         errors.seek(0)
         return subprocess.CompletedProcess(words, status, output, errors.read())
-
-
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        return listener.getsockname()[1]
 
 
 def until(condition, seconds=30):
@@ -219,10 +215,7 @@ class Cluster:
     """Servers that can be killed one by one. With `folder`, they keep their data there."""
 
     def __init__(self, size, folder=None, **flags):
-        ports = set()
-        while len(ports) < size:
-            ports.add(free_port())
-        self.servers = [Server(port=port, rank=n, **flags) for n, port in enumerate(ports)]
+        self.servers = [Server(rank=rank, **flags) for rank in range(size)]
         self.urls = [server.url for server in self.servers]
         for rank, server in enumerate(self.servers):
             server.flags["peers"] = ",".join(self.urls)

@@ -13,9 +13,10 @@ import safetensors.numpy
 from numpy.testing import assert_array_equal
 
 import paramserver as ps
+from paramserver._local import free_port
 
 from . import scenario
-from .helpers import SUM, ZEROS, Server, contents, free_port, lossy, refused, run, until
+from .helpers import SUM, ZEROS, Server, contents, lossy, refused, run, until
 from .rules import ALL_RULES
 
 COUNTER = {"dim": 1, "optimizer": SUM, "initializer": ZEROS}

@@ -11,8 +11,9 @@ import pytest
 from numpy.testing import assert_array_equal
 
 import paramserver as ps
+from paramserver._local import free_port
 
-from .helpers import SGD, SUM, ZEROS, free_port
+from .helpers import SGD, SUM, ZEROS
 
 
 @pytest.fixture

@@ -10,6 +10,7 @@ from numpy.testing import assert_array_equal
 
 import paramserver as ps
 from paramserver import _layout, _wire
+from paramserver._local import free_port
 
 from .helpers import BINARY, SGD, SUM, ZEROS, Server, refused, run
 
@@ -280,6 +281,10 @@ def test_servers_that_disagree_on_the_peers_say_so(peers, name):
     assert raised.value.code == "wrong_server"
     assert ", ".join(peers) in raised.value.detail
     assert ", ".join([*peers[:2], odd.url]) in raised.value.detail
+
+
+def test_a_port_that_waits_for_its_server_is_given_to_no_one_else():
+    assert len({free_port() for _ in range(400)}) == 400  # Left to chance, about ten would repeat.
 
 
 @pytest.mark.parametrize(

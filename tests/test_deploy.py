@@ -8,9 +8,10 @@ from contextlib import ExitStack, contextmanager
 
 import pytest
 
+from paramserver._local import free_port
 from paramserver.app.settings import Settings
 
-from .helpers import ROOT, free_port, needs_program, until
+from .helpers import ROOT, needs_program, until
 
 CHART = ROOT / "deploy" / "helm" / "paramserver"
 

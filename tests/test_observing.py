@@ -10,8 +10,9 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 import paramserver as ps
+from paramserver._local import free_port
 
-from .helpers import COMMAND, SUM, ZEROS, free_port, run
+from .helpers import COMMAND, SUM, ZEROS, run
 
 
 @pytest.mark.parametrize("servers", ["url", "peers"])

@@ -14,9 +14,10 @@ import psutil
 import pytest
 
 import paramserver as ps
+from paramserver._local import free_port
 from paramserver.app.tables.refusals import STATUSES
 
-from .helpers import COMMAND, SGD, free_port, refused, run
+from .helpers import COMMAND, SGD, refused, run
 
 
 def test_a_tables_life(http, name):

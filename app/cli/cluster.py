@@ -3,16 +3,14 @@
 import os
 import queue
 import signal
-import socket
 import subprocess
 import threading
-from contextlib import ExitStack
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from paramserver._local import SERVER, as_arguments, stop
+from paramserver._local import SERVER, as_arguments, free_port, stop
 
 from . import parent
 from .failure import Failure
@@ -47,7 +45,7 @@ def cluster(
     """Run several servers on this machine's loopback. Other flags are passed on to `serve`."""
     for flag in {word.partition("=")[0] for word in context.args} & {"--host", "--peers", "--rank"}:
         raise Failure(f"a local cluster sets {flag} itself; across machines, run `serve` on each")
-    ports = _free_ports(servers) if port == 0 else range(port, port + servers)
+    ports = [port + rank if port else free_port(_HOST) for rank in range(servers)]
     has_tls = os.environ.get("PARAMSERVER_TLS_CERT") or "--tls-cert" in " ".join(context.args)
     peers = [f"{'https' if has_tls else 'http'}://{_HOST}:{each}" for each in ports]
     events: Events = queue.SimpleQueue()
@@ -106,9 +104,3 @@ def _supervise(peers: list[str], events: Events) -> None:
         starting -= 1
         if starting == 0:
             print(f"{len(peers)} servers are listening; call any: {' '.join(peers)}", flush=True)
-
-
-def _free_ports(count: int) -> list[int]:
-    with ExitStack() as held:
-        sockets = [held.enter_context(socket.create_server((_HOST, 0))) for _ in range(count)]
-        return [each.getsockname()[1] for each in sockets]

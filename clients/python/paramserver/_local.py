@@ -3,6 +3,7 @@
 import importlib.util
 import os
 import re
+import socket
 import subprocess
 import sys
 from collections.abc import Iterator, Mapping
@@ -55,6 +56,16 @@ def launch(command: str, token: str, flags: Mapping[str, object]) -> "subprocess
         # Ctrl-C is for the caller, who may still need the server to clean up.
         start_new_session=True,
     )
+
+
+def free_port(host: str = "127.0.0.1") -> int:
+    """A port that the system gives to no one else in the minute that a server may take to start."""
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
+    with socket.create_server((host, 0), family=family) as listener:
+        port: int = listener.getsockname()[1]
+        with socket.create_connection((host, port)):
+            listener.accept()[0].close()  # The end that closes first lingers in TIME_WAIT.
+    return port
 
 
 def as_arguments(flags: Mapping[str, object]) -> list[str]:

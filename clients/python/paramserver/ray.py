@@ -2,7 +2,6 @@
 
 import secrets
 import shutil
-import socket
 import subprocess
 import tempfile
 import threading
@@ -117,10 +116,8 @@ def _nodes(wanted: Sequence[str] | None) -> list[str]:
 
 def _find_room(needs_folder: bool) -> tuple[str, int, str | None]:
     host = ray.util.get_node_ip_address()
-    family = socket.AF_INET6 if ":" in host else socket.AF_INET
-    with socket.create_server((host, 0), family=family) as listener:
-        port = listener.getsockname()[1]
-    return host, port, tempfile.mkdtemp(prefix="paramserver-") if needs_folder else None
+    folder = tempfile.mkdtemp(prefix="paramserver-") if needs_folder else None
+    return host, _local.free_port(host), folder
 
 
 class _Keeper:
