@@ -137,7 +137,7 @@ class Cluster(BaseModel):
 class Limits(BaseModel):
     max_memory: Size = Field(
         default_factory=_usable_memory,
-        description="For the tables; else 80% of the container's or machine's.",
+        description="For the tables; else 80% of the container's or machine's, over its servers.",
     )
     max_body_size: Size = _flag("256MiB", "The largest request.")
     max_json_size: Size = _flag("16MiB", "The largest JSON request.")
@@ -175,6 +175,13 @@ class Settings(BaseSettings, Access, Storage, Cluster, Limits, Logging):
                 raise ValueError(f"--rank must be from 0 to {len(self.peers) - 1}, as in --peers")
             if "port" not in self.model_fields_set:
                 self.port = urlsplit(self.peers[self.rank]).port or self.port
+        return self
+
+    @model_validator(mode="after")
+    def _shares_its_host(self) -> Self:
+        if self.rank is not None and "max_memory" not in self.model_fields_set:
+            hosts = [urlsplit(url).hostname for url in self.peers]
+            self.max_memory = ByteSize(self.max_memory // hosts.count(hosts[self.rank]))
         return self
 
     @model_validator(mode="after")

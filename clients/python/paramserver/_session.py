@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any, Generic
 
 from ._courier import Courier, Headers, Letter, check_url, credentials, encoded, letters_to
-from ._errors import Error, InvalidInput, TooLarge
+from ._errors import Error, InvalidInput, TooLarge, Unavailable
 from ._layout import Layout
 from ._modes import Mode
 from ._precision import HALVES, Precision, widen, with_narrow_gradients
@@ -97,8 +97,12 @@ class Session(Generic[Mode]):
     async def limits(self) -> Mapping[str, int]:
         """The server's limits. This is the first contact, so a wrong URL fails quickly."""
         if self._limits is None:
-            letter = Letter(self.url, "GET", "/v1/info")
-            info = _only(await self._here().courier.deliver([letter], [], self._connect_timeout))
+            letters, deliver = [Letter(self.url, "GET", "/v1/info")], self._here().courier.deliver
+            answers = await deliver(letters, [], self._connect_timeout)
+            is_busy = isinstance(answers[0], Unavailable) and answers[0].status is not None
+            if is_busy and self.timeout > self._connect_timeout:
+                answers = await deliver(letters, [], self.timeout - self._connect_timeout)
+            info = _only(answers)
             if "limits" not in info:
                 raise Error(f"{self.url} answers, but it is not a paramserver")
             self._forwarded = len(info["peers"]) > 1
