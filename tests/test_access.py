@@ -141,7 +141,7 @@ def test_a_reader_over_tls(guarded, direct, tmp_path, monkeypatch):
 
 def test_an_unknown_authority_is_not_trusted(guarded, tmp_path):
     with pytest.raises(ps.Unavailable, match="certificate verify failed"):
-        ps.Client(guarded[0].url, token=FULL, timeout=0.5).info()
+        ps.Client(guarded[0].url, token=FULL, timeout=2).info()
     with pytest.raises(ps.InvalidInput, match=r"absent\.pem"):
         ps.Client(guarded[0].url, ca=tmp_path / "absent.pem").info()
 

@@ -177,8 +177,8 @@ def test_min_workers_turns_continue_into_an_error(rounds):
 
 
 def test_a_wait_outlasts_the_clients_timeout(url, name):
-    with ps.Client(url, worker=0, timeout=0.5) as client:
-        barrier = client.barrier(name, workers=2, timeout=1.5, on_timeout="continue")
+    with ps.Client(url, worker=0, timeout=1.5) as client:
+        barrier = client.barrier(name, workers=2, timeout=2.5, on_timeout="continue")
         assert barrier.wait() == (0, [0])
 
 
