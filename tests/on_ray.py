@@ -26,6 +26,7 @@ def keep_ray_at_home(home):
         RAY_USAGE_STATS_ENABLED="0",
         RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0",
         RAY_ENABLE_UV_RUN_RUNTIME_ENV="0",
+        RAY_worker_niceness="0",  # At Ray's own 15, the other tests would starve its workers.
     )
 
 
