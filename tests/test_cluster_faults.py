@@ -1,6 +1,7 @@
 """Servers that die, start late, or cannot be reached."""
 
 import json
+import re
 import shutil
 import sys
 import time
@@ -179,7 +180,8 @@ def test_a_local_cluster_stops_if_a_server_cannot_start(url):
     done = run("cluster", "--servers=2", f"--port={httpx.URL(url).port}")
     assert done.returncode == 1
     assert "cannot listen" in done.stderr
-    assert "server 0" in done.stderr
+    # The next port may happen to be taken too, and its server may exit first.
+    assert re.search(r"server [01] \(.*\) has exited", done.stderr)
 
 
 def test_a_checkpoint_under_training_holds_whole_rounds(cluster, name):
