@@ -17,7 +17,7 @@ from typing import Any, Concatenate, Generic, ParamSpec, Protocol, Self, TypeVar
 import httpx
 
 from . import _wire
-from ._transport import KEEP_ALIVE_SECONDS, SOCKET_OPTIONS, ArrayTransport, Pieces, tls_context
+from ._transport import ArrayTransport, AsyncArrayTransport, Pieces
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -72,12 +72,7 @@ class Blocking:
 
 class Awaiting:
     def __init__(self, transport: httpx.AsyncBaseTransport | None, ca: str | Path | None) -> None:
-        # No cap on connections: calls waiting at a barrier would starve the ones that end it.
-        self._transport = transport or httpx.AsyncHTTPTransport(
-            verify=tls_context(ca),
-            limits=httpx.Limits(max_connections=None, keepalive_expiry=KEEP_ALIVE_SECONDS),
-            socket_options=SOCKET_OPTIONS,
-        )
+        self._transport = transport or AsyncArrayTransport(ca)
 
     @staticmethod
     def drive(work: Coroutine[Any, Any, T]) -> Coroutine[Any, Any, T]:
@@ -98,7 +93,10 @@ class Awaiting:
 
     async def _send(self, request: httpx.Request) -> Outcome:
         try:
-            async with aclosing(await self._transport.handle_async_request(request)) as response:
+            response = await self._transport.handle_async_request(request)
+            if isinstance(response.stream, Pieces):
+                return response, response.stream.buffers[0]
+            async with aclosing(response):
                 return response, _own(await response.aread())
         except httpx.TransportError as error:
             return error
