@@ -21,6 +21,7 @@ from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
 
 from paramserver._courier import check_url
 from paramserver._layout import Share
+from paramserver._tokens import read_token
 
 MAX_SERVERS = 1024
 Size = Annotated[ByteSize, Field(ge=1024)]
@@ -79,11 +80,7 @@ def _token(flag: str, given: SecretStr | None, file: Path | None) -> SecretStr |
     if given is not None and file is not None:
         raise ValueError(f"give either {flag} or {flag}-file")
     if file is not None:
-        try:
-            given = SecretStr(file.read_text("utf-8-sig"))
-        except (OSError, UnicodeError) as error:
-            reason = getattr(error, "strerror", "it is not UTF-8 text")
-            raise ValueError(f"{flag}-file: cannot read {file}: {reason}") from None
+        given = SecretStr(read_token(file, f"{flag}-file"))
     if given is None:
         return None
     text = given.get_secret_value().strip()

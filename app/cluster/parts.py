@@ -1,8 +1,8 @@
 """Running the parts of a request, here and on the other servers."""
 
-import secrets
 from collections.abc import Mapping, Sequence
 
+from paramserver._keys import Keys
 from paramserver._wire import Message
 
 from ..engine import Call, Engine, RetryKey
@@ -17,8 +17,7 @@ class Parts:
         self._engine = engine
         self._peers = peers
         self._announcer = announcer
-        # Our own resending must be safe even if the caller gave no key.
-        self._idle_keys: list[RetryKey] = []
+        self._keys = Keys()
 
     async def run_here(self, calls: Sequence[Call], key: RetryKey | None, room: int) -> Message:
         outcome = await self._engine.execute(calls, key, room)
@@ -38,17 +37,12 @@ class Parts:
     async def run(
         self, messages: Mapping[int, Message], key: RetryKey | None, room: int
     ) -> Answers:
-        own_key = None
-        if key is None:
-            last = self._idle_keys.pop() if self._idle_keys else RetryKey(secrets.token_hex(12), 0)
-            key = own_key = RetryKey(last.client, last.number + 1)
-        try:
-            return await self._peers.send(
-                "parts", messages, lambda: self.run_here(self._own(messages), key, room), key
-            )
-        finally:
-            if own_key is not None:
-                self._idle_keys.append(own_key)
+        if key is None:  # Our own resending must be safe even so.
+            with self._keys.next() as own:
+                return await self.run(messages, RetryKey(*own), room)
+        return await self._peers.send(
+            "parts", messages, lambda: self.run_here(self._own(messages), key, room), key
+        )
 
     async def rehearse(
         self, messages: Mapping[int, Message], key: RetryKey | None, room: int

@@ -6,11 +6,12 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from pathlib import Path
 
-from paramserver._courier import Courier, credentials, letters_to
+from paramserver._courier import Courier, letters_to
 from paramserver._errors import Error, from_problem
 from paramserver._layout import LEAD, Layout
 from paramserver._modes import Awaiting
 from paramserver._routing import accepted
+from paramserver._tokens import credentials
 from paramserver._wire import Message
 
 from ..engine import RetryKey

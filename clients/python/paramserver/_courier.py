@@ -1,10 +1,8 @@
 """Getting requests answered: encoding, retries, deadlines and errors."""
 
-import os
 import random
 import time
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 from typing import NamedTuple
 
 import httpx
@@ -169,19 +167,3 @@ def check_url(url: str) -> None:
         parsed = httpx.URL()
     if parsed.scheme not in ("http", "https") or not parsed.host:
         raise InvalidInput(f"{url!r} is not a server's URL; write it like http://127.0.0.1:8000")
-
-
-def _token_from_environment() -> str:
-    token, file = os.environ.get("PARAMSERVER_TOKEN", ""), os.environ.get("PARAMSERVER_TOKEN_FILE")
-    try:
-        return Path(file).read_text("utf-8-sig") if file and not token else token
-    except (OSError, UnicodeError) as error:
-        reason = getattr(error, "strerror", "it is not UTF-8 text")
-        raise InvalidInput(f"PARAMSERVER_TOKEN_FILE: cannot read {file}: {reason}") from None
-
-
-def credentials(token: str | None) -> Headers:
-    token = (_token_from_environment() if token is None else token).strip()
-    if not token.isprintable():
-        raise InvalidInput("the token has a line break or another control character in it")
-    return [(b"authorization", f"Bearer {token}".encode())] if token else []

@@ -1,28 +1,21 @@
 """A client's dealings with one server or cluster: its limits, its layout, and retry keys."""
 
 import os
-import secrets
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager, nullcontext
+from collections.abc import Mapping, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Generic
 
-from ._courier import Courier, Headers, Letter, check_url, credentials, encoded, letters_to
+from ._courier import Courier, Letter, check_url, encoded, letters_to
 from ._errors import Error, InvalidInput, TooLarge, Unavailable
+from ._keys import Keys
 from ._layout import Layout
 from ._modes import Mode
 from ._precision import HALVES, Precision, widen, with_narrow_gradients
 from ._routing import Divided
+from ._tokens import credentials
 from ._wire import SAFETENSORS, Message
-
-
-@dataclass
-class _Lane:
-    """A source of retry keys. A server allows each one request in flight at a time."""
-
-    name: str = field(default_factory=lambda: secrets.token_hex(12))
-    count: int = 0
 
 
 @dataclass
@@ -31,21 +24,7 @@ class _Process:
 
     courier: Courier
     pid: int = field(default_factory=os.getpid)
-    idle_lanes: list[_Lane] = field(default_factory=list)
-
-    @contextmanager
-    def retry_key(self, headers: Headers) -> Iterator[None]:
-        try:
-            lane = self.idle_lanes.pop()
-        except IndexError:
-            lane = _Lane()
-        lane.count += 1
-        headers.append((b"idempotency-key", f"{lane.name}:{lane.count}".encode()))
-        try:
-            yield
-        finally:
-            # If this request is still on its way, the lane's next one makes the server refuse it.
-            self.idle_lanes.append(lane)
+    keys: Keys = field(default_factory=Keys)
 
 
 @dataclass
@@ -163,7 +142,9 @@ class Session(Generic[Mode]):
         is_half = self._half is not None and letters[0].binary
         if is_half:
             headers.append((b"accept", f"{SAFETENSORS}; precision={self._half}".encode()))
-        with here.retry_key(headers) if writes else nullcontext():
+        with here.keys.next() if writes else nullcontext() as key:
+            if key:
+                headers.append((b"idempotency-key", f"{key[0]}:{key[1]}".encode()))
             answers = await here.courier.deliver(letters, headers, self.timeout, extra_seconds)
         for answer in answers if is_half else ():
             if not isinstance(answer, Error):
