@@ -40,6 +40,8 @@ def create_app(settings: Settings | None = None) -> FastAPI:
         redoc_url=None,
         static_url="/static",
         redirect_slashes=False,
+        # /metrics is the way to watch, and FastAPI would look for a tracer at every request.
+        telemetry={"tracing": False, "metrics": False, "logs": False},
         # Otherwise the page sends this server's address to a validator on the internet.
         swagger_ui_parameters={"validatorUrl": None},
     )
