@@ -170,7 +170,7 @@ class Server:
 
     def __init__(self, env=None, **flags):
         self.flags, self.env = {"port": free_port(), **flags}, env
-        self.url = f"http://127.0.0.1:{self.flags['port']}"
+        self.url = f"{'https' if 'tls_cert' in flags else 'http'}://127.0.0.1:{self.flags['port']}"
         self.command, self.process = COMMAND, None
 
     def arguments(self):

@@ -13,7 +13,7 @@ from paramserver._layout import Layout
 from paramserver.app.settings import Settings
 from paramserver.app.tables.operation import OPERATIONS
 
-from .helpers import BINARY, SUM, ZEROS, document, refused, run
+from .helpers import BINARY, SUM, ZEROS, Cluster, document, refused, run
 
 FULL, READ = "full-sésame", "read-sesame"
 OPEN = {"/", "/healthz", "/readyz", "/docs", "/openapi.json"}
@@ -137,6 +137,21 @@ def test_a_reader_over_tls(guarded, direct, tmp_path, monkeypatch):
         assert reader.table("rows").pull(range(20_000)).sum() == 20_000 * 64
         with pytest.raises(ps.Unauthorized, match="pulls and stats"):
             reader.table("rows").delete([1])
+
+
+def test_tls_connections_to_a_server_that_restarts_are_replaced(guarded, tmp_path):
+    async def train(cluster):
+        async with ps.AsyncClient(cluster.urls[0], direct=False, ca=ca) as client:
+            table = await client.dense_table("w", size=2, optimizer=SUM)
+            for server in cluster.servers:  # the one that it calls, then the one that that calls
+                await asyncio.to_thread(server.restart)
+                await table.push([1, 2])
+            return (await table.pull()).tolist()
+
+    _, ca = guarded
+    tls = {"tls_cert": ca.with_name("cert.pem"), "tls_key": ca.with_name("key.pem"), "tls_ca": ca}
+    with Cluster(2, tmp_path, **tls) as cluster:
+        assert asyncio.run(train(cluster)) == [2, 4]
 
 
 def test_an_unknown_authority_is_not_trusted(guarded, tmp_path):

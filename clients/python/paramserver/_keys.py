@@ -6,7 +6,7 @@ from contextlib import contextmanager
 
 
 class Keys:
-    """A server allows each name one request in flight, so there is a name for each that is."""
+    """A server allows a name one request in flight, so requests that overlap get different ones."""
 
     def __init__(self) -> None:
         self._idle: list[tuple[str, int]] = []
