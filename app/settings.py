@@ -134,7 +134,7 @@ class Cluster(BaseModel):
 class Limits(BaseModel):
     max_memory: Size = Field(
         default_factory=_usable_memory,
-        description="For the tables; else 80% of the container's or machine's, shared by its peers.",
+        description="For the tables; else this server's share of 80% of the host's or container's.",
     )
     max_body_size: Size = _flag("256MiB", "The largest request.")
     max_json_size: Size = _flag("16MiB", "The largest JSON request.")

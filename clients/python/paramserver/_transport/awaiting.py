@@ -75,7 +75,7 @@ class _Connection(asyncio.BufferedProtocol):
         if self._transport.is_closing():
             raise cut_off()
         self._awaited = reply, done = Reply(), self._loop.create_future()
-        self._transport.writelines(pieces)
+        self._transport.writelines(filter(len, pieces))  # asyncio can spin on an empty last one.
         await done
         self._used_at = time.monotonic()
         return reply
@@ -101,6 +101,9 @@ class _Connection(asyncio.BufferedProtocol):
             self._finish(error)
         if not reply.room:
             self._finish(None)
+
+    def eof_received(self) -> None:
+        self._finish(cut_off())  # `connection_lost` would wait until our request has left.
 
     def connection_lost(self, exc: Exception | None) -> None:
         self._finish(exc or cut_off())
