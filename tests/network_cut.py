@@ -4,10 +4,10 @@ import json
 import os
 import subprocess
 import time
-from functools import partial
+from contextlib import contextmanager
 
 from . import sync_job
-from .helpers import COMMAND
+from .helpers import COMMAND, until
 
 HOSTS = [f"10.77.0.{n}" for n in (10, 11, 12)]
 PEERS = [f"http://{host}:8000" for host in HOSTS]
@@ -42,6 +42,7 @@ def start_hosts():
         assert b"listening" in server.stdout.readline()
 
 
+@contextmanager
 def cut(rank, incoming, outgoing):
     nft = f"ip netns exec host{rank} nft"
     rules = f"""table inet cut {{
@@ -49,12 +50,13 @@ def cut(rank, incoming, outgoing):
         chain said {{ type filter hook output priority 0; {outgoing}; }}
     }}"""
     shell(f"{nft} -f -", input=rules + "\n")
+    yield
+    until(lambda: "packets 0 " not in shell(f"{nft} list ruleset", capture_output=True).stdout)
     time.sleep(1.5)
-    listed = shell(f"{nft} list ruleset; {nft} flush ruleset", capture_output=True).stdout
-    assert int(listed.split("packets ")[1].split()[0]) > 0, "no packet met the rules"
+    shell(f"{nft} flush ruleset")
 
 
 if __name__ == "__main__":
     os.environ["PARAMSERVER_TOKEN"] = "secret"
     start_hosts()
-    print(json.dumps(sync_job.run(PEERS[1], "job", [partial(cut, *each) for each in CUTS])))
+    print(json.dumps(sync_job.run(PEERS[1], "job", [cut(*each) for each in CUTS])))

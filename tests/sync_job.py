@@ -9,7 +9,7 @@ import paramserver as ps
 from .helpers import contents, until
 
 WORKERS, VOCABULARY, DIM, ROUNDS = 2, 200, 6, 40
-ROUNDS_A_FAULT = 7
+ROUNDS_A_STRETCH = 4
 
 
 def train(url, name, worker, begun, allowed):
@@ -42,7 +42,7 @@ def train(url, name, worker, begun, allowed):
 
 
 def run(url, name, faults=()):
-    """The trained tables. Each of `faults` is called while the workers are in full swing."""
+    """The trained tables. Each of `faults` is a context, entered with the workers in full swing."""
     spawn = multiprocessing.get_context("spawn")
     begun, allowed = spawn.RawValue("i"), spawn.RawValue("i")
     workers = [
@@ -52,9 +52,10 @@ def run(url, name, faults=()):
     for worker in workers:
         worker.start()
     for fault in faults:
-        allowed.value += ROUNDS_A_FAULT
-        until(lambda: begun.value > allowed.value - ROUNDS_A_FAULT, 90)
-        fault()
+        allowed.value += ROUNDS_A_STRETCH
+        until(lambda: begun.value > allowed.value - ROUNDS_A_STRETCH, 90)
+        with fault:
+            allowed.value += ROUNDS_A_STRETCH  # so that they meet it, however fast they were
     assert allowed.value < ROUNDS
     allowed.value = ROUNDS
     for worker in workers:

@@ -6,6 +6,7 @@ import shutil
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 
 import httpx
 import numpy as np
@@ -58,7 +59,13 @@ def test_one_two_and_three_servers_give_the_same_bits(undisturbed, peers, name):
 
 
 def test_killing_each_server_in_turn_changes_no_bit(undisturbed, cluster, name):
-    kills = [cluster[rank].restart for rank in (0, 1, 2, 0)]
+    @contextmanager
+    def killed(server):
+        server.kill()
+        yield
+        server.start()
+
+    kills = [killed(cluster[rank]) for rank in (0, 1, 2, 0)]
     assert sync_job.run(cluster.urls[1], name, kills) == undisturbed
 
 
