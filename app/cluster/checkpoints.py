@@ -4,13 +4,14 @@ import asyncio
 import secrets
 from typing import Any
 
+from paramserver._courier import A_DAY
 from paramserver._wire import Message
 
 from ..engine import Engine, RetryKey
 from ..engine.catalog import new_epoch
 from ..engine.checkpointing import Checkpointing
 from .leases import LEASE_SECONDS
-from .peers import A_DAY, Peers
+from .peers import Peers
 from .rounds import Announcer
 
 

@@ -22,7 +22,6 @@ Local = Callable[[], Awaitable[Message]]
 
 # How long this request's caller will wait for a server that has accepted its part.
 PATIENCE: ContextVar[float] = ContextVar("patience", default=60.0)
-A_DAY = 86_400.0
 # Longer retries are the caller's, who knows its own deadline.
 _RETRY_SECONDS = 1.0
 

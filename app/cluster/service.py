@@ -8,6 +8,7 @@ from typing import Any
 from paramserver._layout import Layout
 
 from ..engine import Service
+from ..engine.engine import still_loading
 from ..settings import Settings
 from ..tables.refusals import Refusal
 from .checkpoints import ClusterCheckpointing
@@ -43,7 +44,7 @@ class ClusterService(Service):
 
     def check_recovered(self) -> None:
         if not self._recovered:
-            raise Refusal("not_ready", "the server is loading its tables; try again shortly")
+            raise still_loading()
 
     def stop_waiting(self) -> None:
         super().stop_waiting()

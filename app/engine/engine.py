@@ -29,6 +29,10 @@ _TICK_SECONDS, _WARNING_SECONDS = 0.05, 60
 SHUTTING_DOWN = Refusal("shutting_down", "the server is stopping; send the request again")
 
 
+def still_loading() -> Refusal:
+    return Refusal("not_ready", "the server is loading its tables; try again shortly")
+
+
 class Outcome(NamedTuple):
     results: list[Result]
     replayed: bool = False
@@ -51,7 +55,7 @@ class Engine:
 
     def check_ready(self) -> None:
         if not self.ready:
-            raise Refusal("not_ready", "the server is loading its tables; try again shortly")
+            raise still_loading()
 
     async def describe(self, name: str) -> Result:
         self.check_ready()

@@ -9,6 +9,7 @@ import httpx
 from ._barrier import Barrier, open_barrier
 from ._batch import Batch
 from ._communicators import Background, Communicator, Geo, Stepwise
+from ._courier import A_DAY
 from ._dense import DenseTable
 from ._errors import InvalidInput
 from ._global_step import GlobalStep
@@ -20,7 +21,6 @@ from ._table import Table, create, path_of
 from ._tensor import TensorTable
 from ._wire import Message
 
-_A_DAY = 86_400.0
 _HANDLES: dict[str, type[Table[Any]]] = {
     "dense": DenseTable,
     "sparse": SparseTable,
@@ -209,7 +209,7 @@ class _Calls(Closing[Mode]):
         return list((await self._session.request("GET", "/v1/tables"))["tables"])
 
     async def _slowly(self, method: str, path: str, fields: Message | None = None) -> Message:
-        return await self._session.request(method, path, fields, writes=True, extra_seconds=_A_DAY)
+        return await self._session.request(method, path, fields, writes=True, extra_seconds=A_DAY)
 
     async def _exit(self, failed: bool) -> None:
         await self._session.close()

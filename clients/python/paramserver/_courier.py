@@ -17,6 +17,7 @@ from ._wire import Message
 
 Headers = list[tuple[bytes, bytes]]
 
+A_DAY = 86_400.0  # how long a checkpoint call may keep its caller waiting
 _RETRIED_STATUSES = frozenset({408, 429, 502, 503, 504})
 _LONGEST_PAUSE = 1.0
 _SLOWEST_REFUSAL = 3.0
