@@ -136,6 +136,7 @@ class Limits(BaseModel):
         default_factory=_usable_memory,
         description="For the tables; else this server's share of 80% of the host's or container's.",
     )
+    held_reserve: Size = _flag("64MiB", "How far held sync pushes may go past --max-memory.")
     max_body_size: Size = _flag("256MiB", "The largest request.")
     max_json_size: Size = _flag("16MiB", "The largest JSON request.")
     max_reply_size: Size = _flag("256MiB", "The most that one request may read.")

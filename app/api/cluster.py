@@ -31,7 +31,7 @@ async def answer(exchanges: Exchanges, request: Incoming, path: re.Match[str]) -
     if sent != SAFETENSORS:
         raise Refusal("unsupported_media_type", f"this route takes only {SAFETENSORS}")
     # A part can outgrow its whole, when bags gain a weight for each id.
-    body = await gate.read_body(request, sent, allowance=2)
+    body = await gate.read_body(request, sent, limit=2 * gate.limits.max_body_size)
     admit = partial(exchanges.admit, request, value_size=4)
     asked = actions.Asked(
         gate.decode(body, sent), decoding_cost(body, sent), retry_key(request), admit

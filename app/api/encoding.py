@@ -41,6 +41,8 @@ class Incoming:
     route = "other"  # for metrics
     calls: Sequence[Call] = ()
     may_write = False
+    # The lead's instructions keep a cluster in step, so no limit on callers may hold them up.
+    is_control = False
     entered = False
     reserved = size = 0
 
@@ -117,7 +119,7 @@ def encode(message: Message, media_type: str) -> list[Buffer]:
 def _for_json(value: Any) -> Any:
     if isinstance(value, dict):
         return {key: _for_json(item) for key, item in value.items()}
-    if isinstance(value, list):
+    if isinstance(value, list) and value and not isinstance(value[0], int):
         return [_for_json(item) for item in value]
     if not isinstance(value, np.ndarray):
         return value

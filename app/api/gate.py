@@ -28,7 +28,7 @@ class Gate:
         self.in_flight = 0
 
     def enter(self, request: Incoming) -> None:
-        if self.requests >= self.limits.max_requests:
+        if self.requests >= self.limits.max_requests and not request.is_control:
             raise past(self.limits, "max_requests")
         self.requests += 1
         request.entered = True
@@ -40,17 +40,24 @@ class Gate:
     def reserve(self, request: Incoming, size: int) -> None:
         """Count bytes until the request leaves. One that is alone is never turned away."""
         is_crowded = self.in_flight > request.reserved and request.reserved + size > _SMALL
-        if is_crowded and self.in_flight + size > self.limits.max_in_flight:
+        if (
+            is_crowded
+            and self.in_flight + size > self.limits.max_in_flight
+            and not request.is_control
+        ):
             raise past(self.limits, "max_in_flight")
         self.in_flight += size
         request.reserved += size
 
-    async def read_body(self, request: Incoming, media_type: str, allowance: int = 1) -> Buffer:
-        """The body in one aligned buffer, so that its tensors can be used where they lie."""
+    async def read_body(self, request: Incoming, media_type: str, limit: int = 0) -> Buffer:
+        """The body in one aligned buffer, so that its tensors can be used where they lie.
+
+        `limit` replaces the one on callers' bodies.
+        """
         limits, weight = self.limits, _JSON_BLOWUP if media_type == JSON else 1
         is_lower = media_type == JSON and limits.max_json_size < limits.max_body_size
         name = "max_json_size" if is_lower else "max_body_size"
-        limit, declared = allowance * getattr(limits, name), request.headers.get("content-length")
+        limit, declared = limit or getattr(limits, name), request.headers.get("content-length")
         body: bytearray | memoryview = bytearray()
         if declared is not None:
             if int(declared) > limit:

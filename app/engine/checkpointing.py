@@ -13,7 +13,7 @@ import xxhash
 
 from ..storage import Damaged, images
 from ..storage.checkpoints import CheckpointStore, summary
-from ..storage.images import Image, Saved
+from ..storage.images import Saved
 from ..storage.manifest import Manifest
 from ..tables.base import Result, Table
 from ..tables.refusals import Refusal
@@ -132,7 +132,7 @@ class Checkpointing:
         """Refuse now what a load would, so that no server of a cluster loads alone."""
         if restoring and not all(t.is_as_loaded for t in self._engine.catalog.tables.values()):
             raise Refusal("table_in_use", "it has tables that were written", written=True)
-        self._check_fit((await _blocking(self._store.open, name)).top)
+        self._check_fit(await _blocking(self._store.open, name))
         return await self.verify(name)
 
     async def load(
@@ -180,7 +180,7 @@ class Checkpointing:
     async def _replace(self, saved: Saved, install: Callable[[], Awaitable[None]]) -> None:
         engine, live = self._engine, self._engine.catalog.tables
         replaced = [name for name in saved.top.manifest.tables if name in live]
-        self._check_fit(saved.top)
+        self._check_fit(saved)
         if sum(live[name].stats()["bytes"] for name in replaced) <= _SMALL_ENOUGH_TO_KEEP:
             await install()
             return
@@ -216,13 +216,10 @@ class Checkpointing:
         self._engine.memory.forget()
         self._engine.retries.restore(retries)
 
-    def _check_fit(self, image: Image) -> None:
-        catalog, saved = self._engine.catalog, image.manifest.tables
-        staying = [table for name, table in catalog.tables.items() if name not in saved]
-        needed = sum(table.bytes for table in saved.values()) // self._engine.share.servers
-        if needed + sum(table.stats()["bytes"] for table in staying) > catalog.limits.max_memory:
-            detail = f"its tables need {needed:,} bytes of memory, which this server lacks"
-            raise Refusal("out_of_memory", f"{detail}; drop other tables, or raise --max-memory")
+    def _check_fit(self, checkpoint: Saved) -> None:
+        self._engine.memory.check_load(checkpoint)
+        live, saved = self._engine.catalog.tables, checkpoint.top.manifest.tables
+        staying = [table for name, table in live.items() if name not in saved]
         for table in staying:
             for kind, name in table.config.references().items():
                 config = saved[name].config if name in saved else {"kind": kind}

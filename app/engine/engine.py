@@ -122,7 +122,9 @@ class Engine:
     ) -> tuple[list[Plan], asyncio.Future[list[Result]]]:
         """Check, log and queue, without yielding. So every shard sees writes in the log's order."""
         checked = self.checks.check(calls, max_values)
-        if writes := [call for call in calls if call.operation.writes]:
+        writes = [call for call in calls if call.operation.writes]
+        # A repeat needs no record, so a full disk cannot deny what has already happened.
+        if any(operation.writes and not operation.is_repeat(to) for operation, to in checked):
             self.durability.append(writes, key)
         plans = [_plan(*pair) for pair in checked]
         done = await self.scheduler.submit(plans)

@@ -3,6 +3,8 @@
 from collections.abc import Sequence
 from typing import Any
 
+from ..storage.images import Saved
+from ..tables.refusals import Refusal
 from .calls import Call
 from .catalog import Catalog
 
@@ -35,6 +37,15 @@ class Memory:
         growth = sum(call.operation.growth(self._target(call)) for call in writes)
         fitting, self._spare = growth <= self._spare, 0
         return fitting
+
+    def check_load(self, checkpoint: Saved) -> None:
+        """Refuse a checkpoint whose tables would not fit beside those that it leaves alone."""
+        catalog, saved = self._catalog, checkpoint.top.manifest.tables
+        staying = [table for name, table in catalog.tables.items() if name not in saved]
+        needed = sum(table.bytes for table in saved.values()) // catalog.site.share.servers
+        if needed + sum(table.stats()["bytes"] for table in staying) > catalog.limits.max_memory:
+            detail = f"its tables need {needed:,} bytes of memory, which this server lacks"
+            raise Refusal("out_of_memory", f"{detail}; drop other tables, or raise --max-memory")
 
     def forget(self) -> None:
         """Call when tables have appeared or grown in some other way."""

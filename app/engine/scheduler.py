@@ -1,11 +1,11 @@
 """Runs plans under their shards' locks, in the order in which they were submitted."""
 
 import asyncio
-import os
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
 
+from ..resources import usable_cpus
 from ..tables.base import Plan, Result, Step
 
 T = TypeVar("T")
@@ -18,7 +18,7 @@ _LONGEST_INLINE = 4 * THREAD_COST
 
 class Scheduler:
     def __init__(self) -> None:
-        self._threads = ThreadPoolExecutor(os.cpu_count(), thread_name_prefix="shard")
+        self._threads = ThreadPoolExecutor(usable_cpus(), thread_name_prefix="shard")
         self._running: set[asyncio.Future[Any]] = set()
 
     async def submit(self, plans: Sequence[Plan]) -> asyncio.Future[list[Result]]:
