@@ -84,12 +84,13 @@ class Courier:
                         problems[n] = {"detail": str(outcome) or type(outcome).__name__}
                     continue
                 response, body = outcome
-                if response.status_code in _RETRIED_STATUSES:
-                    problems[n] = _problem(letters[n].server, response, body)
+                answer = _answer(letters[n].server, response, body)
+                if isinstance(answer, Error) and _is_temporary(answer):
+                    problems[n] = answer.problem
                     asked = response.headers.get("retry-after", "")
                     wait = max(wait, float(asked) if asked.isdecimal() else 0)
                 else:
-                    answers[n] = _answer(letters[n].server, response, body)
+                    answers[n] = answer
                     del unanswered[n]
             if not unanswered:
                 break
@@ -125,6 +126,12 @@ class Courier:
         )
 
 
+def _is_temporary(error: Error) -> bool:
+    """A `cause` says why one server of a cluster refused a write that others took."""
+    cause = error.problem.get("cause")
+    return error.status in _RETRIED_STATUSES and cause in (None, "disk_full")
+
+
 def _answer(server: str, response: httpx.Response, body: _wire.Buffer) -> Message | Error:
     if response.status_code >= 300:
         return from_problem(_problem(server, response, body))
@@ -133,7 +140,7 @@ def _answer(server: str, response: httpx.Response, body: _wire.Buffer) -> Messag
 
 
 def _decode(response: httpx.Response, body: _wire.Buffer) -> Message | None:
-    binary = _SAFETENSORS in [value for _, value in response.headers.raw]
+    binary = _media_type(response) == _SAFETENSORS
     try:
         message = _wire.decode(body) if binary else orjson.loads(body)
     except ValueError:
@@ -141,8 +148,22 @@ def _decode(response: httpx.Response, body: _wire.Buffer) -> Message | None:
     return message if isinstance(message, dict) else None
 
 
+def _media_type(response: httpx.Response) -> bytes:
+    for name, value in response.headers.raw:
+        if name.lower() == b"content-type":
+            return value.partition(b";")[0].strip().lower()
+    return b""
+
+
 def _problem(server: str, response: httpx.Response, body: _wire.Buffer) -> Message:
-    if response.headers.get("content-type") == "application/problem+json":
+    if response.has_redirect_location:
+        # Following it would send the token, and perhaps a write, to a place nobody chose.
+        detail = (
+            f"{server} answered HTTP {response.status_code}, a redirect to "
+            f"{response.headers['location']!r}; give the client the server's final URL"
+        )
+        return {"status": response.status_code, "detail": detail}
+    if _media_type(response) == b"application/problem+json":
         problem = _decode(response, body) or {}
         if "status" in problem and "detail" in problem:
             return problem
