@@ -2,70 +2,89 @@
 
 import os
 import posixpath
+import secrets
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, Self
 
-import fsspec
-from fsspec.implementations.local import LocalFileSystem
-
 from paramserver._wire import Buffer
+
+from .filesystems import Filesystem, locate
 
 
 class Folder:
-    def __init__(self, filesystem: Any, path: str, label: str) -> None:
-        self._fs = filesystem
+    def __init__(self, filesystem: Filesystem, path: str, label: str) -> None:
+        self._filesystem = filesystem
         self._path = path
-        self._local = isinstance(filesystem, LocalFileSystem)
         self._label = label
 
     @classmethod
     def at(cls, location: str | Path, label: str = "") -> Self:
         """`label` stands for the location in messages, since a URL may hold a password."""
-        if "://" not in str(location):
-            return cls(LocalFileSystem(), Path(location).expanduser().resolve().as_posix(), label)
-        filesystem, path = fsspec.url_to_fs(location, use_listings_cache=False)
-        return cls(filesystem, path, label)
+        return cls(*locate(location), label)
 
     def __truediv__(self, name: str) -> "Folder":
-        return Folder(self._fs, self._join(name), self.label(name))
+        return Folder(self._filesystem, self._join(name), self.label(name))
 
     def label(self, name: str) -> str:
         return posixpath.join(self._label, name)
 
     def names(self) -> list[str]:
         try:
-            paths = self._fs.ls(self._path, detail=False)
+            with self._filesystem.use() as fs:
+                paths = fs.ls(self._path, detail=False)
         except (FileNotFoundError, NotADirectoryError):
             return []
         return sorted(posixpath.basename(path.rstrip("/")) for path in paths)
 
     def read(self, name: str) -> bytes:
         try:
-            content: bytes = self._fs.cat_file(self._join(name))
+            with self._filesystem.use() as fs:
+                content: bytes = fs.cat_file(self._join(name))
         except NotADirectoryError as error:
             raise FileNotFoundError(*error.args) from None
         return content
 
     def write(self, name: str, *pieces: Buffer) -> None:
-        if self._local:
-            Path(self._path).mkdir(parents=True, exist_ok=True)
-        with self._fs.open(self._join(name), "wb") as file:
-            for piece in pieces:
-                file.write(piece)
-            if self._local:
-                file.flush()
-                os.fsync(file.fileno())
+        with self._filesystem.use() as fs:
+            if self._filesystem.is_local:
+                Path(self._path).mkdir(parents=True, exist_ok=True)
+            elif self._filesystem.has_folders:
+                _make_folders(fs, self._path)
+            with fs.open(self._join(name), "wb") as file:
+                for piece in pieces:
+                    file.write(piece)
+                if self._filesystem.is_local:
+                    file.flush()
+                    os.fsync(file.fileno())
 
     def publish(self, name: str, content: bytes) -> None:
         """Write a file that appears whole or not at all, and only after all written before it."""
-        if not self._local:
+        if not self._filesystem.shows_partial_files:
             self.write(name, content)
             return
-        self.write(f"{name}.partial", content)
+        partial = f"{name}.partial"
+        self.write(partial, content)
+        if not self._filesystem.is_local:
+            with self._filesystem.use() as fs:
+                fs.mv(self._join(partial), self._join(name))
+            return
         self.sync()
-        Path(self._join(f"{name}.partial")).replace(self._join(name))
+        Path(self._join(partial)).replace(self._join(name))
         self.sync()
+
+    def probe(self) -> None:
+        """Make the folder, and write, read and remove a small file. Raises what a save would."""
+        name = f".probe-{secrets.token_hex(8)}"  # Other servers may be trying the same place.
+        try:
+            self.write(name, name.encode())
+            if self.read(name) != name.encode():
+                raise OSError(f"{self.label(name)} did not read back as it was written")
+        except Exception:
+            with suppress(Exception):
+                self._unlink([name])
+            raise
+        self._unlink([name])
 
     def sync(self) -> None:
         """Force the names in this directory, and its own, to disk."""
@@ -79,11 +98,29 @@ class Folder:
 
     def remove(self, names: list[str]) -> None:
         """Remove these files in order, and the folder if that empties it."""
-        for name in names:
-            self._fs.rm_file(self._join(name))
-        if self._local:
-            with suppress(OSError):
-                Path(self._path).rmdir()
+        self._unlink(names)
+        if self._filesystem.has_folders:
+            # Each kind of server has its own error for a folder that is not empty.
+            with suppress(Exception), self._filesystem.use() as fs:
+                fs.rmdir(self._path)
+
+    def _unlink(self, names: list[str]) -> None:
+        with self._filesystem.use() as fs:
+            for name in names:
+                fs.rm_file(self._join(name))
 
     def _join(self, name: str) -> str:
         return posixpath.join(self._path, name)
+
+
+def _make_folders(fs: Any, path: str) -> None:
+    """fsspec's `makedirs` fails if another thread or server makes one of them meanwhile."""
+    parent = posixpath.dirname(path)
+    if parent == path or fs.isdir(path):
+        return
+    _make_folders(fs, parent)
+    try:
+        fs.makedirs(path, exist_ok=True)
+    except Exception:
+        if not fs.isdir(path):
+            raise
