@@ -1,7 +1,7 @@
 """How kernels are compiled, and the raw memory access that numba does not offer."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
 import numba
 import numpy as np
@@ -9,6 +9,8 @@ from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
+
+from .kernel_cache import cache_for
 
 Kernel = Callable[..., Any]
 
@@ -29,9 +31,14 @@ def kernel(*arguments: Any, allocates: bool = True) -> Callable[[Kernel], Kernel
 
     A kernel that makes no arrays is spared counting references to those it is given.
     """
-    decorator: Callable[[Kernel], Kernel] = numba.njit(
-        [arguments], cache=True, nogil=True, _nrt=allocates
-    )
+
+    def decorator(function: Kernel) -> Kernel:
+        dispatcher = numba.njit(nogil=True, _nrt=allocates)(function)
+        dispatcher._cache = cache_for(function)
+        dispatcher.compile(arguments)
+        dispatcher.disable_compile()
+        return cast(Kernel, dispatcher)
+
     return decorator
 
 
