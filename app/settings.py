@@ -2,12 +2,10 @@
 
 import ipaddress
 import re
-from contextlib import suppress
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 from urllib.parse import urlsplit
 
-import psutil
 from pydantic import (
     BaseModel,
     ByteSize,
@@ -23,22 +21,18 @@ from paramserver._courier import check_url
 from paramserver._layout import Share
 from paramserver._tokens import read_token
 
+from . import resources
+
 MAX_SERVERS = 1024
 Size = Annotated[ByteSize, Field(ge=1024)]
 
-_CGROUP_LIMITS = ["/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes"]
+_MIB = 1 << 20
+# The interpreter, its libraries and its threads.
+BASE_MEMORY = 256 * _MIB
 
 
 def _flag(default: Any, help: str, **checks: Any) -> Any:
     return Field(default, description=help, validate_default=True, **checks)
-
-
-def _usable_memory() -> ByteSize:
-    total = psutil.virtual_memory().total
-    for path in _CGROUP_LIMITS:
-        with suppress(OSError, ValueError):
-            total = min(total, int(Path(path).read_text()))
-    return ByteSize(total * 4 // 5)
 
 
 def is_loopback(host: str) -> bool:
@@ -130,25 +124,49 @@ class Cluster(BaseModel):
     def share(self) -> Share:
         return Share(self.rank or 0, len(self.peers) or 1)
 
+    @property
+    def servers_on_its_host(self) -> int:
+        names = [urlsplit(url).hostname or "" for url in self.peers]
+        hosts = ["localhost" if is_loopback(name) else name for name in names]
+        return 1 if self.rank is None else hosts.count(hosts[self.rank])
+
+
+_OR_LESS = "The default is lower if memory is short."
+
 
 class Limits(BaseModel):
+    """`Settings` lowers the sizes that are not given, to fit the memory that the server may use."""
+
     max_memory: Size = Field(
-        default_factory=_usable_memory,
-        description="For the tables; else this server's share of 80% of the host's or container's.",
+        default_factory=lambda: ByteSize(resources.usable_memory()),
+        description="For the tables; else what fits, up to 80% of this server's share of memory.",
     )
-    held_reserve: Size = _flag("64MiB", "How far held sync pushes may go past --max-memory.")
-    max_body_size: Size = _flag("256MiB", "The largest request.")
-    max_json_size: Size = _flag("16MiB", "The largest JSON request.")
-    max_reply_size: Size = _flag("256MiB", "The most that one request may read.")
+    held_reserve: Size = Field(
+        default_factory=lambda: ByteSize(64 * _MIB),
+        description="How far held sync pushes may go past --max-memory; else about an eighth.",
+    )
+    max_body_size: Size = _flag("256MiB", f"The largest request. {_OR_LESS}")
+    max_json_size: Size = _flag("16MiB", f"The largest JSON request. {_OR_LESS}")
+    max_reply_size: Size = _flag("256MiB", f"The most that one request may read. {_OR_LESS}")
     max_header_size: Size = _flag("64KiB", "The most HTTP headers, with the URL.")
     max_nesting: int = _flag(32, "How deeply JSON may nest.", ge=8, le=128)
     max_batch_ops: int = _flag(1024, "The most operations in a batch.", ge=1)
     max_tables: int = _flag(10_000, "The most tables.", ge=1)
     max_dim: int = _flag(65_536, "The widest row.", ge=1, le=1 << 20)
     max_requests: int = _flag(20_000, "The most requests under way or waiting.", ge=1)
-    max_in_flight: Size = _flag("1GiB", "The most memory for their bodies and replies.")
+    max_in_flight: Size = _flag("1GiB", f"The most for their bodies and replies. {_OR_LESS}")
     max_clients: int = _flag(100_000, "The most clients whose retry keys are remembered.", ge=1)
     max_stall: float = _flag(20, "Seconds that an upload may stand still.", gt=0, le=86_400)
+
+
+def _reserve_beside(max_memory: int) -> int:
+    """An eighth, within bounds: a round's pushes do not grow or shrink with the tables."""
+    return min(max(max_memory // 8, 64 * _MIB), max_memory, 4096 * _MIB)
+
+
+def _reserve_within(room: int) -> int:
+    """The same, given the room for both."""
+    return min(max(-(-room // 9), 64 * _MIB), -(-room // 2), 4096 * _MIB)
 
 
 class Logging(BaseModel):
@@ -176,10 +194,25 @@ class Settings(BaseSettings, Access, Storage, Cluster, Limits, Logging):
         return self
 
     @model_validator(mode="after")
-    def _shares_its_host(self) -> Self:
-        if self.rank is not None and "max_memory" not in self.model_fields_set:
-            hosts = [urlsplit(url).hostname for url in self.peers]
-            self.max_memory = ByteSize(self.max_memory // hosts.count(hosts[self.rank]))
+    def _fits_its_memory(self) -> Self:
+        given = set(self.model_fields_set)
+
+        def default(name: str, size: int) -> None:
+            if name not in given:
+                setattr(self, name, ByteSize(size))
+
+        usable = resources.usable_memory() // self.servers_on_its_host
+        spare = max(usable - BASE_MEMORY, 64 * _MIB)
+        # A request that is alone always gets in, so each one must fit too. JSON grows tenfold.
+        for name in ("max_in_flight", "max_body_size", "max_reply_size"):
+            default(name, min(getattr(self, name), spare // 8))
+        default("max_json_size", min(self.max_json_size, spare // 80))
+
+        # Twice, for the copy that is made to merge or divide a request.
+        room = spare - 2 * max(self.max_in_flight, min(spare // 8, self.max_body_size))
+        reserve = self.held_reserve if "held_reserve" in given else _reserve_within(room)
+        default("max_memory", max(min(usable * 4 // 5, room - reserve), spare // 8))
+        default("held_reserve", _reserve_beside(self.max_memory))
         return self
 
     @model_validator(mode="after")

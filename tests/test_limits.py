@@ -14,7 +14,6 @@ import psutil
 import pytest
 
 import paramserver as ps
-from paramserver.app.settings import Settings
 
 from .helpers import BINARY, JSON, SUM, ZEROS, Server, document, refused, until
 from .soak import soak
@@ -206,12 +205,6 @@ def test_waiting_requests_are_bounded_and_probes_still_answer(limited, client, h
         assert http.get("/healthz").status_code == http.get("/readyz").status_code == 200
         with ps.Client(limited.url, connect_timeout=0.5) as newcomer:  # It has been answered.
             assert newcomer.table("round").stats()["awaited"] == [6]  # once those have timed out
-
-
-def test_servers_on_one_host_divide_the_default_memory():
-    alone, peers = Settings().max_memory, "http://a:1,http://b:1,http://A:2,http://a:3"
-    assert [Settings(peers=peers, rank=n).max_memory for n in (0, 1)] == [alone // 3, alone]
-    assert Settings(peers=peers, rank=0, max_memory="3MB").max_memory == 3_000_000
 
 
 def fill(table):

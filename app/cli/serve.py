@@ -20,6 +20,7 @@ def serve(**given: Any) -> None:
     tuning.start_without_collecting()
     from .server import run
 
+    tuning.limit_threads()
     run(settings, until_stdin_closes)
 
 

@@ -1,9 +1,12 @@
-"""Settings of the process itself: its memory management, and its open files."""
+"""Settings of the process itself: its memory management, threads and open files."""
 
 import ctypes
 import gc
+import os
 import platform
 from contextlib import suppress
+
+from ..resources import usable_cpus
 
 # glibc's numbers for mallopt's options.
 _TRIM_THRESHOLD, _MMAP_THRESHOLD, _ARENA_MAX = -1, -3, -8
@@ -28,6 +31,18 @@ def allow_connections() -> None:
 
         _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
         resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+
+
+def limit_threads() -> None:
+    """BLAS and OpenMP size their pools by the host's CPUs, whatever the cgroup's quota.
+
+    numpy is imported before any of the server, so it is too late for their variables.
+    """
+    if (cpus := usable_cpus()) < (os.cpu_count() or 1):
+        from threadpoolctl import ThreadpoolController
+
+        for pool in ThreadpoolController().lib_controllers:
+            pool.set_num_threads(min(pool.num_threads or cpus, cpus))
 
 
 def start_without_collecting() -> None:
