@@ -1,7 +1,7 @@
 ARG BASE_IMAGE=python:3.12-slim
 
 FROM ${BASE_IMAGE} AS build
-ARG EXTRAS=""
+ARG EXTRAS="--extra s3"
 RUN python3 -m venv /opt/uv && /opt/uv/bin/pip install --no-cache-dir uv
 WORKDIR /src
 COPY pyproject.toml uv.lock README.md ./
@@ -12,9 +12,11 @@ RUN UV_PROJECT_ENVIRONMENT=/opt/paramserver /opt/uv/bin/uv sync \
 
 FROM ${BASE_IMAGE}
 COPY --from=build /opt/paramserver /opt/paramserver
-# numba does not start without a cache that it can write to.
+# Without a cache that it can write to, numba compiles at every start. OpenBLAS would start a thread
+# for each of the host's CPUs, and the server has threads of its own.
 ENV PATH=/opt/paramserver/bin:$PATH \
     NUMBA_CACHE_DIR=/var/cache/paramserver \
+    OPENBLAS_NUM_THREADS=1 \
     PARAMSERVER_HOST=0.0.0.0 \
     PARAMSERVER_PORT=8000
 RUN useradd --uid 10001 --no-create-home paramserver \

@@ -3,15 +3,23 @@
 import base64
 import json
 import os
+import re
+import socket
+import ssl
 import subprocess
+import tomllib
 from contextlib import ExitStack, contextmanager
 
+import httpx
 import pytest
+import trustme
+import yaml
+from fsspec.registry import known_implementations
 
 from paramserver._local import free_port
 from paramserver.app.settings import Settings
 
-from .helpers import ROOT, needs_program, until
+from .helpers import ROOT, Server, needs_program, until
 
 CHART = ROOT / "deploy" / "helm" / "paramserver"
 
@@ -65,7 +73,7 @@ def kubernetes(tmp_path_factory):
         f"--advertise-address=127.0.0.1 --endpoint-reconciler-type=none --cert-dir={folder} "
         f"--token-auth-file={folder}/tokens --service-account-issuer=test "
         f"--service-account-key-file={key} --service-account-signing-key-file={key} "
-        "--service-cluster-ip-range=10.0.0.0/24",
+        "--service-cluster-ip-range=10.0.0.0/24 --authorization-mode=RBAC",
         "kube-controller-manager": f"--kubeconfig={config} --secure-port=0 --leader-elect=false "
         "--controllers=statefulset,serviceaccount",
     }
@@ -126,6 +134,89 @@ def test_the_chart_gives_pods_that_form_a_cluster(kubernetes, monkeypatch):
     assert get("secret", "ctr-paramserver")["data"] == token
     resized = kubernetes("helm", "upgrade", *release, "--set=servers=4", check=False)
     assert "To reshard" in resized.stderr
+
+    # Values from before there was `tls` are enough, and so are the rights to one namespace.
+    kubernetes("helm", "upgrade", *release, "--set=tls=null")
+    kubernetes(
+        "kubectl",
+        "-n",
+        "jobs",
+        "create",
+        "role",
+        "all",
+        "--verb=*",
+        "--resource=secrets,services,statefulsets",
+    )
+    kubernetes("kubectl", "-n", "jobs", "create", "rolebinding", "all", "--role=all", "--user=ann")
+    secured = "--set=servers=1,tls.existingSecret=cert,serviceAccountName=saver"
+    kubernetes("kubectl", "-n", "jobs", "create", "serviceaccount", "saver")
+    kubernetes("helm", "install", "two", *release[1:], secured, "--kube-as-user=ann")
+    until(lambda: len(get("pods", "-l", "app.kubernetes.io/instance=two")["items"]) == 1, 60)
+    assert get("pod", "two-paramserver-0")["spec"]["serviceAccountName"] == "saver"
+    assert get("secret", "ctr-paramserver")["data"] == token
+
+    kubernetes("helm", "install", "ctr", CHART, values, "-n", "new", "--create-namespace")
+
+
+def render(*values):
+    command = [needs_program("helm"), "template", "ctr", CHART, "-n", "jobs", "--kube-version=1.30"]
+    values = ",".join(["image.repository=localhost/ps", *values])
+    return subprocess.run([*command, f"--set={values}"], capture_output=True, text=True)
+
+
+def test_a_render_without_a_cluster_is_the_same_each_time_or_is_refused():
+    refusal = render()
+    assert (refusal.returncode, refusal.stdout) == (1, "")
+    assert "token.existingSecret" in refusal.stderr
+    first, second = (render("token.existingSecret=mine").stdout for _ in range(2))
+    assert first == second
+    assert {each["kind"] for each in yaml.safe_load_all(first)} == {"Service", "StatefulSet"}
+
+
+def test_with_tls_a_pod_serves_its_probes_and_is_trusted_by_its_peers(tmp_path):
+    rendered = render("token.existingSecret=mine", "tls.existingSecret=cert").stdout
+    (servers,) = (each for each in yaml.safe_load_all(rendered) if each["kind"] == "StatefulSet")
+    pod = servers["spec"]["template"]["spec"]
+    (container,) = pod["containers"]
+    (volume,) = (each for each in pod["volumes"] if "secret" in each)
+    (mount,) = (each for each in container["volumeMounts"] if each["name"] == volume["name"])
+    assert volume["secret"] == {"secretName": "cert", "defaultMode": 0o440}
+
+    # The Secret as cert-manager would fill it, for the names that the manual asks for.
+    authority = trustme.CA()
+    certificate = authority.issue_cert("*.ctr-paramserver-peers.jobs.svc.cluster.local")
+    authority.cert_pem.write_to_path(tmp_path / "ca.crt")
+    certificate.cert_chain_pems[0].write_to_path(tmp_path / "tls.crt")
+    certificate.private_key_pem.write_to_path(tmp_path / "tls.key")
+    given = {
+        each["name"].removeprefix("PARAMSERVER_").lower(): each.get("value")
+        for each in container["env"]
+    }
+    files = {
+        name: given[name].replace(mount["mountPath"], str(tmp_path), 1)
+        for name in ("tls_cert", "tls_key", "tls_ca")
+    }
+    with Server(token="secret", **files) as server:
+        for peer in map(httpx.URL, given["peers"].split(",")):
+            assert peer.scheme == "https"
+            trust = ssl.create_default_context(cafile=files["tls_ca"])
+            with socket.create_connection(("127.0.0.1", server.flags["port"])) as plain:
+                trust.wrap_socket(plain, server_hostname=peer.host).close()
+        for probe in ("startupProbe", "livenessProbe", "readinessProbe"):
+            asked = container[probe]["httpGet"]
+            url = f"{asked['scheme']}://127.0.0.1:{server.flags['port']}{asked['path']}"
+            # Like the kubelet, with no token and no check of the certificate.
+            assert httpx.get(url, verify=False, trust_env=False).status_code == 200
+
+
+def test_the_image_has_what_the_manuals_bucket_needs():
+    extras = re.search(r'ARG EXTRAS="(.*)"', (ROOT / "Dockerfile").read_text())[1].split()[1::2]
+    offered = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"][
+        "optional-dependencies"
+    ]
+    installed = {re.match(r"[\w-]+", each)[0] for extra in extras for each in offered[extra]}
+    (protocol,) = re.findall(r"checkpoints.url=(\w+)://", (ROOT / "docs" / "deploy.md").read_text())
+    assert known_implementations[protocol]["class"].partition(".")[0] in installed
 
 
 def test_the_compose_file_describes_a_cluster(monkeypatch):

@@ -11,8 +11,18 @@ image:
 
 token:
   # A Secret with the key `token`, and perhaps `read-token`. Without one, both are made once, and
-  # kept over upgrades.
+  # kept over upgrades. `helm template` and Argo CD cannot keep them, and so need this.
   existingSecret: ""
+
+tls:
+  # Serve HTTPS, to callers and among the servers, from a Secret with `tls.crt` and `tls.key`. The
+  # certificate must name the callers' Service, and *.NAME-peers.NAMESPACE.svc.CLUSTERDOMAIN.
+  existingSecret: ""
+  # The key in that Secret of the CA by which the servers trust each other. "" for a public CA.
+  caKey: ca.crt
+
+# An existing account, such as one that may write to the bucket.
+serviceAccountName: ""
 
 # Each server's log and snapshots. Allow three times its tables, and 1 GiB.
 data:
@@ -32,6 +42,7 @@ extraArgs: []
 env: []
 envFrom: []
 
+# The limits of `paramserver serve` follow the memory limit: of 4Gi, the tables get 2.5.
 resources:
   requests: {cpu: "1", memory: 4Gi}
   limits: {memory: 4Gi}

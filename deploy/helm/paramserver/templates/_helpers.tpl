@@ -19,10 +19,15 @@ app.kubernetes.io/managed-by: {{ .Release.Service }}
 {{- .Values.token.existingSecret | default (include "paramserver.name" .) -}}
 {{- end -}}
 
+{{/* With --reuse-values, a release from an earlier chart has no `tls` at all. */}}
+{{- define "paramserver.scheme" -}}
+{{- (.Values.tls).existingSecret | empty | ternary "http" "https" -}}
+{{- end -}}
+
 {{- define "paramserver.peers" -}}
 {{- $name := include "paramserver.name" . -}}
 {{- range $rank := until (int .Values.servers) -}}
 {{- if $rank }},{{ end -}}
-http://{{ $name }}-{{ $rank }}.{{ $name }}-peers.{{ $.Release.Namespace }}.svc.{{ $.Values.clusterDomain }}:8000
+{{ include "paramserver.scheme" $ }}://{{ $name }}-{{ $rank }}.{{ $name }}-peers.{{ $.Release.Namespace }}.svc.{{ $.Values.clusterDomain }}:8000
 {{- end -}}
 {{- end -}}

@@ -9,7 +9,7 @@ spec:
   publishNotReadyAddresses: true
   selector: {{- include "paramserver.selector" . | nindent 4 }}
   ports:
-    - {name: http, port: 8000, targetPort: http}
+    - {name: {{ include "paramserver.scheme" . }}, port: 8000, targetPort: http}
 ---
 # The one URL that callers need.
 apiVersion: v1
@@ -20,4 +20,4 @@ metadata:
 spec:
   selector: {{- include "paramserver.selector" . | nindent 4 }}
   ports:
-    - {name: http, port: 8000, targetPort: http}
+    - {name: {{ include "paramserver.scheme" . }}, port: 8000, targetPort: http}

@@ -1,4 +1,6 @@
 {{- $name := include "paramserver.name" . }}
+{{- $scheme := include "paramserver.scheme" . | upper }}
+{{- $tls := .Values.tls | default dict }}
 {{- $running := lookup "apps/v1" "StatefulSet" .Release.Namespace $name }}
 {{- $before := dig "metadata" "annotations" "paramserver/servers" (toString .Values.servers) $running }}
 {{- if ne $before (toString .Values.servers) }}
@@ -25,6 +27,9 @@ spec:
       labels: {{- include "paramserver.labels" . | nindent 8 }}
       annotations: {{- toYaml .Values.podAnnotations | nindent 8 }}
     spec:
+      {{- with .Values.serviceAccountName }}
+      serviceAccountName: {{ . | quote }}
+      {{- end }}
       automountServiceAccountToken: false
       # A Service named paramserver would otherwise set PARAMSERVER_PORT to a tcp:// address.
       enableServiceLinks: false
@@ -68,6 +73,13 @@ spec:
             - name: PARAMSERVER_CHECKPOINT_DIR
               value: {{ .Values.checkpoints.existingClaim | empty | ternary .Values.checkpoints.url "/checkpoints" | quote }}
             - {name: PARAMSERVER_RESTORE, value: {{ .Values.restore | quote }}}
+            {{- if $tls.existingSecret }}
+            - {name: PARAMSERVER_TLS_CERT, value: /tls/tls.crt}
+            - {name: PARAMSERVER_TLS_KEY, value: /tls/tls.key}
+            {{- with dig "caKey" "ca.crt" $tls }}
+            - {name: PARAMSERVER_TLS_CA, value: {{ print "/tls/" . | quote }}}
+            {{- end }}
+            {{- end }}
             # The root file system is read-only, and on the volume the cache outlasts a restart.
             - {name: NUMBA_CACHE_DIR, value: /data/numba}
             {{- with .Values.env }}
@@ -76,15 +88,15 @@ spec:
           envFrom: {{- toYaml .Values.envFrom | nindent 12 }}
           # /healthz answers during recovery, so a long one is not cut short.
           startupProbe:
-            httpGet: {path: /healthz, port: http}
+            httpGet: {path: /healthz, port: http, scheme: {{ $scheme }}}
             periodSeconds: 2
             failureThreshold: 90
           livenessProbe:
-            httpGet: {path: /healthz, port: http}
+            httpGet: {path: /healthz, port: http, scheme: {{ $scheme }}}
             timeoutSeconds: 5
             failureThreshold: 6
           readinessProbe:
-            httpGet: {path: /readyz, port: http}
+            httpGet: {path: /readyz, port: http, scheme: {{ $scheme }}}
             periodSeconds: 2
             timeoutSeconds: 5
           resources: {{- toYaml .Values.resources | nindent 12 }}
@@ -95,11 +107,18 @@ spec:
           volumeMounts:
             - {name: data, mountPath: /data}
             - {name: tmp, mountPath: /tmp}
+            {{- if $tls.existingSecret }}
+            - {name: tls, mountPath: /tls, readOnly: true}
+            {{- end }}
             {{- if .Values.checkpoints.existingClaim }}
             - {name: checkpoints, mountPath: /checkpoints}
             {{- end }}
       volumes:
         - {name: tmp, emptyDir: {}}
+        {{- with $tls.existingSecret }}
+        - name: tls
+          secret: {secretName: {{ . | quote }}, defaultMode: 0440}
+        {{- end }}
         {{- with .Values.checkpoints.existingClaim }}
         - name: checkpoints
           persistentVolumeClaim: {claimName: {{ . | quote }}}
