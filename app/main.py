@@ -6,6 +6,7 @@ from contextlib import asynccontextmanager
 from importlib.metadata import version
 
 from fastapi import FastAPI
+from fastapi.routing import APIRoute
 from fastapi_offline import FastAPIOffline
 
 from .api import checkpoints, operations, pages, problems, schema, service, tables
@@ -37,13 +38,14 @@ def create_app(settings: Settings | None = None) -> FastAPI:
         title="paramserver",
         summary="A parameter server that speaks plain HTTP.",
         version=version("paramserver"),
+        docs_url=None,
         redoc_url=None,
         static_url="/static",
         redirect_slashes=False,
         # /metrics is the way to watch, and FastAPI would look for a tracer at every request.
         telemetry={"tracing": False, "metrics": False, "logs": False},
-        # Otherwise the page sends this server's address to a validator on the internet.
-        swagger_ui_parameters={"validatorUrl": None},
+        # Relative to the document, so that it holds behind a proxy's path prefix.
+        servers=[{"url": "."}],
     )
     app.state.service = served
     exchanges = Exchanges(served, Gate(settings))
@@ -53,7 +55,15 @@ def create_app(settings: Settings | None = None) -> FastAPI:
     checkpoints.add_routes(app, exchanges)
     service.add_routes(app, served.engine, settings, metrics)
     pages.add_routes(app)
+    _add_head_routes(app)
     problems.add_handlers(app)
     schema.add_components(app)
     app.add_middleware(Entrance, guard=Guard(settings), exchanges=exchanges, metrics=metrics)
     return app
+
+
+def _add_head_routes(app: FastAPI) -> None:
+    """HTTP requires HEAD wherever there is GET, and FastAPI leaves it out."""
+    for route in list(app.routes):
+        if isinstance(route, APIRoute) and route.methods == {"GET"}:
+            app.head(route.path, include_in_schema=False)(route.endpoint)

@@ -24,7 +24,7 @@ def test_docs_need_no_other_host(http):
     page = http.get("/docs").text
     assets = re.findall(r'(?:src|href)="([^"]+)"', page)
     assert len(assets) >= 2
-    assert all(asset.startswith("/") and http.get(asset).status_code == 200 for asset in assets)
+    assert all("//" not in asset and http.get(asset).status_code == 200 for asset in assets)
 
 
 def test_openapi_has_each_operation_and_no_loose_reference(http):

@@ -1,8 +1,8 @@
 """Request bodies to messages and messages to responses, in JSON or safetensors."""
 
 import re
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 import orjson
@@ -25,14 +25,30 @@ _MAX_HEADER_SIZE = 4 << 20
 INCOMING = "paramserver.incoming"
 _PRECISION = re.compile(r"safetensors\s*;\s*precision=(b?float16)\b")
 _LARGE_REPLY = 1 << 20
+_TLS_SLICE = 256 << 10
 SHORTCUTS = "paramserver.shortcuts"
+
+
+class Progress(NamedTuple):
+    is_upload: bool
+    position: int  # in bytes, from no particular start
+
+
+class Connection(Protocol):
+    def progress(self) -> Progress | None:
+        """How far the caller has got, if the server is waiting for it to send or to read."""
+
+    def cut_off(self) -> None:
+        """End the connection, and let go of its buffers."""
 
 
 class Shortcuts:
     """What `ArrayProtocol` offers a request beyond ASGI."""
 
     room: memoryview | None = None  # Once this is set, the rest of the body is read into it.
+    filled = 0  # the bytes that were read into it
     respond: Callable[[int, bytes, Sequence[Buffer]], bool] | None = None
+    connection: Connection | None = None
 
 
 class Incoming:
@@ -150,7 +166,14 @@ class PiecesResponse(Response):
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         headers = [(b"content-type", self._media_type), (b"content-length", b"%d" % self.size)]
         await send({"type": "http.response.start", "status": self.status_code, "headers": headers})
-        for piece in self._pieces:
+        # TLS would take a whole piece at once, and keep an encrypted copy that nothing counts.
+        for piece in _sliced(self._pieces) if scope.get("scheme") == "https" else self._pieces:
             await send({"type": "http.response.body", "body": piece, "more_body": True})
         # This waits for a slow reader, so that the bytes still count as in flight.
         await send({"type": "http.response.body"})
+
+
+def _sliced(pieces: Sequence[Buffer]) -> Iterator[Buffer]:
+    for piece in map(memoryview, pieces):
+        for start in range(0, len(piece), _TLS_SLICE):
+            yield piece[start : start + _TLS_SLICE]

@@ -12,6 +12,7 @@ from ..settings import Limits
 from ..tables.refusals import Refusal
 from . import encoding
 from .encoding import Incoming
+from .stalls import LargeRequests
 
 # Requests this small are bounded by their number, and go on while large ones are turned away.
 _SMALL = 16 << 10
@@ -26,6 +27,7 @@ class Gate:
         self.limits = limits
         self.requests = 0
         self.in_flight = 0
+        self._large = LargeRequests(period=limits.max_stall / 4)
 
     def enter(self, request: Incoming) -> None:
         if self.requests >= self.limits.max_requests and not request.is_control:
@@ -35,19 +37,39 @@ class Gate:
 
     def leave(self, request: Incoming) -> None:
         self.requests -= request.entered
-        self.in_flight -= request.reserved
+        self._release(request)
 
     def reserve(self, request: Incoming, size: int) -> None:
-        """Count bytes until the request leaves. One that is alone is never turned away."""
-        is_crowded = self.in_flight > request.reserved and request.reserved + size > _SMALL
-        if (
-            is_crowded
-            and self.in_flight + size > self.limits.max_in_flight
-            and not request.is_control
-        ):
-            raise past(self.limits, "max_in_flight")
+        """Count bytes until the request leaves. The only large request is never turned away."""
+        if request.reserved + size > _SMALL:
+            if not self._fits(request, size):
+                self._make_room(request, size)
+            self._large.add(request)
         self.in_flight += size
         request.reserved += size
+
+    def _fits(self, request: Incoming, size: int) -> bool:
+        return (
+            self.in_flight + size <= self.limits.max_in_flight
+            or request.is_control
+            or not self._large.any_besides(request)
+        )
+
+    def _make_room(self, request: Incoming, size: int) -> None:
+        """Stalled callers lose their room only now, when another needs it. They can retry."""
+        for stalled in self._large.stalled():
+            if stalled is not request and stalled.shortcuts.connection:
+                stalled.shortcuts.connection.cut_off()
+                self._release(stalled)
+                if self._fits(request, size):
+                    return
+        raise past(self.limits, "max_in_flight")
+
+    def _release(self, request: Incoming) -> None:
+        if request.reserved > _SMALL:
+            self._large.discard(request)
+        self.in_flight -= request.reserved
+        request.reserved = 0
 
     async def read_body(self, request: Incoming, media_type: str, limit: int = 0) -> Buffer:
         """The body in one aligned buffer, so that its tensors can be used where they lie.
@@ -74,10 +96,15 @@ class Gate:
                 raise past(limits, name)
             if declared is None:
                 self.reserve(request, weight * len(chunk))
+            elif size + len(chunk) > len(body):
+                raise _not_as_declared(size + len(chunk), len(body))
             body[size : size + len(chunk)] = chunk
             size += len(chunk)
             if more and isinstance(body, memoryview) and size < len(body):
                 request.shortcuts.room = body[size:]
+        # The buffer is not cleared, so a part that was never filled holds an earlier request.
+        if (arrived := size + request.shortcuts.filled) != len(body):
+            raise _not_as_declared(arrived, len(body))
         request.size = len(body)
         return memoryview(body)
 
@@ -93,3 +120,8 @@ class Gate:
         depths = _DEPTH_CHANGES[marks[~in_text]].cumsum(dtype=np.int16)
         if depths.max(initial=0) > self.limits.max_nesting:
             raise past(self.limits, "max_nesting")
+
+
+def _not_as_declared(arrived: int, declared: int) -> Refusal:
+    detail = f"{arrived:,} bytes of the body arrived, but its Content-Length is {declared:,}"
+    return Refusal("malformed_body", detail)

@@ -5,8 +5,11 @@ The application runs without it too, under any ASGI server.
 """
 
 import asyncio
+import socket
+import sys
 import time
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any
 
 import httptools
@@ -17,12 +20,12 @@ from paramserver._wire import Buffer
 from ..engine.limits import past
 from ..settings import Limits
 from ..tables.refusals import Refusal
-from .encoding import SHORTCUTS, Shortcuts
+from .encoding import SHORTCUTS, Progress, Shortcuts
 from .problems import problem
+from .stalls import LEAST_PROGRESS
 
 _FIRST_READ = 16_384
-# A request that brings less than this in a period of --max-stall is as good as stalled.
-_LEAST_PROGRESS = 4096
+_BYTES_ACKED = slice(120, 128)  # in Linux's struct tcp_info
 
 
 class ArrayProtocol(HttpToolsProtocol):
@@ -31,9 +34,10 @@ class ArrayProtocol(HttpToolsProtocol):
         self._limits = limits
         self.shortcuts = Shortcuts()
         self._header_size: int | None = 0  # so far; None once the headers are in
-        self.progress = 0
+        self.received = self._received_before = 0  # in all, and before this period
         self._is_sending = self._was_sending = True  # now, and all through this period
         self._answered_at = time.monotonic()
+        self._has_last_request = False  # Bytes after it are ignored, and do not cost its answer.
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
@@ -47,23 +51,48 @@ class ArrayProtocol(HttpToolsProtocol):
         self.shortcuts = Shortcuts()
 
     def data_received(self, data: bytes) -> None:
+        if self._has_last_request:
+            return
         if self._header_size is not None:
             self._header_size += len(data)
-        super().data_received(data)
+        self._unset_keepalive_if_required()
+        while data:
+            data = self._parse(data)
         if (self._header_size or 0) > self._limits.max_header_size:
             self._refuse(past(self._limits, "max_header_size"))
 
-    def send_400_response(self, msg: str) -> None:
-        self._refuse(Refusal("malformed_request", "the request is not HTTP/1.1"))
+    def _parse(self, data: bytes) -> bytes:
+        """Gives what is still to be parsed."""
+        try:
+            self.parser.feed_data(data)
+        except httptools.HttpParserError:
+            if not self._has_last_request:
+                self._refuse(Refusal("malformed_request", "the request is not HTTP/1.1"))
+        except httptools.HttpParserUpgrade as stop:
+            if self.parser.get_method() == b"CONNECT":
+                self._refuse(Refusal("malformed_request", "this server is not a proxy"))
+                return b""
+            # The parser takes an offer to upgrade as accepted, and skips the body. We decline
+            # every offer, so parse the request again without it.
+            version = self.parser.get_http_version().encode()
+            line = b"%s %s HTTP/%s\r\n" % (self.parser.get_method(), self.url, version)
+            headers = _lines([header for header in self.headers if header[0] != b"upgrade"])
+            self.parser = httptools.HttpRequestParser(self)
+            return b"".join([line, headers, b"\r\n", data[stop.args[0] :]])
+        return b""
 
     def on_message_begin(self) -> None:
         super().on_message_begin()
         self._is_sending = True
 
     def on_headers_complete(self) -> None:
-        self._header_size = None
+        if self.parser.should_upgrade():
+            return
         super().on_headers_complete()
+        self._header_size = None
+        self.headers = []  # Otherwise a chunked body's trailers would join the request's headers.
         self.shortcuts = self.scope["state"][SHORTCUTS] = Shortcuts()
+        self.shortcuts.connection = self
         if self.cycle.keep_alive and not self.pipeline:
             self.shortcuts.respond = self._respond
 
@@ -79,16 +108,35 @@ class ArrayProtocol(HttpToolsProtocol):
         self.on_message_complete()
 
     def on_message_complete(self) -> None:
+        if self.parser.should_upgrade():
+            return
         self._is_sending = self._was_sending = False
         self._header_size = 0
+        self._has_last_request = not self.cycle.keep_alive
         super().on_message_complete()
+
+    def progress(self) -> Progress | None:
+        if self.flow.write_paused:
+            return Progress(is_upload=False, position=_delivered(self.transport))
+        if self._header_size is None and not self.flow.read_paused and not self.pipeline:
+            return Progress(is_upload=True, position=self.received)
+        return None
+
+    def cut_off(self) -> None:
+        if self.flow.write_paused:
+            self.transport.abort()  # `close` would wait until the reply has been read.
+        else:
+            detail = "the body came too slowly while other requests needed its room; send it again"
+            limit = self._limits.max_in_flight
+            self._refuse(Refusal("upload_stalled", detail, limit=limit, flag="--max-in-flight"))
 
     def _respond(self, status: int, headers: bytes, pieces: Sequence[Buffer]) -> bool:
         """The whole response in one system call, unless something calls for the usual way."""
         cycle = self.cycle
         if self.pipeline or cycle.disconnected or not cycle.keep_alive or self.flow.write_paused:
             return False
-        self.transport.writelines([STATUS_LINE[status] + headers, *pieces])
+        date = _lines(self.server_state.default_headers)
+        self.transport.writelines([STATUS_LINE[status] + date + headers, *pieces])
         cycle.response_started = cycle.response_complete = True
         self._answered_at = time.monotonic()  # in place of a timer for each request
         self.flow.resume_reading()
@@ -96,7 +144,8 @@ class ArrayProtocol(HttpToolsProtocol):
 
     def _look_in(self) -> None:
         is_idle = not self._is_sending and self.cycle.response_complete
-        if self._was_sending and self.progress < _LEAST_PROGRESS and not self.flow.read_paused:
+        is_slow = self.received - self._received_before < LEAST_PROGRESS
+        if self._was_sending and is_slow and not self.flow.read_paused:
             self._refuse(past(self._limits, "max_stall"))
         elif (
             is_idle
@@ -105,21 +154,43 @@ class ArrayProtocol(HttpToolsProtocol):
         ):
             self.transport.close()
         else:
-            self._was_sending, self.progress = self._is_sending, 0
+            self._was_sending, self._received_before = self._is_sending, self.received
             self._watch = self.loop.call_later(self._limits.max_stall, self._look_in)
 
     def _refuse(self, refusal: Refusal) -> None:
         """Answer, unless that would be a second answer or cut into one, and close."""
+        if self.transport.is_closing():
+            return
         if self._header_size is None:
-            may_answer = not self.cycle or not self.cycle.response_started
+            may_answer = not self.cycle.response_started and not self.pipeline
         else:
             may_answer = not self.cycle or self.cycle.response_complete
         if may_answer and (self.scope or self._header_size):
             response = problem(refusal)
-            headers = [b"%s: %s\r\n" % header for header in response.raw_headers]
-            head = [STATUS_LINE[refusal.status], *headers, b"connection: close\r\n\r\n"]
+            headers = _lines([*self.server_state.default_headers, *response.raw_headers])
+            head = [STATUS_LINE[refusal.status], headers, b"connection: close\r\n\r\n"]
             self.transport.write(b"".join([*head, response.body]))
+        # Closing TLS takes a while, in which a refused request must not go on.
+        if self.cycle:
+            self.cycle.disconnected = True
+            self.cycle.message_event.set()
+        self.shortcuts.room = None
         self.transport.close()
+
+
+def _lines(headers: list[tuple[bytes, bytes]]) -> bytes:
+    return b"".join([b"%s: %s\r\n" % header for header in headers])
+
+
+def _delivered(transport: asyncio.Transport) -> int:
+    """A count that moves as the caller reads. The transport's own moves by megabytes at a time."""
+    count = -transport.get_write_buffer_size()
+    if sys.platform == "linux":
+        with suppress(OSError, AttributeError):  # The connection has just ended.
+            connection = transport.get_extra_info("socket")
+            info = connection.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, _BYTES_ACKED.stop)
+            count = int.from_bytes(info[_BYTES_ACKED], sys.byteorder) or count
+    return count
 
 
 class _Reader(asyncio.BufferedProtocol):
@@ -134,10 +205,12 @@ class _Reader(asyncio.BufferedProtocol):
 
     def buffer_updated(self, nbytes: int) -> None:
         shortcuts = self._http.shortcuts
-        self._http.progress += nbytes
+        self._http.received += nbytes
         if shortcuts.room is None:
             self._http.data_received(bytes(self._scratch[:nbytes]))
-        elif nbytes < len(shortcuts.room):
+            return
+        shortcuts.filled += nbytes
+        if nbytes < len(shortcuts.room):
             shortcuts.room = shortcuts.room[nbytes:]
         else:
             shortcuts.room = None

@@ -43,7 +43,13 @@ class _Server(uvicorn.Server):
         if self._announcement and self._service.started.is_set():
             print(self._announcement, flush=True)
             self._announcement = None
-        return await super().on_tick(counter)
+        # A request takes this list as it arrives. Change it in place, so that one which has waited
+        # at a barrier is answered with the present date.
+        headers = self.server_state.default_headers
+        should_exit = await super().on_tick(counter)
+        headers[:] = self.server_state.default_headers
+        self.server_state.default_headers = headers
+        return should_exit
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         self._service.stop_waiting()
@@ -83,7 +89,6 @@ def run(settings: Settings, until_stdin_closes: bool) -> None:
         access_log=False,
         proxy_headers=False,
         server_header=False,
-        date_header=False,
         timeout_keep_alive=_KEEP_ALIVE_SECONDS,
         timeout_graceful_shutdown=_DRAIN_SECONDS,
     )
