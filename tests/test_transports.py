@@ -18,6 +18,12 @@ from .helpers import SUM, ZEROS, lossy
 
 OK = b"HTTP/1.1 200 OK\r\n"
 LARGE = bytes(range(256)) * 1000
+HINT = b"HTTP/1.1 103 Early Hints\r\nlink: </a>\r\n\r\n"
+CHUNKED = b"transfer-encoding: chunked\r\n\r\n"
+
+
+def reply(body):
+    return OK + b"content-length: %d\r\n\r\n" % len(body) + body
 
 
 def blocking(request):
@@ -68,18 +74,98 @@ def answering(*pieces):
         ([OK + b"content-length: 256000\r\n\r\n" + LARGE[:9000], LARGE[9000:]], LARGE),
         ([OK + b"transfer-encoding: chunked\r\n\r\n2\r\nab\r\n", b"1\r\nc\r\n0\r\n\r\n"], b"abc"),
         ([OK + b"content-length: 0\r\n\r\n"], b""),
+        ([b"HTTP/1.1 100 Continue\r\n\r\n", HINT, HINT + reply(b"abc")], b"abc"),
+        ([b"HTTP/1.1 103 Early Hints\r\ncontent-length: 0\r\n\r\n", OK + b"\r\nabc"], b"abc"),
+        ([b"HTTP/1.0 200 OK\r\n\r\n" + LARGE[:9000], LARGE[9000:]], LARGE),
+        ([OK + CHUNKED + b"2\r\nab\r\n0\r\nx-sum: 1\r\n", b"\r\n"], b"ab"),
+        ([b"HTTP/1.1 204 No Content\r\n\r\n"], b""),
+        ([b"HTTP/1.1 304 Not Modified\r\ncontent-length: 256000\r\n\r\n"], b""),
+        ([OK + b"connection: upgrade\r\nupgrade: h2\r\ncontent-length: 1\r\n\r\na"], b"a"),
     ],
-    ids=["dribbled", "large", "chunked", "empty"],
+    ids=[
+        "dribbled",
+        "large",
+        "chunked",
+        "empty",
+        "interim",
+        "interim-length",
+        "closed",
+        "trailer",
+        "204",
+        "304",
+        "offer",
+    ],
 )
 def test_a_reply_is_read_however_it_arrives(get, pieces, body):
     with answering(*pieces) as port:
         assert get(port) == body
 
 
-@pytest.mark.parametrize("sent", [b"", OK, OK + b"content-length: 9\r\n\r\nshort", b"SSH-2.0\r\n"])
+@pytest.mark.parametrize(
+    "sent",
+    [
+        b"",
+        OK,
+        reply(b"whole")[:-1],
+        reply(LARGE)[:-1],
+        b"SSH-2.0\r\n",
+        HINT,
+        OK + CHUNKED + b"2\r\nab\r\n",
+        b"HTTP/1.1 101 Switching Protocols\r\nconnection: upgrade\r\nupgrade: h2c\r\n\r\n",
+    ],
+    ids=["nothing", "head", "short", "large", "ssh", "interim", "chunked", "switched"],
+)
 def test_a_broken_reply_is_an_error(get, sent):
     with answering(sent) as port, pytest.raises(httpx.ReadError):
         get(port)
+
+
+@pytest.mark.parametrize("is_async", [False, True])
+@pytest.mark.parametrize(
+    ("first", "with_it", "later"),
+    [
+        (b"1", reply(b"stray"), b""),
+        (b"1", b"HTTP/1.1 2", b""),
+        (b"1", b"nonsense", b""),
+        (b"1", b"", reply(b"stray")),
+        (LARGE, reply(b"stray"), b""),
+    ],
+    ids=["reply", "start", "nonsense", "while-idle", "after-large"],
+)
+def test_stray_bytes_are_no_calls_answer(is_async, first, with_it, later):
+    def answer():
+        with listener.accept()[0] as spoiled:
+            spoiled.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+            spoiled.recv(4096)
+            spoiled.sendall(reply(first) + with_it)
+            between.wait()
+            if later:
+                spoiled.sendall(later)
+            between.wait()
+            with listener.accept()[0] as fresh:
+                fresh.recv(4096)
+                fresh.sendall(reply(b"2"))
+
+    async def ask_twice(request):
+        with ArrayTransport() as plain:
+            async with AsyncArrayTransport() as transport:
+
+                async def ask():
+                    if is_async:
+                        return (await transport.handle_async_request(request)).read()
+                    return plain.handle_request(request).read()
+
+                before = await ask()
+                between.wait()  # This blocks the loop, which so has no chance to see the bytes.
+                between.wait()
+                return [before, await ask()]
+
+    between = threading.Barrier(2, timeout=20)
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        threading.Thread(target=answer, daemon=True).start()
+        url = f"http://127.0.0.1:{listener.getsockname()[1]}"
+        request = httpx.Request("GET", url, extensions={"timeout": {"connect": 20, "read": 20}})
+        assert asyncio.run(ask_twice(request)) == [first, b"2"]
 
 
 def test_nobody_there_and_nobody_answering(get):

@@ -11,6 +11,7 @@ import httpx
 from .._wire import Buffer
 from .connections import KEEP_ALIVE_SECONDS, SOCKET_OPTIONS, Addresses, raise_as_httpx
 from .framing import Reply, cut_off, framed
+from .idle import has_input
 
 
 class AsyncArrayTransport(httpx.AsyncBaseTransport):
@@ -71,6 +72,10 @@ class _Connection(asyncio.BufferedProtocol):
             and time.monotonic() - self._used_at < KEEP_ALIVE_SECONDS
         )
 
+    def is_quiet(self) -> bool:
+        """Asks the socket, since the loop may not have looked at it since the last reply."""
+        return not has_input(self._transport.get_extra_info("socket").fileno())
+
     async def exchange(self, pieces: list[Buffer]) -> Reply:
         if self._transport.is_closing():
             raise cut_off()
@@ -97,13 +102,13 @@ class _Connection(asyncio.BufferedProtocol):
         reply = self._awaited[0]
         try:
             reply.took(nbytes)
-        except httptools.HttpParserError as error:
+        except (httptools.HttpParserError, ConnectionError) as error:
             self._finish(error)
         if not reply.room:
             self._finish(None)
 
     def eof_received(self) -> None:
-        self._finish(cut_off())  # `connection_lost` would wait until our request has left.
+        self.buffer_updated(0)  # `connection_lost` would wait until our request has left.
 
     def connection_lost(self, exc: Exception | None) -> None:
         self._finish(exc or cut_off())
@@ -120,7 +125,7 @@ class _Connection(asyncio.BufferedProtocol):
 
 def _take_fresh(idle: list[_Connection]) -> _Connection | None:
     while idle:
-        if (connection := idle.pop()).is_fresh():
+        if (connection := idle.pop()).is_fresh() and connection.is_quiet():
             return connection
         connection.close()
     return None

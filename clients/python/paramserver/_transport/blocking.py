@@ -12,6 +12,7 @@ import httpx
 from .._wire import Buffer
 from .connections import KEEP_ALIVE_SECONDS, SOCKET_OPTIONS, Addresses, raise_as_httpx
 from .framing import Reply, framed
+from .idle import has_input
 
 _MOST_PIECES_A_CALL = 512
 _NOTICEABLE_SECONDS = 0.1
@@ -80,7 +81,9 @@ def _take_fresh(idle: list[tuple[float, socket.socket]]) -> socket.socket | None
             since, connection = idle.pop()
         except IndexError:
             return None
-        if time.monotonic() - since < KEEP_ALIVE_SECONDS:
+        is_buffered = isinstance(connection, ssl.SSLSocket) and connection.pending()
+        has_strays = is_buffered or has_input(connection.fileno())
+        if time.monotonic() - since < KEEP_ALIVE_SECONDS and not has_strays:
             return connection
         connection.close()
 

@@ -9,6 +9,7 @@ import httpx
 from .. import _wire
 
 _FIRST_READ = 8192
+_BODILESS = (204, 304)  # whatever their Content-Length says
 
 
 class Pieces(httpx.SyncByteStream, httpx.AsyncByteStream):
@@ -43,7 +44,7 @@ class Reply:
     def __init__(self) -> None:
         self.room = self._body = memoryview(bytearray(_FIRST_READ))
         self.keep_alive = False
-        self._status = 0
+        self._status = 0  # until the final reply's headers are in
         self._headers: list[tuple[bytes, bytes]] = []
         self._chunks: list[bytes] = []
         self._length: int | None = None
@@ -51,37 +52,63 @@ class Reply:
         self._parser: httptools.HttpResponseParser | None = httptools.HttpResponseParser(self)
 
     def took(self, size: int) -> None:
+        """A size of 0 means that the other side has closed the connection."""
         if size == 0:
-            raise cut_off()
-        if self._parser is None:
+            if not self._ends_by_closing():
+                raise cut_off()
+            self._complete = True
+        elif self._parser is None:
             self.room = self.room[size:]
             return
-        self._parser.feed_data(self.room[:size])
+        else:
+            try:
+                self._parser.feed_data(self.room[:size])
+            except httptools.HttpParserUpgrade:
+                raise ConnectionError("the other side switched to another protocol") from None
+            except httptools.HttpParserError:
+                if not self._complete:
+                    raise
+                self.keep_alive = False  # Stray bytes follow, which are no call's answer.
         if self._complete or (self._status and self._length is not None):
             self._parser = None  # It refers back to us, and the cycle would keep the body alive.
             start = b"".join(self._chunks)
-            self._body = _wire.allocate(max(self._length or 0, len(start)))
+            self._body = _wire.allocate(len(start) if self._complete else self._length or 0)
             self._body[: len(start)] = start
             self.room = self._body[len(start) :]
 
     def response(self) -> httpx.Response:
+        if self.room:  # That part of the buffer holds whatever was there before.
+            raise cut_off()
         return httpx.Response(self._status, headers=self._headers, stream=Pieces([self._body]))
 
+    def _ends_by_closing(self) -> bool:
+        is_chunked = "chunked" in httpx.Headers(self._headers).get("transfer-encoding", "").lower()
+        return bool(self._status) and self._length is None and not is_chunked
+
+    def on_message_begin(self) -> None:
+        if self._complete:
+            raise httptools.HttpParserError("a second reply to one request")
+
     def on_header(self, name: bytes, value: bytes) -> None:
+        if self._status:  # a trailer
+            return
         self._headers.append((name, value))
         if name.lower() == b"content-length":
             self._length = int(value)
 
     def on_headers_complete(self) -> None:
         assert self._parser is not None
-        self._status = self._parser.get_status_code()
-        self.keep_alive = self._parser.should_keep_alive()
+        if (status := self._parser.get_status_code()) < 200:  # The final reply is yet to come.
+            self._headers, self._length = [], None
+            return
+        self._status, self.keep_alive = status, self._parser.should_keep_alive()
+        self._complete = status in _BODILESS
 
     def on_body(self, chunk: bytes) -> None:
         self._chunks.append(chunk)
 
     def on_message_complete(self) -> None:
-        self._complete = True
+        self._complete = bool(self._status)
 
 
 def cut_off() -> ConnectionError:

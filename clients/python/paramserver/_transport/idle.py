@@ -1,0 +1,12 @@
+"""Whether a connection that has lain idle can carry another request."""
+
+import select
+
+
+def has_input(descriptor: int) -> bool:
+    """On an idle connection that means stray bytes or a hang-up, so it must not be used again."""
+    if not hasattr(select, "poll"):
+        return bool(select.select([descriptor], [], [], 0)[0])
+    poll = select.poll()
+    poll.register(descriptor, select.POLLIN)
+    return bool(poll.poll(0))
