@@ -4,6 +4,8 @@ import { decodeBinary, encodeBinary, toJson, withTypedArrays, type Message } fro
 const JSON_TYPE = "application/json";
 const BINARY_TYPE = "application/x-safetensors";
 const RETRIED = [408, 429, 502, 503, 504];
+/** Causes of a partial write that may pass. */
+const TRANSIENT = ["disk_full", "overloaded"];
 
 export interface Options {
   token?: string;
@@ -13,6 +15,8 @@ export interface Options {
   timeout?: number;
   fetch?: typeof fetch;
 }
+
+type Outcome = { reply: Message } | { detail: string; problem: Message; mayBeApplied: boolean };
 
 /** Requests to one server, with retries under which a write counts once. */
 export class Session {
@@ -37,50 +41,86 @@ export class Session {
       "idempotency-key": `${lane.name}:${++lane.count}`,
     });
     if (this.options.token) headers.set("authorization", `Bearer ${this.options.token.trim()}`);
+    const send = async (mayBeApplied: boolean): Promise<Message> => {
+      const outcome = await this.untilAnswered(path, { method, headers, body }, patience);
+      if ("reply" in outcome) {
+        return isOperation && !binary ? withTypedArrays(outcome.reply) : outcome.reply;
+      }
+      const isOpen = method !== "GET" && (mayBeApplied || outcome.mayBeApplied);
+      const finish = isOpen ? () => send(true) : undefined;
+      throw new ParamServerError(outcome.detail, outcome.problem, finish);
+    };
     try {
-      const reply = await this.untilAnswered(path, { method, headers, body }, patience);
-      return isOperation && !binary ? withTypedArrays(reply) : reply;
-    } finally {
+      const reply = await send(false);
       this.idleLanes.push(lane);
+      return reply;
+    } catch (error) {
+      // Otherwise the lane is retired: a later write on it would make this key stale.
+      if (!(error as ParamServerError).finish) this.idleLanes.push(lane);
+      throw error;
     }
   }
 
-  private async untilAnswered(path: string, init: RequestInit, patience: number): Promise<Message> {
+  private async untilAnswered(path: string, init: RequestInit, patience: number): Promise<Outcome> {
     const seconds = (this.options.timeout ?? 60) + patience;
     const deadline = performance.now() + seconds * 1000;
+    const target = this.url.replace(/\/+$/, "") + path;
+    let problem: Message | undefined;
+    let mayBeApplied = false;
     for (let pause = 5; ; pause = Math.min(2 * pause, 1000)) {
       const signal = AbortSignal.timeout(Math.max(1, Math.ceil(deadline - performance.now())));
-      let problem: Message;
       let wait = pause;
       try {
         const send = this.options.fetch ?? fetch;
-        const response = await send(this.url.replace(/\/+$/, "") + path, { ...init, signal });
-        if (response.ok) return await read(response);
+        // fetch would follow most redirects with a GET, and that answer would pass for a write's.
+        const response = await send(target, { ...init, signal, redirect: "manual" });
+        if (response.ok) return { reply: await read(response) };
         problem = await problemOf(response);
+        mayBeApplied ||= problem.status >= 500 && problem.status !== 507;
+        if (!isRetried(problem)) return { detail: problem.detail, problem, mayBeApplied };
         wait = Number(response.headers.get("retry-after")) * 1000 || pause;
       } catch (error) {
-        problem = { detail: String((error as Error).cause ?? error) };
-      }
-      if (problem.status && !RETRIED.includes(problem.status)) {
-        throw new ParamServerError(problem.detail, problem);
+        mayBeApplied = true;
+        // A last attempt that was cut short says less than the answer before it.
+        if (!problem || !signal.aborted) {
+          problem = { detail: String((error as Error).cause ?? error) };
+        }
       }
       wait *= 1 + Math.random() / 2; // Callers that failed together should not return together.
       if (performance.now() + wait >= deadline) {
         const detail = `no answer from ${this.url} within ${seconds} s (${problem.detail})`;
-        throw new ParamServerError(detail, problem);
+        return { detail, problem, mayBeApplied };
       }
       await new Promise((resolve) => setTimeout(resolve, wait));
     }
   }
 }
 
+function isRetried({ status, code, cause }: Message): boolean {
+  return code === "partial_write" && cause ? TRANSIENT.includes(cause) : RETRIED.includes(status);
+}
+
+/** Without parameters, such as the charset that some proxies add. */
+function typeOf(response: Response): string {
+  return (response.headers.get("content-type") ?? "").split(";")[0].trim().toLowerCase();
+}
+
 async function read(response: Response): Promise<Message> {
-  const isBinary = response.headers.get("content-type") === BINARY_TYPE;
+  const isBinary = typeOf(response) === BINARY_TYPE;
   return isBinary ? decodeBinary(await response.arrayBuffer()) : await response.json();
 }
 
 async function problemOf(response: Response): Promise<Message> {
-  if (response.headers.get("content-type") === "application/problem+json") return response.json();
+  const { status } = response;
+  if (typeOf(response) === "application/problem+json") {
+    return { detail: `HTTP ${status}`, ...(await response.json()), status };
+  }
   const text = (await response.text()).slice(0, 200);
-  return { status: response.status, detail: `HTTP ${response.status}: ${text}` };
+  const location = response.headers.get("location");
+  // A browser hides a redirect's status and target.
+  if (response.type === "opaqueredirect" || (location && status >= 300 && status < 400)) {
+    const detail = `the server redirects to ${location ?? "another URL"}; give the client that URL`;
+    return { status, detail };
+  }
+  return { status, detail: `HTTP ${status}: ${text}` };
 }

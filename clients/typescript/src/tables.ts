@@ -16,6 +16,8 @@ export interface Bags {
 interface Step {
   worker?: number;
   round?: number;
+  /** What the worker's `join` gave, so that a dead predecessor's push is told from its own. */
+  join?: number;
   lr?: number;
 }
 

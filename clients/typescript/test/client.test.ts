@@ -1,8 +1,11 @@
 /** Against the real server at PARAMSERVER_URL, which tests/test_other_clients.py starts. */
 import assert from "node:assert/strict";
+import { once } from "node:events";
+import { createServer } from "node:http";
+import type { AddressInfo } from "node:net";
 import { test } from "node:test";
 
-import { Client, hashIds, ParamServerError } from "../src/index.js";
+import { Client, hashIds, ParamServerError, type Message, type Options } from "../src/index.js";
 
 const url = process.env.PARAMSERVER_URL ?? assert.fail("set PARAMSERVER_URL to a running server");
 const token = process.env.PARAMSERVER_TOKEN;
@@ -79,4 +82,92 @@ test("pushes whose replies are lost count once, also when they overlap", async (
 test("a server that never answers is named at the deadline", async () => {
   const client = new Client(url, { timeout: 0.1, fetch: () => Promise.reject(new Error("down")) });
   await assert.rejects(client.describe("any"), { message: new RegExp(`${url}.*down`) });
+});
+
+const counted = (options: Options) =>
+  new Client(url, { token, ...options }).denseTable(unique(), { size: 1, ...counter });
+const failure = (call: Promise<unknown>): Promise<ParamServerError> =>
+  call.then(
+    () => assert.fail("it succeeded"),
+    (error) => error,
+  );
+const problem = (fields: Message) =>
+  new Response(JSON.stringify({ detail: "refused", ...fields }), {
+    status: fields.status,
+    headers: { "content-type": "application/problem+json" },
+  });
+
+test("a type may have a charset", async () => {
+  const table = await counted({
+    fetch: async (target, init) => {
+      const response = await fetch(target, init);
+      const headers = { "content-type": `${response.headers.get("content-type")}; charset=utf-8` };
+      return new Response(await response.arrayBuffer(), { status: response.status, headers });
+    },
+  });
+  await table.push([3]);
+  assert.deepEqual([...(await table.pull())], [3]);
+  await assert.rejects(table.push([1, 2]), { code: "invalid_input" });
+});
+
+test("a redirect is named, and not followed", async (context) => {
+  const location = `${url}/v1/tables`; // A GET of it would succeed.
+  const proxy = createServer((request, response) =>
+    response.writeHead(Number(request.url!.split("/")[1]), { location, connection: "close" }).end(),
+  );
+  await once(proxy.listen(0, "127.0.0.1"), "listening");
+  context.after(() => proxy.close());
+  for (const status of [301, 302, 303, 307, 308]) {
+    const client = new Client(
+      `http://127.0.0.1:${(proxy.address() as AddressInfo).port}/${status}`,
+    );
+    const error = await failure(client.create({ name: unique(), kind: "tensor" }));
+    assert.deepEqual([error.status, error.finish], [status, undefined]);
+    assert.ok(error.message.includes(location), error.message);
+  }
+});
+
+for (const arrives of [true, false]) {
+  test(`a write that timed out is finished once, after later ones (arrived: ${arrives})`, async () => {
+    let isDown = false;
+    const table = await counted({
+      timeout: 2,
+      fetch: async (target, init) => {
+        if (!isDown) return fetch(target, init);
+        if (arrives) await (await fetch(target, init)).arrayBuffer();
+        return new Response("", { status: 504, headers: { "retry-after": "9" } });
+      },
+    });
+    const grads = Float32Array.of(1);
+    isDown = true;
+    const again = await failure((await failure(table.push(grads))).finish!());
+    [isDown, grads[0]] = [false, 10];
+    await table.push(grads);
+    assert.equal((await again.finish!()).replayed, arrives || undefined);
+    await again.finish!();
+    assert.deepEqual([...(await table.pull())], [11]);
+  });
+}
+
+test("a partial write is retried unless its cause is for good", async () => {
+  let refusals: Message[] = [];
+  const table = await counted({
+    fetch: async (target, init) => {
+      const response = await fetch(target, init);
+      return refusals.length ? problem(refusals.shift()!) : response;
+    },
+  });
+  const partial = (cause?: string) => ({ status: 503, code: "partial_write", cause });
+  refusals = [partial("disk_full"), partial("overloaded"), partial()];
+  await table.push([1]);
+  // After a partial write, even a plain refusal leaves something to finish.
+  for (const last of [partial("out_of_memory"), { status: 401, code: "unauthorized" }]) {
+    refusals = [partial(), last];
+    const error = await failure(table.push([10]));
+    assert.equal(error.code, last.code);
+    await table.push([100]);
+    await error.finish!();
+  }
+  assert.deepEqual([...(await table.pull())], [221]);
+  assert.equal((await failure(table.push([1, 2]))).finish, undefined);
 });
