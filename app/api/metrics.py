@@ -16,7 +16,7 @@ _SECONDS = [0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 
 # By the name of the figure, in a table's stats or activity.
 _OF_TABLES: dict[str, tuple[Any, str, str]] = {
     "rows": (GaugeMetricFamily, "table_rows", "Rows, or a dense table's weights."),
-    "bytes": (GaugeMetricFamily, "table_bytes", "Memory of rows, state and index."),
+    "bytes": (GaugeMetricFamily, "table_bytes", "Memory of rows, state, index and journals."),
     "pending": (GaugeMetricFamily, "table_pending_ids", "Ids counted and not admitted yet."),
     "evicted": (CounterMetricFamily, "table_evicted_rows", "Rows evicted."),
     "ids_pulled": (CounterMetricFamily, "table_pulled_ids", "Ids pulled."),
@@ -65,7 +65,8 @@ class Metrics:
             ("ready", "1 once it has recovered.", engine.ready),
             ("requests_under_way", "Against --max-requests.", gate.requests),
             ("in_flight_bytes", "Against --max-in-flight.", gate.in_flight),
-            ("memory_bytes", "The tables', against --max-memory.", engine.catalog.bytes_used()),
+            ("memory_bytes", "All that counts against --max-memory.", engine.memory.used()),
+            ("held_bytes", "Of those, held pushes: see --held-reserve.", engine.memory.held()),
             ("max_memory_bytes", "--max-memory.", gate.limits.max_memory),
             ("log_bytes", "Since the last snapshot.", log.size if log else None),
             ("checkpoint_age_seconds", "Of the newest.", age),

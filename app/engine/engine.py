@@ -3,22 +3,26 @@
 import asyncio
 import itertools
 import logging
+import os
 import sys
 import time
-from collections.abc import AsyncIterator, Sequence
-from contextlib import asynccontextmanager
+from collections.abc import AsyncIterator, Iterator, Sequence
+from contextlib import asynccontextmanager, contextmanager, suppress
 from functools import partial
 from typing import Any, NamedTuple
 
+from ..resources import usable_cpus
 from ..settings import Settings
+from ..storage import images
 from ..tables.base import Plan, Result, Table
 from ..tables.operation import Operation
 from ..tables.refusals import Refusal
+from ..threads import started_pool
+from . import address_space
 from .calls import Call, placed
 from .catalog import Catalog
 from .checks import Checks
 from .durability import Durability, Flush
-from .limits import past
 from .memory import Memory
 from .retries import Memo, Retries, RetryKey, shape_of
 from .scheduler import THREAD_COST, Scheduler
@@ -43,8 +47,8 @@ class Engine:
         self.share, self.limits = settings.share, settings
         self.catalog = Catalog(settings, settings.share)
         self.checks = Checks(self.catalog)
-        self.memory = Memory(self.catalog)
         self.retries = Retries(settings)
+        self.memory = Memory(self.catalog, self.retries)
         self.scheduler = Scheduler()
         self.durability = Durability(settings.fsync == "always")
         self.ready = False
@@ -52,6 +56,19 @@ class Engine:
         self._turn = asyncio.Lock()
         self._pauses = 0  # under way, or waiting their turn
         self._next_warning = 0.0
+
+    @contextmanager
+    def starting(self) -> Iterator[None]:
+        """Recover inside. First it starts every thread that writes, syncs and snapshots need."""
+        try:
+            self.scheduler.start()
+            images.threads()
+            blocking = started_pool(min(32, usable_cpus() + 4), "storage")
+            asyncio.get_running_loop().set_default_executor(blocking)
+            yield
+        except MemoryError:
+            detail = f"the server ran out of memory while recovering; {address_space.remedy()}"
+            raise Refusal("out_of_memory", f"{detail}. Its data directory is intact") from None
 
     def check_ready(self) -> None:
         if not self.ready:
@@ -79,16 +96,18 @@ class Engine:
             async with self._turn:  # Waiting in line keeps pauses from starving writes.
                 pass
         self.check_ready()
-        if not writes or self.memory.surely_fits(writes):
+        if not writes or self.memory.surely_fits(writes, key):
             begun = await self._begin(calls, writes, key, max_values)
         else:
             # At the limit every write comes this way, so excusing it would stop barriers' clocks.
             async with self.writes_paused(excused=False):
                 self.rehearse(calls, key, max_values)
                 is_repeat = key is not None and self.retries.knows(key)
-                measure = partial(self.memory.fits, writes)
-                if not is_repeat and not await self.scheduler.compute(measure, THREAD_COST):
-                    raise self._out_of_memory(writes)
+                measure = partial(self.memory.refusal, writes, key)
+                if not is_repeat and (
+                    refusal := await self.scheduler.compute(measure, THREAD_COST)
+                ):
+                    raise self._out_of_memory(refusal, writes)
                 begun = await self._begin(calls, writes, key, max_values)
 
         if isinstance(begun, Memo):
@@ -126,11 +145,16 @@ class Engine:
         # A repeat needs no record, so a full disk cannot deny what has already happened.
         if any(operation.writes and not operation.is_repeat(to) for operation, to in checked):
             self.durability.append(writes, key)
-        plans = [_plan(*pair) for pair in checked]
-        done = await self.scheduler.submit(plans)
+        on_fault = self._stop_if_logged if writes else _ignore
+        try:
+            plans = [_plan(*pair) for pair in checked]
+        except Exception as error:
+            on_fault(error)
+            raise
+        done = await self.scheduler.submit(plans, on_fault)
         if key is not None:
             memo = Memo(key.number, _shape(writes), done)
-            _keep_write_results(memo, done, [call.operation.writes for call in calls])
+            self._keep_write_results(key, memo, done, [call.operation.writes for call in calls])
             self.retries.remember(key.client, memo)
         return plans, done
 
@@ -154,6 +178,7 @@ class Engine:
         """Run the writes that tables ask for as time passes: timeouts, and expiry."""
         while True:
             await asyncio.sleep(_TICK_SECONDS)
+            self.memory.watch()
             async with self._turn:  # in line, like any write
                 if self.ready:
                     await self._run_what_is_due()
@@ -173,8 +198,38 @@ class Engine:
             self.retries.check_room(key)
         return await self.commit(calls, key, max_values)
 
-    def _out_of_memory(self, writes: Sequence[Call]) -> Refusal:
-        refusal = past(self.limits, "max_memory")
+    def _stop_if_logged(self, error: Exception) -> None:
+        """A write is half applied. Only replaying the log can mend that, so nothing may see it."""
+        if (log := self.durability.log) is None:
+            return
+        try:
+            remedy = address_space.remedy() if isinstance(error, MemoryError) else "mend the cause"
+            logger.critical(
+                "stopping, since a logged write could not be applied (%r); %s, and start the "
+                "server again, which will apply it",
+                error,
+                remedy,
+                exc_info=error,
+            )
+            with suppress(OSError):
+                log.sync()
+        finally:
+            os._exit(1)  # An orderly stop would first answer the requests under way.
+
+    def _keep_write_results(
+        self, key: RetryKey, memo: Memo, done: asyncio.Future[list[Result]], wrote: list[bool]
+    ) -> None:
+        def keep(_: object) -> None:
+            if not done.cancelled() and done.exception() is None:
+                memo.results = list(itertools.compress(done.result(), wrote))
+                self.memory.note_results(key, memo.results)
+
+        if done.done():
+            keep(done)
+        else:
+            done.add_done_callback(keep)
+
+    def _out_of_memory(self, refusal: Refusal, writes: Sequence[Call]) -> Refusal:
         if time.monotonic() > self._next_warning:
             self._next_warning = time.monotonic() + _WARNING_SECONDS
             logger.warning("refusing writes: %s", refusal.detail)
@@ -214,15 +269,8 @@ def _shape(writes: Sequence[Call]) -> str:
     return shape_of(*[f"{table}/{operation.op}" for table, operation in writes])
 
 
-def _keep_write_results(memo: Memo, done: asyncio.Future[list[Result]], wrote: list[bool]) -> None:
-    def keep(_: object) -> None:
-        if not done.cancelled() and done.exception() is None:
-            memo.results = list(itertools.compress(done.result(), wrote))
-
-    if done.done():
-        keep(done)
-    else:
-        done.add_done_callback(keep)
+def _ignore(error: Exception) -> None:
+    """A read that fails has changed nothing."""
 
 
 def _plan(operation: Operation[Any], target: Any) -> Plan:

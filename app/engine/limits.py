@@ -10,6 +10,11 @@ _LIMITS = {
         "new rows would take the tables' bytes",
         "evict or delete some",
     ),
+    "held_reserve": (
+        "out_of_memory",
+        "the bytes of held pushes, past --max-memory, would be",
+        "close the round, push less in each",
+    ),
     "max_body_size": ("body_too_large", "the body's bytes are", "send less at a time"),
     "max_json_size": ("body_too_large", "the JSON's bytes are", "use application/x-safetensors"),
     "max_reply_size": ("reply_too_large", "the reply's bytes would be", "ask for less at a time"),

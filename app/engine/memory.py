@@ -1,58 +1,162 @@
-"""Keeping the tables within --max-memory, at almost no cost while they are far from it."""
+"""Keeping what requests leave behind within --max-memory, at almost no cost while far from it."""
 
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Iterable, Sequence
 from typing import Any
 
+from ..storage import Damaged, images
 from ..storage.images import Saved
+from ..tables.base import Result, Table
+from ..tables.operation import Claims, Growth
 from ..tables.refusals import Refusal
+from . import address_space
 from .calls import Call
-from .catalog import Catalog
+from .catalog import Catalog, Create, Patch
+from .kept_results import KeptResults
+from .limits import past
+from .retries import Retries, RetryKey
+
+# Address space that tables may not take. Snapshots and recovery pass their files through it.
+_HEADROOM = 128 << 20
+_MAPPED_A_BYTE = 4  # at most, since blocks and indexes double
+_POUR_COPIES = 3  # of the held pushes, while they are added up
 
 
 class Memory:
     """Counts down from the room last measured, taking every id that is written for a new row."""
 
-    def __init__(self, catalog: Catalog) -> None:
+    def __init__(self, catalog: Catalog, retries: Retries) -> None:
         self._catalog = catalog
+        self._results = KeptResults(retries)
         self._spare = 0
+        self._spare_addresses: int | None = 0  # None while the system sets no limit
+        self._addresses_set_aside = 0
+        self._full_at: int | None = None  # the bytes kept when they first passed the limit
+
+    def used(self) -> int:
+        """All that is counted against --max-memory and --held-reserve."""
+        return self._kept() + self.held()
+
+    def held(self) -> int:
+        return sum(table.bytes_held() for table in self._catalog.tables.values())
 
     def most_growth(self, call: Call) -> int:
         target = self._target(call)
         return call.operation.most_growth(target) if target is not None else 0
 
-    def surely_fits(self, writes: Sequence[Call]) -> bool:
+    def surely_fits(self, writes: Sequence[Call], key: RetryKey | None) -> bool:
         most = sum(map(self.most_growth, writes))
-        if most > self._spare:
+        if most > self._spare or (self._spare == 0 and self._results_growth(writes, key)):
             return False
+        if self._spare_addresses is not None:
+            mapped = _MAPPED_A_BYTE * most + self._scratch(writes)
+            if mapped > self._spare_addresses:
+                return False
+            self._spare_addresses -= mapped
         self._spare -= most
         return True
 
-    def fits(self, writes: Sequence[Call]) -> bool:
+    def refusal(self, writes: Sequence[Call], key: RetryKey | None) -> Refusal | None:
         """Measure, and look the ids up. The calls must be checked, and no write running."""
-        tables = self._catalog.tables.values()
-        used = self._catalog.bytes_used() + sum(table.bytes_held() for table in tables)
-        self._spare = max(0, self._catalog.limits.max_memory - used)
-        if self.surely_fits(writes):
-            return True
-        growth = sum(call.operation.growth(self._target(call)) for call in writes)
-        fitting, self._spare = growth <= self._spare, 0
-        return fitting
+        limits, tables = self._catalog.limits, self._catalog.tables.values()
+        promised = sum(table.bytes_promised() for table in tables)
+        kept, held = self._kept() + promised, self.held()
+        self._spare = max(0, limits.max_memory - kept - held)
+        self._full_at = (self._full_at or kept) if kept > limits.max_memory else None
+        for_pours = _POUR_COPIES * held + _MAPPED_A_BYTE * promised
+        if (room := address_space.room()) is None:
+            self._spare_addresses = None
+        else:
+            self._addresses_set_aside = _HEADROOM + for_pours + _imminent(tables)
+            self._spare_addresses = max(0, room.free - self._addresses_set_aside)
+        if self.surely_fits(writes, key):
+            return None
+
+        self._spare, self._spare_addresses = 0, room and 0
+        claims: Claims = Counter()
+        each = [call.operation.growth(self._target(call), claims) for call in writes]
+        growth = Growth.total([*each, Growth(upkeep=self._results_growth(writes, key))])
+        if growth.new and kept + growth.new > limits.max_memory:
+            return past(limits, "max_memory")
+        # An index that doubled, or a limit that was lowered, takes nothing from the reserve.
+        ceiling = (self._full_at or limits.max_memory) + limits.held_reserve
+        if growth.upkeep and kept + growth.new + growth.upkeep > ceiling:
+            return past(limits, "max_memory")
+        free = max(0, limits.max_memory - kept) + limits.held_reserve - held
+        if (growth.new or growth.held) and growth.new + growth.held > free:
+            return past(limits, "held_reserve" if growth.held else "max_memory")
+        if room is None:
+            return None
+        needed = self._scratch(writes) + (1 + _POUR_COPIES) * growth.held
+        if growth.new or growth.held:
+            needed += for_pours + _imminent(table for table in tables if table.bytes_held())
+            # Half of the headroom is open to held pushes, so that sync training goes on.
+            needed += growth.new + growth.mapped + (_HEADROOM if growth.new else _HEADROOM // 2)
+        return _unmappable(needed, room) if needed > max(0, room.free) else None
+
+    def note_results(self, key: RetryKey, results: Sequence[Result]) -> None:
+        if (gained := self._results.note(key, results)) > 0:
+            self._spare = max(0, self._spare - gained)
+
+    def watch(self) -> None:
+        """Call often, since requests in flight take address space too, and limits can change."""
+        if (room := address_space.room()) is not None:
+            free = max(0, room.free - self._addresses_set_aside)
+            self._spare_addresses = min(self._spare_addresses or 0, free)
 
     def check_load(self, checkpoint: Saved) -> None:
         """Refuse a checkpoint whose tables would not fit beside those that it leaves alone."""
         catalog, saved = self._catalog, checkpoint.top.manifest.tables
-        staying = [table for name, table in catalog.tables.items() if name not in saved]
-        needed = sum(table.bytes for table in saved.values()) // catalog.site.share.servers
-        if needed + sum(table.stats()["bytes"] for table in staying) > catalog.limits.max_memory:
-            detail = f"its tables need {needed:,} bytes of memory, which this server lacks"
-            raise Refusal("out_of_memory", f"{detail}; drop other tables, or raise --max-memory")
+        try:
+            needed = images.bytes_needed(checkpoint, catalog.site.share)
+            overhead = sum(checkpoint.config(name).overhead() for name in saved)
+        except Damaged as error:
+            raise Refusal("damaged_checkpoint", f"{error}. Use another checkpoint") from None
+        staying = sum(table.nbytes() for name, table in catalog.tables.items() if name not in saved)
+        # Earlier releases counted no overhead, and what they saved at the limit must load.
+        overhead = max(0, overhead - catalog.limits.held_reserve)
+        if needed + overhead + staying > catalog.limits.max_memory:
+            detail = f"its tables need {needed + overhead:,} bytes of memory, which this server"
+            raise Refusal(
+                "out_of_memory", f"{detail} lacks; drop other tables, or raise --max-memory"
+            )
+        replaced = sum(table.nbytes() for name, table in catalog.tables.items() if name in saved)
+        if (room := address_space.room()) and needed > replaced + max(0, room.free - _HEADROOM):
+            raise _unmappable(needed - replaced + _HEADROOM, room)
 
     def forget(self) -> None:
         """Call when tables have appeared or grown in some other way."""
-        self._spare = 0
+        self._spare = self._spare_addresses = 0
+        self._full_at = None
+        self._results.recount()
+
+    def _kept(self) -> int:
+        tables = self._catalog.tables.values()
+        return sum(table.nbytes() + table.overhead() for table in tables) + self._results.nbytes
+
+    def _results_growth(self, writes: Sequence[Call], key: RetryKey | None) -> int:
+        counted = len(writes) > 1 or isinstance(writes[0].operation, Create | Patch)
+        return self._results.growth(key, len(writes)) if key and counted else 0
+
+    def _scratch(self, writes: Sequence[Call]) -> int:
+        targets = ((call.operation, self._target(call)) for call in writes)
+        return sum(operation.scratch(target) for operation, target in targets if target is not None)
 
     def _target(self, call: Call) -> Any:
         """None for a call that will be refused."""
         kind = call.operation.target
         target = self._catalog if kind is Catalog else self._catalog.tables.get(call.table)
         return target if isinstance(target, kind) else None
+
+
+def _imminent(tables: Iterable[Table[Any]]) -> int:
+    return sum(table.next_mapping() for table in tables)
+
+
+def _unmappable(needed: int, room: address_space.Room) -> Refusal:
+    return Refusal(
+        "out_of_memory",
+        f"it needs {needed:,} bytes of address space, with what a restart takes, and "
+        f"{max(0, room.free):,} are left; send less, drop tables, or {address_space.remedy()}",
+        limit=room.limit,
+    )

@@ -7,8 +7,10 @@ from typing import Any, TypeVar
 
 from ..resources import usable_cpus
 from ..tables.base import Plan, Result, Step
+from ..threads import started_pool
 
 T = TypeVar("T")
+OnFault = Callable[[Exception], None]
 
 # About a millisecond of work. Below it, a hop to a thread costs more than it frees.
 THREAD_COST = 200_000
@@ -18,13 +20,19 @@ _LONGEST_INLINE = 4 * THREAD_COST
 
 class Scheduler:
     def __init__(self) -> None:
-        self._threads = ThreadPoolExecutor(usable_cpus(), thread_name_prefix="shard")
+        self._threads: ThreadPoolExecutor | None = None
         self._running: set[asyncio.Future[Any]] = set()
 
-    async def submit(self, plans: Sequence[Plan]) -> asyncio.Future[list[Result]]:
+    def start(self) -> None:
+        self._threads = started_pool(usable_cpus(), "shard")
+
+    async def submit(
+        self, plans: Sequence[Plan], on_fault: OnFault
+    ) -> asyncio.Future[list[Result]]:
         """Take a place in every shard's queue, without yielding to the event loop.
 
         The plans then run to their end, whether or not anyone awaits the returned future.
+        If a step fails, `on_fault` is called before anything else can see its shard.
         """
         loop = asyncio.get_running_loop()
         costs = [plan.cost for plan in plans]
@@ -34,7 +42,11 @@ class Scheduler:
             for plan in plans:
                 for step in plan.steps:
                     async with step.shard.lock:  # free, so it does not yield
-                        step.run()
+                        try:
+                            step.run()
+                        except Exception as error:
+                            on_fault(error)
+                            raise
             done.set_result([plan.result() for plan in plans])
             return done
 
@@ -44,7 +56,7 @@ class Scheduler:
             for number, step in enumerate(plan.steps):
                 step.shard.queued += 1
                 after = tasks[-1] if plan.in_turn and number else None
-                tasks.append(loop.create_task(self._run(step, plan.cost, after)))
+                tasks.append(loop.create_task(self._run(step, plan.cost, after, on_fault)))
         done = loop.create_task(self._finish(plans, tasks))
         self._running.add(done)
         done.add_done_callback(self._running.discard)
@@ -60,12 +72,18 @@ class Scheduler:
             return work()
         return await asyncio.get_running_loop().run_in_executor(self._threads, work)
 
-    async def _run(self, step: Step, cost: int, after: asyncio.Task[None] | None) -> None:
+    async def _run(
+        self, step: Step, cost: int, after: asyncio.Task[None] | None, on_fault: OnFault
+    ) -> None:
         try:
             async with step.shard.lock:
                 if after is not None:
                     await after
-                await self.compute(step.run, cost)
+                try:
+                    await self.compute(step.run, cost)
+                except Exception as error:
+                    on_fault(error)
+                    raise
         finally:
             step.shard.queued -= 1
 

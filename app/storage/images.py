@@ -3,9 +3,9 @@
 import re
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import suppress
-from functools import partial
+from functools import cache, partial
 from itertools import count
 from typing import Any, NamedTuple, TypeVar
 
@@ -14,7 +14,8 @@ import xxhash
 from paramserver import _wire
 from paramserver._layout import Share
 
-from ..tables.base import KINDS, Site, Table, TableConfig
+from ..tables.base import KINDS, Site, Summary, Table, TableConfig
+from ..threads import started_pool
 from . import Damaged, manifest
 from .folder import Folder
 from .manifest import File, Manifest, SavedTable
@@ -107,6 +108,18 @@ def verify(saved: Saved, share: Share) -> None:
             deque(_contents(chain, name), maxlen=0)
 
 
+def bytes_needed(saved: Saved, share: Share) -> int:
+    """The least memory that this share takes once loaded. It reads manifests only."""
+    total = 0
+    for name in saved.top.manifest.tables:
+        summaries = {}
+        for origin, chain in saved.sources(name, share).items():
+            entry = chain[0].manifest.tables[name]
+            summaries[origin] = Summary(entry.rows, entry.bytes, entry.state)
+        total += saved.config(name).bytes_to_load(share, summaries)
+    return total
+
+
 def load(saved: Saved, site: Site) -> dict[str, Table[Any]]:
     """The site's share of the saved tables. They will look for each other there."""
     tables = {}
@@ -139,6 +152,11 @@ def _filled(
     table = saved.config(name).build(saved.top.manifest.tables[name].state["epoch"], site)
     table.config = saved.config(name, "config")
     for origin, chain in sources.items():
+        layers = _layers(chain, name)
+        rows = [image.manifest.tables[name].rows for image in layers]
+        # Only a table that shrank is worth reading its deltas twice.
+        deltas = layers[1:] if max(rows) > rows[-1] else []
+        table.preview(map(_wire.decode, _files(deltas, name)))
         for content in _contents(chain, name):
             table.load(_wire.decode(content), origin)
     return table
@@ -166,23 +184,37 @@ def _write_part(folder: Folder, name: str, part: _wire.Message) -> File:
     return File(name=name, size=sum(map(len, pieces)), xxh3=checksum.hexdigest())
 
 
-def _contents(chain: Sequence[Image], name: str) -> Iterator[bytes]:
-    """A table's files, from the latest image that has it whole to the newest."""
+def _layers(chain: Sequence[Image], name: str) -> Sequence[Image]:
+    """From the latest image that has the table whole to the newest."""
     first = next(n for n, image in enumerate(chain) if image.manifest.tables[name].whole)
+    return chain[first::-1]
+
+
+def _contents(chain: Sequence[Image], name: str) -> Iterator[bytes]:
+    return _files(_layers(chain, name), name)
+
+
+def _files(layers: Sequence[Image], name: str) -> Iterator[bytes]:
     return _overlapped(
-        partial(image.read, file)
-        for image in reversed(chain[: first + 1])
-        for file in image.manifest.tables[name].files
+        partial(image.read, file) for image in layers for file in image.manifest.tables[name].files
     )
+
+
+@cache
+def threads() -> ThreadPoolExecutor:
+    """Those that read and write files, which the first call starts."""
+    return started_pool(_IN_FLIGHT, "file")
 
 
 def _overlapped(jobs: Iterable[Callable[[], T]]) -> Iterator[T]:
     """The jobs' results in order, with a few running while the caller works."""
-    with ThreadPoolExecutor(_IN_FLIGHT) as pool:
-        running: deque[Future[T]] = deque()
+    running: deque[Future[T]] = deque()
+    try:
         for job in jobs:
-            running.append(pool.submit(job))
+            running.append(threads().submit(job))
             if len(running) == _IN_FLIGHT:
                 yield running.popleft().result()
         while running:
             yield running.popleft().result()
+    finally:
+        wait(running)  # No file may appear after a failed save has been removed.

@@ -26,6 +26,7 @@ Result = dict[str, Any]
 
 PART_BYTES = 16 << 20
 _ANCESTORS = 16
+_TABLE_OVERHEAD = 4096
 
 
 class Shard:
@@ -66,6 +67,14 @@ class Site(NamedTuple):
     share: Share
 
 
+class Summary(NamedTuple):
+    """What a manifest says of one server's share of a table."""
+
+    rows: int
+    nbytes: int
+    state: Result
+
+
 class TableConfig(Model):
     name: Name
     kind: str
@@ -98,6 +107,14 @@ class TableConfig(Model):
     def bytes_needed(self, share: Share) -> int:
         """The memory that the table takes from the start."""
         return 0
+
+    def overhead(self) -> int:
+        """The memory of its Python objects, whatever it holds."""
+        return _TABLE_OVERHEAD
+
+    def bytes_to_load(self, share: Share, saved: Mapping[Share, "Summary"]) -> int:
+        """The least that this share takes once loaded from what its `sources` saved."""
+        return self.bytes_needed(share)
 
 
 KINDS: Registry[TableConfig] = Registry(
@@ -180,6 +197,9 @@ class Table(Generic[ConfigT]):
         """
         return iter(())
 
+    def preview(self, parts: Iterator[Result]) -> None:
+        """See the deltas that `load` will be given, so as to pass over what they delete."""
+
     def load(self, part: Result, origin: Share) -> None:
         """Take this share of one of `parts`, in their order, before the table is served."""
         raise NotImplementedError
@@ -208,12 +228,27 @@ class Table(Generic[ConfigT]):
         """Refuse a new config unless the live table can take it."""
         refuse_changes(self.config, config, allowed=())
 
+    def nbytes(self) -> int:
+        """The memory of its contents."""
+        return 0
+
+    def overhead(self) -> int:
+        return self.config.overhead()
+
     def bytes_held(self) -> int:
-        """What its held pushes take, or will as new rows. No write may be running."""
+        """The memory of its held pushes."""
+        return 0
+
+    def bytes_promised(self) -> int:
+        """The memory of the rows that its held pushes will make. No write may be running."""
+        return 0
+
+    def next_mapping(self) -> int:
+        """The address space that the next few rows may ask for at once."""
         return 0
 
     def stats(self) -> Result:
-        return {"rows": 0, "bytes": 0, "version": self.version, "epoch": self.epoch}
+        return {"rows": 0, "bytes": self.nbytes(), "version": self.version, "epoch": self.epoch}
 
     def describe(self) -> Result:
         servers = self.share.servers

@@ -1,13 +1,29 @@
 """What an operation declares, and the registries in which it is found by name."""
 
 from abc import abstractmethod
-from collections.abc import Sequence
-from typing import Any, ClassVar, Generic, Self, TypeVar
+from collections import Counter
+from collections.abc import Hashable, Iterable, Sequence
+from typing import Any, ClassVar, Generic, NamedTuple, Self, TypeVar
 
 from .base import Plan, Result
 from .model import Model
 
 TargetT = TypeVar("TargetT")
+# What the earlier operations of a batch will take, under keys of their own choosing.
+Claims = Counter[Hashable]
+
+
+class Growth(NamedTuple):
+    """The bytes that a write adds."""
+
+    new: int = 0  # of tables, rows and variables
+    held: int = 0  # until a round closes
+    upkeep: int = 0  # of records that work on what exists cannot do without
+    mapped: int = 0  # of address space, beyond those
+
+    @classmethod
+    def total(cls, parts: Iterable["Growth"]) -> "Growth":
+        return cls(*map(sum, zip(*parts, strict=True)))
 
 
 class Operation(Model, Generic[TargetT]):
@@ -68,9 +84,13 @@ class Operation(Model, Generic[TargetT]):
         """A quick bound on the bytes that it adds. It may not have been checked yet."""
         return 0
 
-    def growth(self, table: TargetT) -> int:
-        """The bytes of what it would create. No write may be running."""
-        return self.most_growth(table)
+    def growth(self, table: TargetT, claims: Claims) -> Growth:
+        """What it would add. No write may be running."""
+        return Growth(new=self.most_growth(table))
+
+    def scratch(self, table: TargetT) -> int:
+        """A quick bound on the bytes that it needs only while it runs."""
+        return 0
 
     def news(self, result: Result) -> str | None:
         """What the log should say happened to the table, if anything."""

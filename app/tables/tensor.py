@@ -1,6 +1,6 @@
 """Tensor tables: named variables, which come back exactly as they were sent."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Annotated, Any, Literal, Self
 
 import numpy as np
@@ -10,7 +10,7 @@ from pydantic import Field, PlainValidator, ValidationInfo, WithJsonSchema, mode
 from paramserver._layout import Share, home_of
 
 from .arrays import Integers, check_boundaries, check_rows, from_lists
-from .base import KINDS, Plan, Result, Site, Table, TableConfig
+from .base import KINDS, Plan, Result, Site, Summary, Table, TableConfig
 from .model import Index
 from .operation import Operation, public
 from .refusals import Refusal, quoted
@@ -25,6 +25,15 @@ _JSON_TYPES: dict[str, set[type]] = {
     "int64": {int},
     "bool": {bool},
 }
+_VARIABLE_OVERHEAD = 768
+_LIST_BYTES, _OFFSET_BYTES = 96, 40  # `lod` is kept as Python's lists and integers
+
+
+def _size(variable: Mapping[str, Any]) -> int:
+    rows = variable.get("rows")
+    arrays: int = variable["values"].nbytes + (0 if rows is None else rows.nbytes)
+    lod = sum(_LIST_BYTES + _OFFSET_BYTES * len(level) for level in variable.get("lod") or ())
+    return _VARIABLE_OVERHEAD + len(variable["name"].encode(errors="replace")) + arrays + lod
 
 
 def _values(value: Any, info: ValidationInfo) -> NDArray[Any]:
@@ -60,6 +69,10 @@ class TensorConfig(TableConfig):
     def home(self, servers: int) -> int | None:
         return home_of(self.name, servers)
 
+    def bytes_to_load(self, share: Share, saved: Mapping[Share, Summary]) -> int:
+        is_here = self.home(share.servers) == share.rank
+        return is_here * sum(summary.nbytes for summary in saved.values())
+
     def build(self, epoch: str, site: Site) -> "TensorTable":
         return TensorTable(self, epoch, site)
 
@@ -70,18 +83,29 @@ class TensorTable(Table[TensorConfig]):
     def __init__(self, config: TensorConfig, epoch: str, site: Site) -> None:
         super().__init__(config, epoch, site)
         self.variables: dict[str, Result] = {}
+        self._nbytes = 0
+
+    def growth(self, variable: Mapping[str, Any]) -> int:
+        replaced = self.variables.get(variable["name"])
+        return _size(variable) - (_size(replaced) if replaced else 0)
+
+    def put(self, variable: Result) -> None:
+        self._nbytes += self.growth(variable)
+        self.variables[variable["name"]] = variable
+
+    def nbytes(self) -> int:
+        return self._nbytes
 
     def parts(self, since: int | None, with_open_round: bool) -> Iterator[Result]:
         return iter(self.variables.values())
 
     def load(self, part: Result, origin: Share) -> None:
         if self.is_here:
-            self.variables[part["name"]] = part
+            self.put(part)
 
     def stats(self) -> Result:
-        size = sum(variable["values"].nbytes for variable in self.variables.values())
         names = sorted(self.variables)
-        return super().stats() | {"rows": len(names), "bytes": size, "variables": names}
+        return super().stats() | {"rows": len(names), "variables": names}
 
 
 @public
@@ -116,14 +140,13 @@ class Send(Operation[TensorTable]):
         return self
 
     def most_growth(self, table: TensorTable) -> int:
-        replaced = table.variables.get(self.name)
-        return max(0, self.values.nbytes - (replaced["values"].nbytes if replaced else 0))
+        return max(0, table.growth(self.__dict__))
 
     def plan(self, table: TensorTable) -> Plan:
         variable = {name: value for name, value in self if value is not None}
         if self.rows is not None:
             variable["rows"] = self.rows.copy()
-        table.variables[self.name] = variable | {"dtype": self.values.dtype.name}
+        table.put(variable | {"dtype": self.values.dtype.name})
         return Plan()
 
 

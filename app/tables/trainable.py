@@ -22,6 +22,8 @@ AnyOptimizer = Annotated[SerializeAsAny[Optimizer], OPTIMIZERS.validator()]
 
 # Updates go through memory in blocks of this many values, whose temporaries stay in cache.
 BLOCK_VALUES = 65_536
+# The Python objects of a push that a shard holds, and of a table's note of a worker that pushed.
+HELD_OVERHEAD, PUSHER_OVERHEAD = 1024, 128
 
 
 class TrainableConfig(TableConfig):
@@ -59,10 +61,21 @@ class TrainableShard(Shard, Generic[HeldT]):
     def __init__(self) -> None:
         super().__init__()
         self.held: dict[int, HeldT] = {}  # by worker
+        self.held_sizes: dict[int, int] = {}
+        self.held_bytes = 0
+
+    def keep(self, worker: int, held: HeldT, size: int) -> None:
+        """Hold this, of `size` bytes, in place of what was held for the worker."""
+        self.held_bytes += size - self.held_sizes.get(worker, 0)
+        self.held[worker], self.held_sizes[worker] = held, size
+
+    def discard(self, worker: int) -> None:
+        self.held.pop(worker, None)
+        self.held_bytes -= self.held_sizes.pop(worker, 0)
 
     def take_held(self, workers: Sequence[int]) -> list[HeldT]:
         """What these workers have pushed, in their order. Anyone else's is discarded."""
-        held, self.held = self.held, {}
+        held, self.held, self.held_sizes, self.held_bytes = self.held, {}, {}, 0
         return [held[worker] for worker in workers if worker in held]
 
 
@@ -131,11 +144,15 @@ class Trainable(Table[ConfigT]):
         self.held_rates.pop(worker, None)
         if not self.held_pushes.pop(worker, 0):
             return Plan()
+        return Plan([Step(shard, partial(shard.discard, worker)) for shard in self.shards])
 
-        def discard(shard: TrainableShard[Any]) -> None:
-            shard.held.pop(worker, None)
+    def holder(self, worker: int | None) -> int:
+        """Whom a sync table holds this worker's push for."""
+        return (worker or 0) if self.config.barrier else 0
 
-        return Plan([Step(shard, partial(discard, shard)) for shard in self.shards])
+    def bytes_held(self) -> int:
+        pushers = PUSHER_OVERHEAD * len(self.held_pushes)
+        return pushers + sum([shard.held_bytes for shard in self.shards])
 
     def live_fields(self) -> list[str]:
         return ["optimizer"]

@@ -2,7 +2,7 @@
 
 import re
 from functools import partial
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 from pydantic import Field, model_validator
@@ -10,14 +10,25 @@ from pydantic import Field, model_validator
 from ..arrays import F32, I64, Floats, Integers, check_magnitudes, check_rows
 from ..base import Plan, Step
 from ..model import Count, Index, Number
-from ..operation import Operation, public
+from ..operation import Claims, Growth, Operation, public
 from ..pushes import Offer, Push, applied
 from ..refusals import invalid, misplaced
 from ..rows.sums import sum_rows
+from ..trainable import HELD_OVERHEAD, PUSHER_OVERHEAD
 from .shard import DenseShard
 from .table import DenseTable
 
 _DATA_NORM = re.compile(r"\.batch_(size|sum|square_sum)(@GRAD|$)")
+# A step for some positions gathers their weights and state, beside the 8-byte positions themselves.
+_COPIES_OF_A_PART = 12
+
+
+def _buffer_size(array: F32) -> int:
+    """The bytes that stay alive for as long as this array does."""
+    owner: Any = array
+    while (base := getattr(owner, "base", getattr(owner, "obj", None))) is not None:
+        owner = base
+    return memoryview(owner).nbytes
 
 
 class _OfEntry(Operation[DenseTable]):
@@ -121,6 +132,31 @@ class PushDense(Push, _OfEntry):
         if self.rows is None:  # Rows may straddle sections, and each server takes what is its own.
             self.check_section(self.start, self.grads.size, table)
 
+    def most_growth(self, table: DenseTable) -> int:
+        if table.config.mode != "sync":
+            return 0
+        sums = (4 if self._is_whole(table) else 8) * len(table.section)
+        return sums + HELD_OVERHEAD * len(table.shards) + PUSHER_OVERHEAD
+
+    def growth(self, table: DenseTable, claims: Claims) -> Growth:
+        if table.config.mode != "sync" or (self.grads.size == 0 and self.start is None):
+            return Growth()
+        worker = table.holder(self.worker)
+        held = PUSHER_OVERHEAD * (worker not in table.held_pushes)
+        for shard in table.shards:
+            before = claims[shard, worker] or shard.held_sizes.get(worker, 0)
+            claims[shard, worker] = max(before, shard.size_held(self._is_whole(table)))
+            held += claims[shard, worker] - before
+        return Growth(held=held)
+
+    def scratch(self, table: DenseTable) -> int:
+        in_blocks = self._is_whole(table) and not table.config.optimizer.needs_whole_rows()
+        copies = 1 if in_blocks else _COPIES_OF_A_PART
+        return copies * self.grads.nbytes + 2 * self.most_growth(table)
+
+    def _is_whole(self, table: DenseTable) -> bool:
+        return self.rows is None and self.grads.size == len(table.section)
+
     def plan(self, table: DenseTable) -> Plan:
         # An empty part still counts as a step, as it does for a shard that a push leaves out.
         if self.grads.size == 0 and self.start is None:
@@ -130,12 +166,15 @@ class PushDense(Push, _OfEntry):
         table.activity.pushed(self.grads)
         grads, positions = self._gradient(table)
         optimizer, factor = table.optimizer_at(self.lr), table.factor()
+        copy = worker is not None and not (
+            self._is_whole(table) and _buffer_size(grads) <= grads.nbytes + HELD_OVERHEAD // 2
+        )
 
         def push(shard: DenseShard) -> None:
             if worker is None:
                 shard.step(*shard.share(grads, positions), optimizer, factor)
             else:
-                shard.hold(*shard.share(grads, positions), worker)
+                shard.hold(*shard.share(grads, positions), worker, copy)
 
         return Plan([Step(shard, partial(push, shard)) for shard in table.shards], cost=cost)
 

@@ -11,7 +11,7 @@ from ..arrays import F32, I64
 from ..base import PART_BYTES, Result
 from ..initializers import Initializer
 from ..optimizers import Optimizer
-from ..trainable import BLOCK_VALUES, TrainableShard
+from ..trainable import BLOCK_VALUES, HELD_OVERHEAD, TrainableShard
 
 
 class Held(NamedTuple):
@@ -39,7 +39,7 @@ class DenseShard(TrainableShard[Held]):
         }
 
     def reset(self, table: str, initializer: Initializer) -> None:
-        self.held = {}
+        self.take_held([])
         for first in range(self.start, self.stop, BLOCK_VALUES):
             positions = np.arange(first, min(first + BLOCK_VALUES, self.stop), dtype=np.uint64)
             self.write(first, self._bound(initializer.rows(table, positions, 1)).reshape(-1))
@@ -64,14 +64,23 @@ class DenseShard(TrainableShard[Held]):
         inside = (positions >= self.start) & (positions < self.stop)
         return grads[inside], positions[inside] - self.start
 
-    def hold(self, grads: F32, positions: I64 | None, worker: int) -> None:
-        held = Held(grads, 1)
+    def hold(self, grads: F32, positions: I64 | None, worker: int, copy: bool) -> None:
+        """`copy` says that `grads` are a view of more than is worth keeping."""
+        copy = copy and positions is None and worker not in self.held
+        held = Held(grads.copy() if copy else grads, 1)
         if positions is not None:
             size = self.stop - self.start
             sums, counts = np.zeros(size, np.float32), np.zeros(size, np.int32)
             sums[positions], counts[positions] = grads, 1
             held = Held(sums, counts)
-        self.held[worker] = self.held[worker].plus(held) if worker in self.held else held
+        self._keep(worker, self.held[worker].plus(held) if worker in self.held else held)
+
+    def size_held(self, whole: bool) -> int:
+        """The bytes of a worker's sum. Unless each push was for all of it, there are counts too."""
+        return (4 if whole else 8) * (self.stop - self.start) + HELD_OVERHEAD
+
+    def _keep(self, worker: int, held: Held) -> None:
+        self.keep(worker, held, self.size_held(whole=isinstance(held.counts, int)))
 
     def pour(
         self, workers: Sequence[int], divisor: int | None, optimizer: Optimizer, factor: float
@@ -130,7 +139,7 @@ class DenseShard(TrainableShard[Held]):
     def load(self, part: Result) -> None:
         if part["part"] == "held":
             if part["start"] == self.start:
-                self.held[part["worker"]] = Held(part["grads"], part["counts"])
+                self._keep(part["worker"], Held(part["grads"], part["counts"]))
             return
         mine, theirs = self._overlap(part["start"], len(part["values"]))
         self.weights[0, mine] = part["values"][theirs]

@@ -20,6 +20,7 @@ from ..trainable import AnyInitializer, Trainable, TrainableConfig
 from .shard import DenseShard
 
 _SMALLEST_SHARD = 65_536
+_SHARD_OVERHEAD, _ENTRY_OVERHEAD = 2048, 2048
 
 
 class Shape(Model):
@@ -79,6 +80,12 @@ class DenseConfig(TrainableConfig):
         size = section.stop - section.start  # which may be too large for len()
         return 4 * (size + sum(slot.width(size) for slot in self.optimizer.slots().values()))
 
+    def overhead(self) -> int:
+        # By `size`, since adding up the shapes would be slow.
+        shards = 1 + min(self.shards, (self.size or 2**63) // _SMALLEST_SHARD)
+        entries = len(self.shapes or ())
+        return super().overhead() + _SHARD_OVERHEAD * shards + _ENTRY_OVERHEAD * entries
+
     def build(self, epoch: str, site: Site) -> "DenseTable":
         return DenseTable(self, epoch, site)
 
@@ -95,6 +102,7 @@ class DenseTable(Trainable[DenseConfig]):
     def __init__(self, config: DenseConfig, epoch: str, site: Site) -> None:
         super().__init__(config, epoch, site)
         self.size = config.length
+        self._nbytes = config.bytes_needed(self.share)
         self.section = section = config.section(self.share)
         most = 1 if config.optimizer.needs_whole_rows() else config.shards
         count = min(most, math.ceil(len(section) / _SMALLEST_SHARD))
@@ -127,8 +135,8 @@ class DenseTable(Trainable[DenseConfig]):
     def norm_length(self) -> int:
         return len(self.section)
 
-    def bytes_held(self) -> int:
-        return sum(held.sums.nbytes for shard in self.shards for held in shard.held.values())
+    def nbytes(self) -> int:
+        return self._nbytes
 
     def reset(self) -> Plan:
         initializer = self.config.initializer
@@ -144,5 +152,4 @@ class DenseTable(Trainable[DenseConfig]):
             shard.load(part)
 
     def stats(self) -> Result:
-        size = self.config.bytes_needed(self.share)
-        return super().stats() | {"rows": len(self.section), "bytes": size}
+        return super().stats() | {"rows": len(self.section)}

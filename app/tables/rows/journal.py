@@ -2,38 +2,39 @@
 
 from collections import deque
 from itertools import takewhile
-from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
-_SMALLEST = 1 << 17
+from ..arrays import I64
+
 _ENTRY_OVERHEAD = 32  # An entry's Python objects take as much memory as this many numbers.
+_SMALL_STORE = 1 << 17
+
+
+def room_for(extent: int) -> int:
+    """The row numbers worth keeping. With more, sweeping the rows would be about as quick."""
+    return extent if extent < _SMALL_STORE else max(_SMALL_STORE, extent // 8)
 
 
 class Journal:
-    """The rows or ids that each stamp touched. It is complete for every stamp after `floor`."""
+    """The rows that each stamp touched. It is complete for every stamp after `floor`."""
 
-    def __init__(self, dtype: type[np.integer[Any]]) -> None:
+    def __init__(self) -> None:
         self.floor = 0
-        self.entries: deque[tuple[int, NDArray[Any]]] = deque()
-        self._empty = np.empty(0, dtype)
+        self._entries: deque[tuple[int, I64]] = deque()
         self._size = 0
 
-    def add(self, stamp: int, touched: NDArray[Any], room: int) -> None:
-        self.entries.append((stamp, touched))
+    def add(self, stamp: int, touched: I64, extent: int) -> None:
+        self._entries.append((stamp, touched))
         self._size += len(touched) + _ENTRY_OVERHEAD
-        while self._size > max(room, _SMALLEST):
-            oldest, forgotten = self.entries.popleft()
+        room = room_for(extent)
+        while self._size > room:
+            oldest, forgotten = self._entries.popleft()
             self.floor = max(self.floor, oldest)
             self._size -= len(forgotten) + _ENTRY_OVERHEAD
 
-    def clear(self) -> None:
-        self.entries.clear()
-        self._size = 0
-
-    def between(self, after: int, until: int) -> NDArray[Any]:
+    def between(self, after: int, until: int) -> I64:
         """What was touched after one stamp and up to another, sorted, and each once."""
-        recent = takewhile(lambda entry: entry[0] > after, reversed(self.entries))
+        recent = takewhile(lambda entry: entry[0] > after, reversed(self._entries))
         touched = [numbers for stamp, numbers in recent if stamp <= until]
-        return np.unique(np.concatenate([self._empty, *touched]))
+        return np.unique(np.concatenate([np.empty(0, np.int64), *touched]))

@@ -16,16 +16,18 @@ def aligned(count: int, width: int) -> NDArray[np.float32]:
     return np.ndarray((count, width), np.float32, _wire.allocate(4 * count * width))
 
 
-def zeroed(size: int, small_start: bool = False) -> NDArray[np.uint8]:
-    """Zeros, which take no memory until written, and give it all back when dropped.
+def zeroed(size: int) -> NDArray[np.uint8]:
+    """Zeros. Many take no memory until written, and give it all back when dropped.
 
-    Huge pages spare random access most of its TLB misses. `small_start` does without the first
-    one, which would bloat a table that stays small.
+    Huge pages spare random access most of its TLB misses.
     """
     if size < HUGE_PAGE:
         return np.zeros(size, np.uint8)
-    # The system aligns a mapping to a huge page only if its size is a multiple of one.
-    memory = mmap.mmap(-1, size + -size % HUGE_PAGE, access=mmap.ACCESS_COPY)
+    try:
+        # The system aligns a mapping to a huge page only if its size is a multiple of one.
+        memory = mmap.mmap(-1, size + -size % HUGE_PAGE, access=mmap.ACCESS_COPY)
+    except OSError:  # The heap can still grow when no more mappings are allowed.
+        return np.zeros(size, np.uint8)
     with suppress(AttributeError, OSError):
-        memory.madvise(mmap.MADV_HUGEPAGE, HUGE_PAGE if small_start else 0)
+        memory.madvise(mmap.MADV_HUGEPAGE)
     return np.frombuffer(memory, np.uint8, size)

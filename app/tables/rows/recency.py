@@ -5,6 +5,8 @@ import numpy as np
 from ..arrays import I64
 from .store import RowStore
 
+BYTES_A_ROW = 4  # 16 for each that is listed
+
 
 class Recency:
     """Finds the oldest rows from their stamps alone, so that writes need keep no list in order.
@@ -26,7 +28,10 @@ class Recency:
             rows[gone:], stamps[gone:] = rows[kept], stamps[kept]
             self._rows, self._stamps = self._rows[gone:], self._stamps[gone:]
             if len(kept) >= count:
-                return self._rows[:count].copy()
+                oldest = self._rows[:count].copy()
+                if count > len(self._store) // 4:  # A longer list is not worth its memory.
+                    self._rows = self._stamps = np.empty(0, np.int64)
+                return oldest
             if len(kept) == len(self._rows):
                 self._list(max(count, len(self._store) // 4))
             else:
@@ -39,5 +44,5 @@ class Recency:
         del stamps
         rows = np.concatenate([r[self._store.stamps(r) <= latest] for r in self._store.sweep()])
         stamps = self._store.stamps(rows)
-        order = np.lexsort((self._store.ids(rows), stamps))
+        order = np.lexsort((self._store.ids(rows), stamps))[:count]
         self._rows, self._stamps = rows[order], stamps[order]

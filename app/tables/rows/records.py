@@ -1,4 +1,4 @@
-"""Fixed-size records in blocks of memory that never move.
+"""Fixed-size records in blocks of memory, which never move once they have their full size.
 
 A record keeps a row's id, weights and state side by side. Reaching a random row costs far more
 than copying it, so all the columns that are wanted move in one visit.
@@ -144,14 +144,29 @@ class Records:
         self._selections: dict[tuple[str, ...], I64] = {}
         self._shift = max(1, _BLOCK_BYTES // self.record_size).bit_length() - 1
         self._blocks: list[NDArray[np.uint8]] = []
+        self._capacity = 0
         self.layout = np.array([self.record_size, self._shift], np.int64)
 
     def reserve(self, count: int) -> None:
         """Make room for rows 0 to `count` - 1. Memory is taken only as they are written."""
-        while len(self._blocks) << self._shift < count:
-            size = self.record_size << self._shift
-            self._blocks.append(zeroed(size, small_start=not self._blocks))
+        if count <= self._capacity:
+            return
+        full = 1 << self._shift
+        if self._capacity < full:  # The first block doubles, so that a small table stays small.
+            capacity = min(full, 1 << (count - 1).bit_length())
+            first = zeroed(self.record_size * capacity)
+            for smaller in self._blocks:
+                first[: len(smaller)] = smaller
+            self.layout = np.append(self.layout[:2], first.ctypes.data)
+            self._blocks, self._capacity = [first], capacity
+        while self._capacity < count:
+            self._blocks.append(zeroed(self.record_size * full))
             self.layout = np.append(self.layout, self._blocks[-1].ctypes.data)
+            self._capacity += full
+
+    def next_mapping(self) -> int:
+        """The address space that one more row may ask for at once."""
+        return self.record_size * min(2 * self._capacity, 1 << self._shift)
 
     def spans(self, *names: str) -> I64:
         if names not in self._selections:

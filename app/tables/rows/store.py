@@ -7,24 +7,37 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..arrays import I64, U64
+from .compiled import i64, kernel, load, reads, writes
 from .growth import HEAD_START, Successor
 from .index import Index
-from .records import IN_ORDER, Column, Records, Slab
+from .records import IN_ORDER, Column, Records, Slab, address, locator
 
 _SWEEP = 65_536
 _NONE = np.empty(0, np.int64)
 
 
+@kernel(reads(i64), i64, writes(i64), allocates=False)
+def _follow(layout: I64, row: int, rows: I64) -> int:
+    """Fill `rows` from its end with the free list that starts at `row`. Returns the rest."""
+    where = locator(layout)
+    for n in range(len(rows) - 1, -1, -1):
+        rows[n] = row
+        row = np.int64(load(address(where, row)))  # type: ignore[assignment]
+    return row
+
+
 class RowStore(Records):
-    """Every record starts with its `id` and the `stamp` of its last write, which is 0 if free."""
+    """Every record starts with its `id` and the `stamp` of its last write, which is 0 if free.
+
+    Free records are a list, each with the next one's row in place of its id. So they cost nothing.
+    """
 
     def __init__(self, columns: Mapping[str, Column]) -> None:
         super().__init__({"id": Column(np.uint64), "stamp": Column(np.int64), **columns})
         self._index = Index()
         self._next: Successor | None = None
         self.extent = 0  # No row at or above this was ever used.
-        self._free = np.empty(0, np.int64)
-        self._free_count = 0
+        self._first_free = self._free_count = 0
 
     def __len__(self) -> int:
         return self.extent - self._free_count
@@ -32,7 +45,10 @@ class RowStore(Records):
     @property
     def nbytes(self) -> int:
         indexes = self._index.nbytes + (self._next.index.nbytes if self._next else 0)
-        return self.extent * self.record_size + indexes + self._free.nbytes
+        return self.extent * self.record_size + indexes
+
+    def next_mapping(self) -> int:
+        return super().next_mapping() + (0 if self._next else 2 * self._index.nbytes)
 
     def find(self, ids: U64, *names: str) -> tuple[I64, Slab, I64]:
         """Each id's row or -1, these columns of those that are found, and where the others are."""
@@ -59,10 +75,10 @@ class RowStore(Records):
         self.reserve(extent)
         if extent > HEAD_START * self._index.capacity:
             self._grow_index(extent)
-        self._free_count -= reused
-        rows = np.concatenate(
-            [self._free[self._free_count :][:reused], np.arange(self.extent, extent)]
-        )
+        rows = np.arange(self.extent - reused, extent)
+        if reused:
+            self._first_free = _follow(self.layout, self._first_free, rows[:reused])
+            self._free_count -= reused
         self.extent = extent
         self.set(rows, id=ids[:, None], stamp=stamp)
         self._index.insert(ids, rows)
@@ -72,15 +88,14 @@ class RowStore(Records):
 
     def remove(self, rows: I64) -> None:
         """Free distinct rows that are in use."""
+        if len(rows) == 0:
+            return
         self._index.remove(self.layout, rows)
         if self._next:
             self._next.index.remove(self.layout, self._next.taken(rows))
-        self.set(rows, stamp=0)
-        count = self._free_count + len(rows)
-        if count > len(self._free):
-            self._free = np.resize(self._free, 2 * count)
-        self._free[self._free_count : count] = rows
-        self._free_count = count
+        self.set(rows, id=np.append(self._first_free, rows[:-1])[:, None], stamp=0)
+        self._first_free = int(rows[-1])
+        self._free_count += len(rows)
 
     def sweep(self, start: int = 0, after: int = 0, chunk: int = _SWEEP) -> Iterator[I64]:
         """In chunks, the rows from `start` on that were last written after this stamp."""

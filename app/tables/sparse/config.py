@@ -1,5 +1,6 @@
 """The config of a sparse table."""
 
+from collections.abc import Mapping
 from typing import Annotated, Any, Literal
 
 from pydantic import Field, SerializeAsAny, field_validator
@@ -7,7 +8,7 @@ from pydantic import Field, SerializeAsAny, field_validator
 from paramserver._layout import Share, overlap
 
 from ..arrays import Id
-from ..base import KINDS, Site, Table
+from ..base import KINDS, Site, Summary, Table
 from ..initializers import Uniform
 from ..trainable import AnyInitializer, TrainableConfig
 from .accessors import ACCESSORS, Accessor, Default
@@ -16,6 +17,7 @@ from .policies import ADMISSIONS, MAX_PENDING, Admission, Eviction
 MAX_DIM = 1 << 20  # The server's --max-dim is usually lower.
 # A bound is shared out among the shards, which is fair only when each share is large.
 _SMALLEST_SHARE = 50_000
+_SHARD_OVERHEAD = 10_240
 
 
 @KINDS.register
@@ -51,6 +53,19 @@ class SparseConfig(TrainableConfig):
     def tallies(self) -> tuple[str, ...]:
         """What is added up and stored for each id."""
         return (*(["count"] if self.admission else []), *self.accessor.tallies)
+
+    def overhead(self) -> int:
+        return super().overhead() + _SHARD_OVERHEAD * self.shards
+
+    def bytes_to_load(self, share: Share, saved: Mapping[Share, Summary]) -> int:
+        """By the count of rows, since the saved bytes include those of deleted ones."""
+        from .shard import SparseShard  # which imports this module
+
+        shard, total = SparseShard(self, 0, 1), 0
+        for origin, summary in saved.items():
+            size = shard.least_bytes(summary.rows, summary.state.get("pending", 0))
+            total += size * len(overlap(origin.slots(), share.slots())) // len(origin.slots())
+        return total
 
     def build(self, epoch: str, site: Site) -> Table[Any]:
         from .table import SparseTable  # which imports this module

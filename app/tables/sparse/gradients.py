@@ -15,6 +15,10 @@ class Gradients(NamedTuple):
     grads: F32
     tallies: dict[str, F64]  # each of (ids, 1)
 
+    @property
+    def nbytes(self) -> int:
+        return self.ids.nbytes * (1 + len(self.tallies)) + self.grads.nbytes
+
     def take(self, which: Any) -> "Gradients":
         tallies = {name: values[which] for name, values in self.tallies.items()}
         return Gradients(self.ids[which], self.grads[which], tallies)

@@ -9,7 +9,7 @@ from pydantic import Field, model_validator
 from ..arrays import F32, I64, U64, Ids, Matrix, Vector, check_magnitudes
 from ..base import Plan, Result
 from ..model import Index
-from ..operation import Operation, public
+from ..operation import Claims, Growth, Operation, public
 from ..optimizers.base import STEP_COUNT, State
 from ..pushes import Offer, Push, applied
 from ..refusals import invalid
@@ -18,6 +18,8 @@ from .bags import Bags
 from .gradients import merge
 from .shard import SparseShard
 from .table import SparseTable
+
+_SCRATCH_AN_ID = 96  # for sorting ids into shards, and for finding repeats
 
 
 def _check_row_count(name: str, rows: F32, count: int, noun: str) -> None:
@@ -45,8 +47,11 @@ class _Creating(_OnIds):
     def most_growth(self, table: SparseTable) -> int:
         return len(self.ids) * table.row_bytes
 
-    def growth(self, table: SparseTable) -> int:
-        return table.growth(self.ids)
+    def growth(self, table: SparseTable, claims: Claims) -> Growth:
+        return table.growth(self.ids, claims, held=False)
+
+    def scratch(self, table: SparseTable) -> int:
+        return len(self.ids) * (_SCRATCH_AN_ID + 8 * table.dim)
 
 
 @public
@@ -104,6 +109,12 @@ class PushSparse(Push, Bags, _Creating):
             if name not in ("counts", *table.config.accessor.tallies):
                 raise invalid(f'its accessor takes no {name}; create it with "accessor": "ctr"')
         self.check_round(table)
+
+    def most_growth(self, table: SparseTable) -> int:
+        return len(self.ids) * (table.row_bytes + table.held_id_bytes) + table.held_overhead
+
+    def growth(self, table: SparseTable, claims: Claims) -> Growth:
+        return table.growth(self.ids, claims, held=True)
 
     def plan(self, table: SparseTable) -> Plan:
         cost = len(self.ids) * (table.dim + 8)
@@ -197,6 +208,9 @@ class Delete(_OnIds):
     writes = True
     reply = {"deleted": int}
     example = {"ids": [7]}
+
+    def scratch(self, table: SparseTable) -> int:
+        return len(self.ids) * _SCRATCH_AN_ID
 
     def plan(self, table: SparseTable) -> Plan:
         counts: list[int] = []

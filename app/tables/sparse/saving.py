@@ -1,13 +1,13 @@
 """A sparse table's contents as a series of parts, and back. docs/formats.md describes them."""
 
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from paramserver._layout import Share
 
-from ..arrays import U64
+from ..arrays import I64, U64
 from ..base import PART_BYTES, Result
 from ..rows.hashing import partition
 from ..rows.store import RowStore
@@ -15,6 +15,26 @@ from .gradients import Gradients, combine
 from .shard import SparseShard
 
 _LOAD_BLOCK = 4096
+
+
+class Doomed(NamedTuple):
+    """The ids that a chain's deltas delete, sorted, and when each was last deleted."""
+
+    ids: U64
+    stamps: I64
+
+    @classmethod
+    def among(cls, parts: Iterator[Result]) -> "Doomed | None":
+        deleted = [part for part in parts if part["part"] == "deleted"]
+        if not deleted:
+            return None
+        ids, stamps = (np.concatenate([part[key] for part in deleted]) for key in ("ids", "stamps"))
+        order = np.lexsort((-stamps, ids))
+        return cls(ids[order], stamps[order])
+
+    def spares(self, ids: U64, stamps: I64) -> Any:
+        places = np.minimum(np.searchsorted(self.ids, ids), len(self.ids) - 1)
+        return (self.ids[places] != ids) | (self.stamps[places] <= stamps)
 
 
 def parts(
@@ -32,7 +52,9 @@ def parts(
             yield {"part": "held", "worker": worker, "ids": ids, "grads": grads, **tallies}
 
 
-def load(shards: Sequence[SparseShard], part: Result, origin: Share, share: Share) -> None:
+def load(
+    shards: Sequence[SparseShard], part: Result, origin: Share, share: Share, doomed: Doomed | None
+) -> None:
     kind = part.pop("part")
     if kind == "layer":  # A delta follows, and it lists its server's pending ids in full.
         for pending in (shard.pending.rows for shard in shards):
@@ -41,6 +63,8 @@ def load(shards: Sequence[SparseShard], part: Result, origin: Share, share: Shar
         return
     if origin != share:
         part = _select(part, share.owns(part["ids"]))
+    if kind == "rows" and doomed is not None:  # Their records would stay, though free.
+        part = _select(part, doomed.spares(part["ids"], part["stamps"]))
     for shard, (ids, places) in zip(shards, partition(part["ids"], len(shards)), strict=True):
         if len(ids) == 0:
             continue
@@ -92,15 +116,10 @@ def _load_records(store: RowStore, names: dict[str, str], ids: U64, part: Result
 
 
 def _deletions(shard: SparseShard, since: int) -> Iterator[Result]:
-    entries = [entry for entry in shard.deletions.entries if entry[0] > since]
-    if entries:
-        ids = np.concatenate([deleted for _, deleted in entries])
-        stamps = np.repeat(
-            [stamp for stamp, _ in entries], [len(deleted) for _, deleted in entries]
-        )
-        for start in range(0, len(ids), PART_BYTES // 16):
-            span = slice(start, start + PART_BYTES // 16)
-            yield {"part": "deleted", "ids": ids[span], "stamps": stamps[span]}
+    ids, stamps = shard.deletions.listed(since)
+    for start in range(0, len(ids), PART_BYTES // 16):
+        span = slice(start, start + PART_BYTES // 16)
+        yield {"part": "deleted", "ids": ids[span], "stamps": stamps[span]}
 
 
 def _load_deletions(shard: SparseShard, ids: U64, stamps: Any) -> None:

@@ -5,13 +5,13 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from ..arrays import F32, I64, U64
+from ..operation import Growth
 from ..optimizers import State
+from ..rows import deletions, journal, recency
 from ..rows.hashing import distinct
-from ..rows.journal import Journal
-from ..rows.recency import Recency
 from ..rows.records import Column, Slab
 from ..rows.store import RowStore
-from ..trainable import BLOCK_VALUES, TrainableShard
+from ..trainable import BLOCK_VALUES, HELD_OVERHEAD, TrainableShard
 from .accessors import Tallies
 from .config import SparseConfig
 from .gradients import Gradients, combine
@@ -19,6 +19,7 @@ from .pending import Pending
 from .usage import Moment, Usage
 
 _MOST_HELD_APART = 16
+_LEAST_INDEX_BYTES, _INDEX_BYTES = 6, 12  # for each row, before and after the index doubles
 
 
 class SparseShard(TrainableShard[list[Gradients]]):
@@ -38,11 +39,74 @@ class SparseShard(TrainableShard[list[Gradients]]):
         self.rows = RowStore({"weights": Column(np.float32, dim), **state, **self.usage.columns})
         # The 8-byte columns come first, so that they are aligned in a slab.
         self._written = ("stamp", *self.usage.columns, "weights", *state)
-        self._recency = Recency(self.rows)
+        self._recency = recency.Recency(self.rows)
         self.pending = Pending(self.usage)
-        self.writes, self.deletions = Journal(np.int64), Journal(np.uint64)
-        self.held = {}
+        self.writes, self.deletions = journal.Journal(), deletions.Deletions()
+        self.take_held([])
         self.evicted = 0
+
+    def nbytes(self, config: SparseConfig, new: int = 0) -> int:
+        """Its memory, or what that would be with `new` more rows.
+
+        The records of writes, ages and deletions count from when a row is made, at the most that
+        they can come to. So writing, evicting or deleting the rows that exist adds nothing.
+        """
+        store, live = self.rows, len(self.rows) + new
+        extent = max(store.extent, live)
+        size = store.nbytes + (extent - store.extent) * (store.record_size + _INDEX_BYTES)
+        size += 8 * journal.room_for(extent)
+        if config.eviction.max_rows or config.eviction.ttl_seconds:
+            size += recency.BYTES_A_ROW * extent
+        if (pending := self.pending.rows).extent:
+            size += pending.nbytes + recency.BYTES_A_ROW * pending.extent
+        if_all_deleted = deletions.BYTES_AN_ID * (self.deletions.count + live)
+        return size + min(if_all_deleted, max(deletions.room_for(extent), self.deletions.nbytes))
+
+    def least_bytes(self, rows: int, pending: int) -> int:
+        """Never more than was asked of the limit when so many were made."""
+        records = rows * self.rows.record_size + pending * self.pending.rows.record_size
+        return records + _LEAST_INDEX_BYTES * (rows + pending)
+
+    def most_row_bytes(self) -> int:
+        lists = 8 + recency.BYTES_A_ROW + deletions.BYTES_AN_ID
+        counted = self._pending_bytes() if self._config.max_pending() else 0
+        return self.rows.record_size + _INDEX_BYTES + lists + counted
+
+    def growth(self, config: SparseConfig, claimed: int, new: int) -> Growth:
+        """What `new` unknown ids add, after `claimed` others. Removed rows' records serve first."""
+        size = self.nbytes(config, claimed + new) - self.nbytes(config, claimed)
+        lengthens = new > 0 and len(self.rows) + claimed + new > self.rows.extent
+        counted = 0
+        if config.max_pending():
+            free = self.pending.rows.extent - len(self.pending.rows)
+            counted = self._pending_bytes() * max(0, new - max(0, free - claimed))
+        if not lengthens and not counted:
+            return Growth(upkeep=size)
+        return Growth(new=size + counted, mapped=self.next_mapping() + 2 * (size + counted))
+
+    def next_mapping(self) -> int:
+        return self.rows.next_mapping() + self.pending.rows.next_mapping()
+
+    def promised(self) -> int:
+        """How many held ids have no row. They are looked up only when asked for, and once."""
+        while self._unchecked:
+            worker = self._unchecked.pop()
+            ids = distinct(np.concatenate([pushed.ids for pushed in self.held[worker]]))[0]
+            count = len(self.rows.find(ids)[2])
+            self._promised += count - self._unknown.get(worker, 0)
+            self._unknown[worker] = count
+        return self._promised
+
+    def discard(self, worker: int) -> None:
+        super().discard(worker)
+        self._unchecked.discard(worker)
+        self._promised -= self._unknown.pop(worker, 0)
+
+    def take_held(self, workers: Sequence[int]) -> list[list[Gradients]]:
+        self._unchecked: set[int] = set()
+        self._unknown: dict[int, int] = {}  # by worker
+        self._promised = 0
+        return super().take_held(workers)
 
     def pull(self, ids: U64, places: I64, out: F32, training: bool) -> None:
         """Put the row of each id at its place in `out`."""
@@ -66,10 +130,13 @@ class SparseShard(TrainableShard[list[Gradients]]):
         self.evict_excess(now)
 
     def hold(self, pushed: Gradients, worker: int) -> None:
-        held = self.held.setdefault(worker, [])
-        held.append(pushed)
-        if len(held) > _MOST_HELD_APART:
-            held[:] = [combine(held)]
+        held, size = self.held.get(worker, []), self.held_sizes.get(worker, 0)
+        if len(held) >= _MOST_HELD_APART:
+            pushed, held, size = combine([*held, pushed]), [], 0
+        # The ids are a view of an array that had room for every repeat.
+        held.append(Gradients(pushed.ids.copy(), pushed.grads, pushed.tallies))
+        self.keep(worker, held, size + pushed.nbytes + HELD_OVERHEAD)
+        self._unchecked.add(worker)
 
     def pour(self, workers: Sequence[int], divisor: int | None, now: Moment) -> None:
         if held := self.take_held(workers):
@@ -128,7 +195,7 @@ class SparseShard(TrainableShard[list[Gradients]]):
 
     def _remove(self, rows: I64, now: Moment) -> int:
         if len(rows):
-            self.deletions.add(now.stamp, self.rows.ids(rows), room=len(self.rows) // 2)
+            self.deletions.add(now.stamp, self.rows.ids(rows), deletions.room_for(len(self.rows)))
             self.rows.remove(rows)
         return len(rows)
 
@@ -144,8 +211,11 @@ class SparseShard(TrainableShard[list[Gradients]]):
         slab["stamp"].fill(now.stamp)
         if self.usage.columns:
             self.usage.record(slab, pushed, now)
-        self.writes.add(now.stamp, rows, room=self.rows.extent // 8)
+        self.writes.add(now.stamp, rows, self.rows.extent)
         return rows, slab
+
+    def _pending_bytes(self) -> int:
+        return self.pending.rows.record_size + _INDEX_BYTES + recency.BYTES_A_ROW
 
     def _first_values(self, ids: U64) -> F32:
         config = self._config

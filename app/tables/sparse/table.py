@@ -12,11 +12,11 @@ from paramserver._layout import Share
 from ..activity import mean_square
 from ..arrays import I64, U64
 from ..base import Plan, Result, Site, Step
-from ..operation import Operation, internal
+from ..operation import Claims, Growth, Operation, internal
 from ..optimizers import Optimizer
 from ..refusals import invalid, misplaced
 from ..rows.hashing import distinct, partition
-from ..trainable import Trainable
+from ..trainable import HELD_OVERHEAD, PUSHER_OVERHEAD, Trainable
 from . import saving
 from .config import SparseConfig
 from .shard import SparseShard
@@ -24,7 +24,6 @@ from .usage import Moment, Usage
 
 _TICK_SLACK = 0.1
 _SAMPLED_VALUES = 8192
-_INDEX_BYTES = 12  # for each row, at most
 
 
 class SparseTable(Trainable[SparseConfig]):
@@ -35,7 +34,14 @@ class SparseTable(Trainable[SparseConfig]):
         self.dim = config.dim
         count, (rank, servers) = config.shard_count(), self.share
         self.shards = [SparseShard(config, rank * count + n, servers * count) for n in range(count)]
-        self.row_bytes = self.shards[0].rows.record_size + _INDEX_BYTES
+        self.row_bytes = self.shards[0].most_row_bytes()
+        # What holding a push takes at most: for each id, and besides.
+        self.held_id_bytes = self.held_overhead = 0
+        if config.mode == "sync":
+            tallies = len(config.tallies()) + (config.reduce == "mean_per_id")
+            self.held_id_bytes = 8 * (1 + tallies) + 4 * config.dim
+            self.held_overhead = HELD_OVERHEAD * count + PUSHER_OVERHEAD
+        self._doomed: saving.Doomed | None = None  # while it is being loaded
         # Names this arrangement of rows in memory, which is what a cursor points into.
         self.arrangement = secrets.token_hex(4)
         self.shrinks = 0
@@ -91,14 +97,16 @@ class SparseTable(Trainable[SparseConfig]):
             for s in self.shards
         ]
         own = {"shrinks": self.shrinks, "clock": self.clock, "shards": shards}
+        if self.config.max_pending():  # which tells beforehand whether a load fits
+            own["pending"] = sum(len(shard.pending.rows) for shard in self.shards)
         return super().state(with_open_round) | own
 
     def restore(self, state: Result) -> None:
         super().restore(state)
-        self.shrinks, self.clock = state["shrinks"], state["clock"]
+        self.shrinks, self.clock, self._doomed = state["shrinks"], state["clock"], None
         for shard, saved in zip(self.shards, state["shards"], strict=True):
             shard.evicted, shard.pending.forgotten = saved["evicted"], saved["forgotten"]
-            shard.deletions.floor = max(shard.deletions.floor, saved["floor"])
+            shard.deletions.forget_until(saved["floor"])
             shard.writes.floor = self.version
 
     def restore_resharded(self, states: Sequence[Result]) -> None:
@@ -115,8 +123,11 @@ class SparseTable(Trainable[SparseConfig]):
     def parts(self, since: int | None, with_open_round: bool) -> Iterator[Result]:
         return saving.parts(self.shards, since, with_open_round)
 
+    def preview(self, parts: Iterator[Result]) -> None:
+        self._doomed = saving.Doomed.among(parts)
+
     def load(self, part: Result, origin: Share) -> None:
-        saving.load(self.shards, part, origin, self.share)
+        saving.load(self.shards, part, origin, self.share, self._doomed)
 
     def knows_changes_since(self, version: int) -> bool:
         return all(shard.deletions.floor <= version for shard in self.shards)
@@ -129,30 +140,37 @@ class SparseTable(Trainable[SparseConfig]):
     def norm_length(self) -> int:
         return self.dim
 
-    def bytes_held(self) -> int:
-        held = (each for shard in self.shards for pushes in shard.held.values() for each in pushes)
-        return self.row_bytes * sum(len(each.ids) for each in held)
+    def nbytes(self) -> int:
+        return sum([shard.nbytes(self.config) for shard in self.shards])
 
-    def growth(self, ids: U64) -> int:
-        """The bytes that rows for these ids would add. Those of removed rows are used first."""
-        lacking = []
+    def bytes_promised(self) -> int:
+        holding = (shard for shard in self.shards if shard.held)
+        return sum(shard.growth(self.config, 0, shard.promised()).new for shard in holding)
+
+    def next_mapping(self) -> int:
+        return sum(shard.next_mapping() for shard in self.shards)
+
+    def growth(self, ids: U64, claims: Claims, held: bool) -> Growth:
+        """What rows for these ids would add, and with `held` their gradients until then."""
+        parts = []
 
         def count(shard: SparseShard, own: U64, _: I64) -> None:
-            new = len(shard.rows.find(distinct(own)[0])[2])
-            lacking.append(max(0, new - (shard.rows.extent - len(shard.rows))))
+            unique = distinct(own)[0]
+            new = len(shard.rows.find(unique)[2])
+            parts.append(shard.growth(self.config, shard.promised() + claims[shard], new))
+            parts.append(Growth(held=held * len(unique) * self.held_id_bytes))
+            claims[shard] += new
 
         for step in self.steps(ids, count):
             step.run()
-        return self.row_bytes * sum(lacking)
+        return Growth.total([*parts, Growth(held=held * self.held_overhead)])
 
     def row_count(self) -> int:
         return sum([len(shard.rows) for shard in self.shards])
 
     def stats(self) -> Result:
-        counting = self.config.max_pending() > 0
         return super().stats() | {
             "rows": self.row_count(),
-            "bytes": sum(s.rows.nbytes + counting * s.pending.rows.nbytes for s in self.shards),
             "pending": sum(len(shard.pending.rows) for shard in self.shards),
             "evicted": sum(shard.evicted for shard in self.shards),
         }
