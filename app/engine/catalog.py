@@ -97,7 +97,7 @@ class Create(Operation[Catalog]):
 
     def most_growth(self, catalog: Catalog) -> int:
         is_new = self.config.name not in catalog.tables
-        return is_new * self.config.bytes_needed(catalog.site.share)
+        return is_new * (self.config.bytes_needed(catalog.site.share) + self.config.overhead())
 
     def news(self, result: Result) -> str | None:
         return f"was created, of the kind {self.config.kind}" if result["created"] else None

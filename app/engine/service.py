@@ -56,8 +56,9 @@ class Service:
 
     async def run(self) -> None:
         """Recover, then do the background work until cancelled."""
-        if self._keeper:
-            await self._keeper.recover()
+        with self.engine.starting():
+            if self._keeper:
+                await self._keeper.recover()
         self._recovered = True
         if self._checkpoint_to_restore and (not self._keeper or self._keeper.is_new):
             await self._restore(self._checkpoint_to_restore)
