@@ -19,6 +19,7 @@ from ..refusals import Refusal
 logger = logging.getLogger("paramserver")
 
 MAX_WORKERS = 65_536
+_MEMBER_BYTES = 128
 Worker = Annotated[int, Field(ge=0, lt=MAX_WORKERS)]
 Workers = Annotated[int, Field(ge=1, le=MAX_WORKERS)]
 
@@ -41,6 +42,9 @@ class BarrierConfig(TableConfig):
 
     def home(self, servers: int) -> int | None:
         return LEAD
+
+    def overhead(self) -> int:
+        return super().overhead() + _MEMBER_BYTES * self.workers
 
     def build(self, epoch: str, site: Site) -> "BarrierTable":
         return BarrierTable(self, epoch, site)
@@ -169,6 +173,9 @@ class BarrierTable(Table[BarrierConfig]):
         super().branch(epoch)
         if not self.is_here:  # The lead's numbers may have started again.
             self.decided = 0
+
+    def overhead(self) -> int:
+        return super().overhead() + _MEMBER_BYTES * max(0, len(self.members) - self.config.workers)
 
     def stats(self) -> Result:
         return super().stats() | {
