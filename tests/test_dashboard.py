@@ -10,6 +10,7 @@ import pytest
 import paramserver as ps
 
 from .helpers import SUM, ZEROS, needs_module, needs_program
+from .nginx import behind_nginx
 
 playwright = needs_module("playwright.sync_api")
 expect = playwright.expect
@@ -116,3 +117,28 @@ def test_another_sites_page_can_neither_read_nor_write(page, client, url, name):
 
     page.goto(f"{url}/healthz")  # From the server's own origin, the same script does work.
     assert name in page.evaluate(attempts, f"{url}/v1/tables/{name}")[0]
+
+
+@pytest.mark.parametrize("token", ["secret", None])
+def test_the_dashboard_and_the_docs_behind_a_path_prefix(page, url, tmp_path, name, token):
+    """Without a token, the server must be told the Host that the browser used."""
+    strays, directives = [], "" if token else "proxy_set_header Host $http_host;"
+    page.on("response", lambda reply: reply.status == 404 and strays.append(reply.url))
+    with (
+        ps.local(token=token) if token else ps.Client(url) as client,
+        behind_nginx(client.url, tmp_path, directives) as proxied,
+    ):
+        client.sparse_table(name, dim=2, optimizer=SUM)
+        page.goto(proxied)
+        if token:
+            page.get_by_label("Token").fill(token)
+            page.get_by_role("button", name="Show").click()
+        expect(page.locator("#tables")).to_contain_text(name)
+
+        page.get_by_role("link", name="API").click()
+        page.get_by_text("/readyz", exact=True).click()
+        page.get_by_role("button", name="Try it out").click()
+        with page.expect_response(f"{proxied}/readyz") as tried:
+            page.get_by_role("button", name="Execute").click()
+        assert tried.value.json() == {"status": "ready"}
+    assert strays == []

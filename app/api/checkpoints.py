@@ -40,7 +40,7 @@ def add_routes(app: FastAPI, exchanges: Exchanges) -> None:
         """Every checkpoint, oldest first. One whose manifest is damaged has an `error`."""
         return reply({"checkpoints": await checkpointing.listing()})
 
-    @app.post("/v1/checkpoints/{name}/load", tags=tags)
+    @app.post("/v1/checkpoints/{name}/load", tags=tags, openapi_extra=schema.of_bodiless_write())
     async def load_checkpoint(request: Request, name: str) -> Response:
         """Verify it, then replace the saved tables with their saved state. Gives its `meta`."""
         return reply(await checkpointing.load(*accept(request, name)))
@@ -50,7 +50,7 @@ def add_routes(app: FastAPI, exchanges: Exchanges) -> None:
         """Read all that a load would, and name the first file that is damaged or missing."""
         return reply(await checkpointing.verify(accept(request, name)[0]))
 
-    @app.delete("/v1/checkpoints/{name}", tags=tags)
+    @app.delete("/v1/checkpoints/{name}", tags=tags, openapi_extra=schema.of_bodiless_write())
     async def delete_checkpoint(request: Request, name: str) -> Response:
         """Remove a checkpoint that no other builds on."""
         return reply(await checkpointing.delete(*accept(request, name)))

@@ -174,6 +174,6 @@ class PiecesResponse(Response):
 
 
 def _sliced(pieces: Sequence[Buffer]) -> Iterator[Buffer]:
-    for piece in map(memoryview, pieces):
+    for piece in pieces:
         for start in range(0, len(piece), _TLS_SLICE):
-            yield piece[start : start + _TLS_SLICE]
+            yield memoryview(piece)[start : start + _TLS_SLICE]

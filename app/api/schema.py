@@ -1,5 +1,6 @@
 """The OpenAPI document's bodies, derived from the operations and configs themselves."""
 
+import json
 from typing import Any
 
 from fastapi import FastAPI
@@ -15,7 +16,7 @@ from . import problems
 Schema = dict[str, Any]
 
 _REF = "#/components/schemas/{model}"
-_BINARY = {"schema": {"type": "string", "contentMediaType": SAFETENSORS}}
+_BINARY = {"schema": {"type": "string", "format": "binary", "contentMediaType": SAFETENSORS}}
 _RETRY_KEY = {
     "name": "Idempotency-Key",
     "in": "header",
@@ -61,7 +62,12 @@ def of_create() -> Schema:
         for kind, config in KINDS.classes.items()
         for name, fields in config.examples.items()
     }
-    return extra
+    existing = {"description": "It exists, with this config", "content": {JSON: {"schema": {}}}}
+    return extra | {"responses": {"200": existing}}
+
+
+def of_bodiless_write() -> Schema:
+    return {"parameters": [_RETRY_KEY]}
 
 
 def of_patch() -> Schema:
@@ -94,6 +100,8 @@ def _completed(document: Schema) -> Schema:
     ]
     models: list[Any] = [Problem, *KINDS.classes.values(), *OPERATIONS.values(), *replies]
     _, definitions = models_json_schema([(cls, "validation") for cls in models], ref_template=_REF)
+    for definition in definitions["$defs"].values():
+        _suit_generators(definition)
     document["components"] = {
         "schemas": definitions["$defs"],
         "securitySchemes": {"token": {"type": "http", "scheme": "bearer"}},
@@ -111,6 +119,17 @@ def _completed(document: Schema) -> Schema:
             route["responses"].pop("422", None)
             route["responses"]["default"] = refused
     return document
+
+
+def _suit_generators(model: Schema) -> None:
+    for name, field in model.get("properties", {}).items():
+        # openapi-python-client would send such a default as the text of a Python dict.
+        if isinstance(field.get("default"), dict):
+            default = f"The default is `{json.dumps(field.pop('default'))}`."
+            field["description"] = f"{field.get('description', '')} {default}".lstrip()
+        # A `type` or `kind` has a default in its class, but the server needs it to find the class.
+        if "const" in field and name in ("type", "kind"):
+            model["required"] = sorted({name, *model.get("required", ())})
 
 
 def _name(example: str) -> Schema:

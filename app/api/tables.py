@@ -50,7 +50,7 @@ def add_routes(app: FastAPI, exchanges: Exchanges) -> None:
         """Change what is safe to change on a live table. Its state is kept."""
         return await run(request, lambda changes: [Call(name, Patch(changes=changes))])
 
-    @app.delete("/v1/tables/{name}", tags=["tables"])
+    @app.delete("/v1/tables/{name}", tags=["tables"], openapi_extra=schema.of_bodiless_write())
     async def drop_table(request: Request, name: str) -> Response:
         """Remove a table and all that it holds."""
         return await run(request, lambda _: [Call(name, Drop(name=name))])

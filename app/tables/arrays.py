@@ -130,10 +130,11 @@ def _list_of(items: dict[str, Any]) -> dict[str, Any]:
 
 _ID = {"anyOf": [{"type": "integer"}, {"type": "string", "pattern": f"^{_DECIMAL.pattern}$"}]}
 _NUMBERS = _list_of({"type": "number"})
+_ANY_SHAPE = _list_of({"anyOf": [{"type": "number"}, _list_of({})]})
 
 Id = Annotated[int, PlainValidator(parse_id), PlainSerializer(str), WithJsonSchema(_ID)]
 Ids = Annotated[U64, PlainValidator(_ids), WithJsonSchema(_list_of(_ID))]
 Integers = Annotated[I64, PlainValidator(_integers), WithJsonSchema(_list_of({"type": "integer"}))]
 Vector = Annotated[F32, PlainValidator(lambda v: _floats(v, 1)), WithJsonSchema(_NUMBERS)]
 Matrix = Annotated[F32, PlainValidator(lambda v: _floats(v, 2)), WithJsonSchema(_list_of(_NUMBERS))]
-Floats = Annotated[F32, PlainValidator(lambda v: _floats(v)), WithJsonSchema({"type": "array"})]
+Floats = Annotated[F32, PlainValidator(lambda v: _floats(v)), WithJsonSchema(_ANY_SHAPE)]
