@@ -63,11 +63,13 @@ class Memory:
         kept, held = self._kept() + promised, self.held()
         self._spare = max(0, limits.max_memory - kept - held)
         self._full_at = (self._full_at or kept) if kept > limits.max_memory else None
-        for_pours = _POUR_COPIES * held + _MAPPED_A_BYTE * promised
+        # Pours and evictions cannot be refused, so their address space stays free.
+        owed = _POUR_COPIES * held + _MAPPED_A_BYTE * promised
         if (room := address_space.room()) is None:
             self._spare_addresses = None
         else:
-            self._addresses_set_aside = _HEADROOM + for_pours + _imminent(tables)
+            owed += max((table.scratch() for table in tables), default=0)
+            self._addresses_set_aside = _HEADROOM + owed + _imminent(tables)
             self._spare_addresses = max(0, room.free - self._addresses_set_aside)
         if self.surely_fits(writes, key):
             return None
@@ -89,7 +91,7 @@ class Memory:
             return None
         needed = self._scratch(writes) + (1 + _POUR_COPIES) * growth.held
         if growth.new or growth.held:
-            needed += for_pours + _imminent(table for table in tables if table.bytes_held())
+            needed += owed + _imminent(table for table in tables if table.bytes_held())
             # Half of the headroom is open to held pushes, so that sync training goes on.
             needed += growth.new + growth.mapped + (_HEADROOM if growth.new else _HEADROOM // 2)
         return _unmappable(needed, room) if needed > max(0, room.free) else None

@@ -243,6 +243,10 @@ class Table(Generic[ConfigT]):
         """The memory of the rows that its held pushes will make. No write may be running."""
         return 0
 
+    def scratch(self) -> int:
+        """The bytes that any write to it may need while it runs, however small that write is."""
+        return 0
+
     def next_mapping(self) -> int:
         """The address space that the next few rows may ask for at once."""
         return 0

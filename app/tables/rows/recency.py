@@ -6,6 +6,7 @@ from ..arrays import I64
 from .store import RowStore
 
 BYTES_A_ROW = 4  # 16 for each that is listed
+SCRATCH_A_ROW = 48  # while they are sorted, if all have one stamp
 
 
 class Recency:

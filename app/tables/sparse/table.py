@@ -16,6 +16,7 @@ from ..operation import Claims, Growth, Operation, internal
 from ..optimizers import Optimizer
 from ..refusals import invalid, misplaced
 from ..rows.hashing import distinct, partition
+from ..rows.recency import SCRATCH_A_ROW
 from ..trainable import HELD_OVERHEAD, PUSHER_OVERHEAD, Trainable
 from . import saving
 from .config import SparseConfig
@@ -146,6 +147,11 @@ class SparseTable(Trainable[SparseConfig]):
     def bytes_promised(self) -> int:
         holding = (shard for shard in self.shards if shard.held)
         return sum(shard.growth(self.config, 0, shard.promised()).new for shard in holding)
+
+    def scratch(self) -> int:
+        evicts = bool(self.config.eviction.max_rows or self.config.eviction.ttl_seconds)
+        sorted_rows = sum(evicts * len(s.rows) + len(s.pending.rows) for s in self.shards)
+        return SCRATCH_A_ROW * sorted_rows
 
     def next_mapping(self) -> int:
         return sum(shard.next_mapping() for shard in self.shards)
