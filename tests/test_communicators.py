@@ -1,4 +1,5 @@
 import asyncio
+import os
 import random
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -10,7 +11,7 @@ from numpy.testing import assert_allclose
 
 import paramserver as ps
 
-from .helpers import SGD, SUM, ZEROS, in_processes, lossy, until
+from .helpers import SGD, SUM, ZEROS, Server, in_processes, lossy, until
 
 MODES = ["async", "half-async", "sync", "geo"]
 ROWS = {"dim": 1, "optimizer": SGD, "initializer": ZEROS}
@@ -217,3 +218,25 @@ def test_geo_follows_deletions_and_a_cleared_table(client, name):
         rows.table.clear()
         server.flush()
         assert rows.pull([1, 2]).tolist() == [[0], [0]]
+
+
+@pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
+def test_a_child_forked_during_a_send_neither_waits_for_it_nor_repeats_it():
+    with Server() as server, ps.Client(server.url) as client, client.communicator() as sender:
+        table = sender.sparse_table("rows", dim=1, optimizer=SUM, initializer=ZEROS)
+        with server.frozen():
+            for _ in range(2):  # One is under way, and one is queued.
+                table.push([1], [[1]])
+                sender.step()
+            table.push([1], [[1]])
+            if (child := os.fork()) == 0:
+                try:
+                    table.prefetch([99])
+                    table.pull([99])
+                    table.push([1], [[10]])
+                    sender.flush()
+                finally:
+                    os._exit(0)
+        os.waitpid(child, 0)
+        sender.flush()
+        assert table.pull([1]).tolist() == [[13]]

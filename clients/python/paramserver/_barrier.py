@@ -1,13 +1,12 @@
 """The handle of a barrier."""
 
 from contextlib import nullcontext, suppress
-from operator import itemgetter
 from typing import NamedTuple
 
 from ._errors import Conflict, Error
 from ._modes import Closing, Mode, call
 from ._session import Session
-from ._table import Op, Table, create, join, nothing
+from ._table import Op, Table, create, given, join, nothing
 from ._wire import Message
 
 
@@ -30,7 +29,7 @@ class Barrier(Table[Mode], Closing[Mode]):
     @call
     async def wait(self) -> Round:
         """Finish this round, and wait until every member has. May raise `BarrierTimeout`."""
-        return await self._wait()
+        return await self._wait(brief=False)
 
     @call
     async def join(self) -> int:
@@ -42,23 +41,29 @@ class Barrier(Table[Mode], Closing[Mode]):
         """Take this worker out, or another one, so that the rest do not wait for it."""
         await self._leave(self._session.worker if worker is None else worker)
 
-    async def _wait(self) -> Round:
+    async def _wait(self, brief: bool) -> Round:
+        """With `brief`, the reply may leave out the workers, who can be thousands."""
         place = self._session.places.get(self.name) or await join(self._session, self.name)
         # No retry key: the server counts a repeated arrival once.
-        fields = {"worker": self._session.worker, "round": place.round}
-        op = Op("barrier", fields, itemgetter(*Round._fields))
-        finished = Round(*await self._run(op, extra_seconds=self.config["timeout"]))
+        fields = place.fields(self._session.worker)
+        if brief and place.join is not None:  # The two fields came with the same release.
+            fields["brief"] = True
+        op = Op("barrier", fields, lambda reply: Round(reply["round"], reply["workers"] or []))
+        finished = await self._run(op, extra_seconds=self.config["timeout"])
         place.round = finished.round + 1
         return finished
 
     async def _leave(self, worker: int | None) -> None:
+        place = self._session.places.get(self.name) if worker == self._session.worker else None
+        # A worker that has been replaced must not take its successor out.
+        fields = given(worker=worker, join=place and place.join)
         try:
-            await self._run(Op("leave", {"worker": worker}, nothing, writes=True))
+            await self._run(Op("leave", fields, nothing, writes=True))
         except Conflict as error:
-            if error.code != "not_member":
+            if error.code not in ("not_member", "stale_join"):
                 raise
-        if worker == self._session.worker and self.name in self._session.places:
-            self._session.places[self.name].left = True
+        if place is not None:
+            place.left = True
 
     async def _exit(self, failed: bool) -> None:
         if self._session.worker is not None:

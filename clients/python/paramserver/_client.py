@@ -201,6 +201,11 @@ class _Calls(Closing[Mode]):
         return Batch(self._session)
 
     @call
+    async def finish_writes(self) -> None:
+        """Complete the writes that Ctrl-C or a cancellation left on only some of the servers."""
+        await self._session.finish_writes(self._session.timeout)
+
+    @call
     async def close(self) -> None:
         """Close the connections. The tables stay on the server."""
         await self._session.close()

@@ -57,11 +57,9 @@ class DenseTable(TrainableTable[Mode]):
         if len(flat) <= step:
             return await self._run(whole)
         self._check_magnitudes("values", flat)
-        applied = False
-        for start in range(0, len(flat), step):
-            part = {"start": start, "values": flat[start : start + step]}
-            applied |= await self._run(Op(whole.name, whole.fields | part, whole.read, True))
-        return applied
+        starts = range(0, len(flat), step)
+        parts = (whole.fields | {"start": n, "values": flat[n : n + step]} for n in starts)
+        return await self._assign_in_parts(Op(whole.name, part, whole.read, True) for part in parts)
 
     def _reply_size(self, op: Op[Any]) -> int:
         size: int = op.fields.get("count") or math.prod(self._shape(op.fields.get("name")))

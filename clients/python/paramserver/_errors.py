@@ -1,6 +1,6 @@
 """What a call can raise. Everything is an `Error`."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 
@@ -52,11 +52,31 @@ class TooLarge(Error):
 
 
 class OutOfSpace(Error):
-    """The server has no room for the write. Nothing changed."""
+    """The server has no room for the write.
+
+    Nothing changed, unless the message says that an `assign` was sent in parts.
+    """
 
 
 class Unavailable(Error):
-    """No answer came before the deadline. A write may or may not have been applied."""
+    """No answer came before the deadline, or only some servers of a cluster took a write.
+
+    A write may have been applied, in whole or in part. Call `finish`; do not repeat the call.
+    """
+
+    _finish: Callable[[], Any] | None = None
+
+    def finish(self) -> Any:
+        """Send the failed write again, so that it has been applied once on every server.
+
+        It raises as the call did if that still cannot be done. Await it if the call was awaited.
+        """
+        if self._finish is None:
+            raise InvalidInput("there is no write to finish here; repeat the call")
+        return self._finish()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self.detail, self.problem)  # The write stays in its own process.
 
 
 class EpochWarning(UserWarning):

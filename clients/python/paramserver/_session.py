@@ -1,21 +1,27 @@
 """A client's dealings with one server or cluster: its limits, its layout, and retry keys."""
 
 import os
-from collections.abc import Mapping, Sequence
-from contextlib import nullcontext
+import warnings
+from collections.abc import Awaitable, Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any, Generic
+from urllib.parse import quote
 
 from ._courier import Courier, Letter, check_url, encoded, letters_to
 from ._errors import Error, InvalidInput, TooLarge, Unavailable
-from ._keys import Keys
+from ._keys import Key, Keys
 from ._layout import Layout
 from ._modes import Mode
 from ._precision import HALVES, Precision, widen, with_narrow_gradients
 from ._routing import Divided
 from ._tokens import credentials
 from ._wire import SAFETENSORS, Message
+from ._writes import Answers, Write
+
+# How long Ctrl-C, a cancellation or `close` waits for a write that only some servers may have.
+_GRACE_SECONDS = 1.0
 
 
 @dataclass
@@ -25,6 +31,7 @@ class _Process:
     courier: Courier
     pid: int = field(default_factory=os.getpid)
     keys: Keys = field(default_factory=Keys)
+    interrupted: list[Write] = field(default_factory=list)
 
 
 @dataclass
@@ -33,7 +40,13 @@ class Place:
 
     epoch: str
     round: int
+    join: int | None = None  # Release 0.1.0's servers do not number joins.
     left: bool = False
+
+    def fields(self, worker: int | None) -> Message:
+        """What a push or an arrival says of its sender."""
+        join = {} if self.join is None else {"join": self.join}
+        return {"worker": worker, "round": self.round, **join}
 
 
 class Session(Generic[Mode]):
@@ -108,26 +121,67 @@ class Session(Generic[Mode]):
             message = with_narrow_gradients(message, self._half)
         body = () if message is None else encoded(message, binary)
         letter = Letter(self.url, method, path, body, binary)
-        return _only(await self._deliver([letter], writes, extra_seconds))
+
+        async def conclude(key: Key | None, answers: Answers) -> Message:
+            return _only(answers)
+
+        return await self._exchange([letter], [0] if writes else [], conclude, extra_seconds)
 
     async def request_parts(self, divided: Divided, writes: bool, extra_seconds: float) -> Message:
         """`request`, with a part for each server, all under one retry key."""
-        assert self.layout is not None
-        messages, half = divided.messages, self._half
-        if half is not None:
-            messages = {rank: with_narrow_gradients(own, half) for rank, own in messages.items()}
-        letters = letters_to(self.layout, "parts", messages)
-        answers = await self._deliver(letters, writes, extra_seconds)
-        return divided.join(self.layout, dict(zip(divided.messages, answers, strict=True)))
+        layout, ranks = self.layout, list(divided.messages)
+        assert layout is not None
+
+        async def resend(messages: Mapping[int, Message], key: Key | None) -> Answers:
+            return await self._deliver(key, extra_seconds, self._parts(messages), self.timeout)
+
+        async def conclude(key: Key | None, answers: Answers) -> Message:
+            by_rank = dict(zip(ranks, answers, strict=True))
+            await divided.repair(by_rank, key, self._epoch_of, resend)
+            return divided.join(layout, by_rank)
+
+        writers = [n for n, rank in enumerate(ranks) if writes and rank in divided.writers]
+        return await self._exchange(self._parts(divided.messages), writers, conclude, extra_seconds)
+
+    async def finish_writes(self, seconds: float) -> None:
+        interrupted = self._here().interrupted
+        while interrupted:
+            write = interrupted.pop(0)
+            try:
+                await write.send(seconds)
+            except BaseException as error:
+                if isinstance(error, Unavailable) or not isinstance(error, Error):
+                    interrupted.insert(0, write)
+                    raise
 
     async def close(self) -> None:
-        if self._process is not None:
+        if self._process is None:
+            return
+        try:
+            await self.finish_writes(_GRACE_SECONDS)
+        except Unavailable as error:
+            warning = f"an interrupted write may be on only some of the servers: {error}"
+            warnings.warn(warning, RuntimeWarning, stacklevel=2)
+        finally:
             await self._here().courier.io.close()
             self._process = None
 
-    async def _deliver(
-        self, letters: Sequence[Letter], writes: bool, extra_seconds: float
-    ) -> list[Message | Error]:
+    async def _epoch_of(self, table: str) -> str:
+        return str((await self.request("GET", f"/v1/tables/{quote(table)}"))["stats"]["epoch"])
+
+    def _parts(self, messages: Mapping[int, Message]) -> list[Letter]:
+        assert self.layout is not None
+        if (half := self._half) is not None:
+            messages = {rank: with_narrow_gradients(own, half) for rank, own in messages.items()}
+        return letters_to(self.layout, "parts", messages)
+
+    async def _exchange(
+        self,
+        letters: Sequence[Letter],
+        writers: Collection[int],
+        conclude: Callable[[Key | None, Answers], Awaitable[Message]],
+        extra_seconds: float,
+    ) -> Message:
         limit = (await self.limits())["max_body_size"]
         for letter in letters:
             if letter.size > limit:
@@ -136,16 +190,63 @@ class Session(Generic[Mode]):
                     f"{limit:,}. Send less at a time, or raise the server's --max-body-size.",
                     {"code": "body_too_large", "status": 413},
                 )
-        here, headers = self._here(), []
+        if not writers:
+            answers = await self._deliver(None, extra_seconds, letters, self.timeout)
+            return await conclude(None, answers)
+        here = self._here()
+        key, sleep = here.keys.take(), here.courier.io.sleep
+        deliver = partial(self._deliver, key, extra_seconds)
+        write = Write(letters, writers, deliver, partial(conclude, key), sleep)
+        try:
+            reply = await self._send(write)
+        except Error as error:
+            if not isinstance(error, Unavailable):  # Otherwise `finish` still needs the key.
+                here.keys.release(key)
+            raise
+        except BaseException as interruption:
+            # One server applies a write whole, and so does the lead with a checkpoint call.
+            if self._forwarded and not extra_seconds:
+                await self._finish_or_keep(write, interruption)
+            raise
+        here.keys.release(key)
+        return reply
+
+    async def _send(self, write: Write) -> Message:
+        async def finish() -> None:
+            await self._send(write)
+
+        try:
+            return await write.send(self.timeout)
+        except Unavailable as error:
+            write.copy_arrays()
+            error._finish = lambda: self.mode.drive(finish())
+            error.add_note("To apply this write exactly once, call finish() on this error.")
+            raise
+
+    async def _finish_or_keep(self, write: Write, interruption: BaseException) -> None:
+        if isinstance(interruption, GeneratorExit):  # Nothing may be awaited now.
+            return
+        write.copy_arrays()
+        self._here().interrupted.append(write)
+        try:
+            await self.finish_writes(_GRACE_SECONDS)
+        except Unavailable:
+            interruption.add_note(
+                "A write may be on only some of the servers; client.finish_writes() completes it."
+            )
+
+    async def _deliver(
+        self, key: Key | None, extra_seconds: float, letters: Sequence[Letter], seconds: float
+    ) -> Answers:
+        headers = []
         if self._forwarded:  # So that a server names the one it waits for, before we give up.
             headers.append((b"prefer", b"wait=%d" % (self.timeout / 2)))
-        is_half = self._half is not None and letters[0].binary
+        is_half = self._half is not None and any(letter.binary for letter in letters)
         if is_half:
             headers.append((b"accept", f"{SAFETENSORS}; precision={self._half}".encode()))
-        with here.keys.next() if writes else nullcontext() as key:
-            if key:
-                headers.append((b"idempotency-key", f"{key[0]}:{key[1]}".encode()))
-            answers = await here.courier.deliver(letters, headers, self.timeout, extra_seconds)
+        if key:
+            headers.append((b"idempotency-key", str(key).encode()))
+        answers = await self._here().courier.deliver(letters, headers, seconds, extra_seconds)
         for answer in answers if is_half else ():
             if not isinstance(answer, Error):
                 widen(answer)
@@ -161,7 +262,7 @@ class Session(Generic[Mode]):
         return process
 
 
-def _only(answers: list[Message | Error]) -> Message:
+def _only(answers: Answers) -> Message:
     if isinstance(answers[0], Error):
         raise answers[0]
     return answers[0]

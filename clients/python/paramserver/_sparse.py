@@ -106,10 +106,8 @@ class SparseTable(TrainableTable[Mode]):
             return await self._run(op)
         for name, rows in floats.items():
             self._check_magnitudes(name, rows)
-        applied = False
-        for n, part in enumerate(_split_ids(op.fields, step)):
-            applied |= await self._run(Op(op.name, part | {"start": n * step}, op.read, True))
-        return applied
+        parts = (part | {"start": n * step} for n, part in enumerate(_split_ids(op.fields, step)))
+        return await self._assign_in_parts(Op(op.name, part, op.read, True) for part in parts)
 
     @call
     async def delete(self, ids: ArrayLike) -> int:

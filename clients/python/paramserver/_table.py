@@ -1,7 +1,7 @@
 """What handles of every kind share."""
 
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from operator import itemgetter
 from typing import Any, Generic, TypeVar
@@ -9,7 +9,7 @@ from urllib.parse import quote
 
 from ._arrays import MAX_MAGNITUDE, Floats, first_unfit
 from ._direct import can_divide
-from ._errors import EpochWarning, InvalidInput
+from ._errors import EpochWarning, Error, InvalidInput
 from ._modes import Mode, call
 from ._routing import Divided, Target, split
 from ._session import Place, Session
@@ -64,7 +64,7 @@ async def join(session: Session[Any], barrier: str) -> Place:
         )
     path, fields = f"{path_of('tables', barrier)}/join", {"worker": session.worker}
     reply = await session.request("POST", path, fields, writes=True)
-    session.places[barrier] = Place(reply["epoch"], reply["round"])
+    session.places[barrier] = Place(reply["epoch"], reply["round"], reply.get("join"))
     return session.places[barrier]
 
 
@@ -168,7 +168,23 @@ class TrainableTable(Table[Mode]):
     async def _complete(self, op: Op[Any]) -> None:
         if op.name in ("push_dense", "push_sparse") and (barrier := self.config["barrier"]):
             place = self._session.places.get(barrier) or await join(self._session, barrier)
-            op.fields |= {"worker": self._session.worker, "round": place.round}
+            op.fields |= place.fields(self._session.worker)
+
+    async def _assign_in_parts(self, parts: Iterable[Op[bool]]) -> bool:
+        applied = False
+        for number, part in enumerate(parts):
+            try:
+                applied |= await self._run(part)
+            except Error as error:
+                if number == 0:
+                    raise
+                detail = (
+                    f"table {self.name!r} was too large to assign in one request, and only the "
+                    f"first {part.fields['start']:,} of its rows or values were set. Repeat the "
+                    f"call once this is mended: {error}"
+                )
+                raise type(error)(detail, error.problem) from None
+        return applied
 
     def _check_magnitudes(self, name: str, values: Floats) -> None:
         """Refuse here what the server would refuse too late: after other parts, or merged."""

@@ -18,6 +18,9 @@ class Background(Relaying[Mode]):
     def __init__(self, session: Session[Any], queue_size: int) -> None:
         super().__init__(session)
         self._queue_size = queue_size
+
+    def _reset(self) -> None:
+        super()._reset()
         self._queue: list[Job] = []
         self._queue_sent: Future[None] = Future()
         self._unsent_steps: deque[Future[None]] = deque()

@@ -1,5 +1,7 @@
 """The calls that every mode has."""
 
+import os
+import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from typing import Any, Generic
@@ -66,6 +68,8 @@ class Communicator(Closing[Mode], ABC):
         self._session: Session[Mode] = session
         self._mode: type[Mode] = session.mode
         self._closed = False
+        self._reset()
+        _ALIVE.add(self)
 
     @call
     async def dense_table(self, /, name: str, **config: Any) -> Parameters[Mode]:
@@ -125,6 +129,10 @@ class Communicator(Closing[Mode], ABC):
         await self._flush()
 
     @abstractmethod
+    def _reset(self) -> None:
+        """Start with nothing unsent: when new, and in a forked child, whose parent will send it."""
+
+    @abstractmethod
     async def _pull(self, table: Handle, op: Op[Floats]) -> Floats: ...
 
     @abstractmethod
@@ -135,3 +143,15 @@ class Communicator(Closing[Mode], ABC):
 
     @abstractmethod
     async def _flush(self) -> None: ...
+
+
+_ALIVE: weakref.WeakSet[Communicator[Any]] = weakref.WeakSet()
+
+
+def _reset_all() -> None:
+    for communicator in _ALIVE:
+        communicator._reset()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_reset_all)

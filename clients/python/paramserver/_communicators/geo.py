@@ -23,12 +23,16 @@ class Geo(Communicator[Mode]):
     """For one thread or task at a time."""
 
     def __init__(self, session: Session[Any], workers: int, exchange_every: int) -> None:
-        super().__init__(session)
         self._workers = workers
         self._exchange_every = exchange_every
         self._steps = 0
         self._replicas: dict[Handle, Replica] = {}
         self._cursors: dict[Handle, str] = {}
+        super().__init__(session)
+
+    def _reset(self) -> None:
+        for replica in self._replicas.values():
+            replica.take_deltas()
 
     async def _open(self, handle: type[Handle], name: str, kind: str, config: Message) -> Handle:
         rule = local_rule(config.get("optimizer"))

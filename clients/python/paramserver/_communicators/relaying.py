@@ -11,7 +11,6 @@ import numpy as np
 
 from .._arrays import Floats, first_unfit
 from .._modes import Mode
-from .._session import Session
 from .._table import Op, send_together
 from .base import Communicator, Handle
 
@@ -27,8 +26,7 @@ class Job(NamedTuple):
 
 
 class Relaying(Communicator[Mode]):
-    def __init__(self, session: Session[Any]) -> None:
-        super().__init__(session)
+    def _reset(self) -> None:
         self._lock = threading.Lock()  # never held across an `await`
         self._pushes: list[Job] = []
         self._prefetched: deque[Job] = deque(maxlen=_MOST_PREFETCHED)

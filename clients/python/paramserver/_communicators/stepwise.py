@@ -20,6 +20,9 @@ class Stepwise(Relaying[Mode]):
         self._threads = threads
         self._barrier_config = barrier
         self._barrier: Barrier[Mode] | None = None
+
+    def _reset(self) -> None:
+        super()._reset()
         self._announced: list[Job] = []
         self._arrived = 0
         self._step_done: Future[None] = Future()
@@ -73,7 +76,7 @@ class Stepwise(Relaying[Mode]):
             self._prefetched.clear()
         if self._barrier is not None:
             await self._flush()
-            await self._barrier._wait()
+            await self._barrier._wait(brief=True)
             self._round_has_pushes = False
         await self._send(self._take_pushes() + pulls)
         with self._lock:
@@ -89,7 +92,7 @@ class Stepwise(Relaying[Mode]):
             if not failed:
                 await self._flush()
                 if self._barrier is not None and self._round_has_pushes:
-                    await self._barrier._wait()  # Leaving would discard them.
+                    await self._barrier._wait(brief=True)  # Leaving would discard them.
         finally:
             if self._barrier is not None:
                 await self._barrier._leave(self._session.worker)

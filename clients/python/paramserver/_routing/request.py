@@ -1,13 +1,17 @@
 """A whole request as one message for each server."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Collection, Mapping, Sequence
 
 from .._errors import Error, Unavailable, from_problem
+from .._keys import Key
 from .._layout import Layout
 from .._wire import Message
 from .splits import ByRank, Split
 
-_OUT_OF_ROUND = ("stale_round", "not_member")
+_OUT_OF_ROUND = ("stale_round", "not_member", "stale_join")
+
+Answers = dict[int, Message | Error]
+Resend = Callable[[Mapping[int, Message], Key | None], Awaitable[Sequence[Message | Error]]]
 
 
 class Divided:
@@ -15,6 +19,7 @@ class Divided:
 
     def __init__(self, operations: Sequence[tuple[str, str, bool, Split]]) -> None:
         self._splits = [split for *_, split in operations]
+        self._writes = [writes for _, _, writes, _ in operations]
         self._numbers: dict[int, list[int]] = {}
         self.messages: dict[int, Message] = {}
         self.writers: set[int] = set()
@@ -30,6 +35,66 @@ class Divided:
                 if writes:
                     self.writers.add(rank)
                     self._all_held &= "round" in part
+
+    async def repair(
+        self,
+        answers: Answers,
+        key: Key | None,
+        epoch_of: Callable[[str], Awaitable[str]],
+        resend: Resend,
+    ) -> None:
+        """Update the answers until no operation has run on both sides of a clear, load or create.
+
+        A part that ran before such a change has read old rows, or written rows that are now gone.
+        It is run again, which puts the whole operation after the change.
+        """
+        while mixed := self._mixed(answers):
+            replies = {rank: own for rank, own in answers.items() if not isinstance(own, Error)}
+            epochs = {table: await epoch_of(table) for table in sorted(set(mixed.values()))}
+            outdated = {
+                rank: positions
+                for rank, reply in replies.items()
+                if (positions := self._outdated(rank, reply, mixed, epochs))
+            }
+            messages = {
+                rank: {"ops": [self.messages[rank]["ops"][n] for n in positions]}
+                for rank, positions in outdated.items()
+            }
+            again = await resend(messages, key and key.derived(" ".join(epochs.values())))
+            for (rank, positions), answer in zip(outdated.items(), again, strict=True):
+                if isinstance(answer, Error):
+                    answers[rank] = answer
+                    continue
+                results = dict(enumerate(replies[rank]["results"]))
+                results |= zip(positions, answer["results"], strict=True)
+                answers[rank] = {"results": list(results.values())}
+
+    def _mixed(self, answers: Answers) -> dict[int, str]:
+        """The operations whose parts ran in different epochs, with their tables."""
+        epochs: dict[int, str] = {}
+        mixed = {}
+        for rank, answer in answers.items():
+            if isinstance(answer, Error):
+                return {}
+            for position, number in enumerate(self._numbers[rank]):
+                epoch = answer["results"][position]["epoch"]
+                if epochs.setdefault(number, epoch) != epoch:
+                    mixed[number] = self.messages[rank]["ops"][position]["table"]
+        return mixed
+
+    def _outdated(
+        self, rank: int, reply: Message, mixed: Collection[int], epochs: Mapping[str, str]
+    ) -> list[int]:
+        """The positions in a server's part to run again. Reads must see the writes that are."""
+        positions, rewritten = [], set()
+        for position, number in enumerate(self._numbers[rank]):
+            table = self.messages[rank]["ops"][position]["table"]
+            is_old = number in mixed and reply["results"][position]["epoch"] != epochs[table]
+            if is_old or (table in rewritten and not self._writes[number]):
+                positions.append(position)
+            if is_old and self._writes[number]:
+                rewritten.add(table)
+        return positions
 
     def join(self, layout: Layout, answers: Mapping[int, Message | Error]) -> Message:
         """The `results` in order, and `replayed` if no server applied anything anew."""
@@ -55,13 +120,20 @@ def accepted(
     errors = {rank: answer for rank, answer in answers.items() if isinstance(answer, Error)}
     if not errors:
         return replies
+    facts: Message
     silent = [rank for rank, error in errors.items() if isinstance(error, Unavailable)]
-    rank = min(silent or errors)
+    # A refusal for good says most, since waiting for the others would not help.
+    lasting = [rank for rank in errors if rank not in silent and errors[rank].code != "disk_full"]
+    rank = min(silent or lasting or errors)
     error, detail = errors[rank], errors[rank].detail
-    if error.code == "wrong_server":
+    if error.code == "partial_write" and not replies:  # It is not this server that is missing.
+        raise error
+    if error.code == "wrong_server" and "peers" in error.problem:
         detail += f"; the sender took it for rank {rank} of {', '.join(layout.peers)}"
     if took := sorted(replies.keys() & writers):
         facts = {"status": 503, "code": "partial_write", "servers": sorted(errors)}
+        if not silent:
+            facts["cause"] = error.code
         detail = (
             f"servers {took} took the write, but not {layout.name(rank)}: {detail.rstrip('.')}. "
             "Sending it again with the same key completes it"
