@@ -3,7 +3,9 @@ import importlib.util
 import json
 import multiprocessing
 import os
+import resource
 import shutil
+import signal
 import socket
 import subprocess
 import sys
@@ -204,6 +206,29 @@ class Server:
     def restart(self):
         self.kill()
         self.start()
+
+    def log_size(self):
+        return max(Path(self.flags["data_dir"]).glob("generation-*/writes.log")).stat().st_size
+
+    def limit_files(self, size=resource.RLIM_INFINITY):
+        """No file may grow past this, so a write gets halfway and fails, as on a full disk."""
+        resource.prlimit(self.process.pid, resource.RLIMIT_FSIZE, (size, resource.RLIM_INFINITY))
+
+    @contextmanager
+    def full_disk(self, size=1):
+        self.limit_files(size)
+        try:
+            yield
+        finally:
+            self.limit_files()
+
+    @contextmanager
+    def frozen(self):
+        os.kill(self.process.pid, signal.SIGSTOP)
+        try:
+            yield
+        finally:
+            os.kill(self.process.pid, signal.SIGCONT)
 
     __enter__ = start
 

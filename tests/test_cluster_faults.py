@@ -4,7 +4,6 @@ import json
 import re
 import shutil
 import sys
-import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 
@@ -13,15 +12,12 @@ import numpy as np
 import pytest
 
 import paramserver as ps
-from paramserver._layout import Layout
 
 from . import sync_job
 from .helpers import (
-    BINARY,
     SUM,
     ZEROS,
     Cluster,
-    document,
     isolated,
     needs_program,
     refused,
@@ -132,22 +128,6 @@ def test_while_a_server_is_down(cluster, name):
         assert table.pull(ONES["ids"]).tolist() == [[2]] * 30
         assert post(up, "tables", late).status_code == 201
         assert patient.checkpoints() == []
-
-
-def test_writes_go_on_if_the_lead_never_ends_its_pause(cluster, name):
-    with ps.Client(cluster.urls[0]) as client:
-        table = counter(client, name)
-        path = cluster.urls[1] + Layout(cluster.urls).path(1, "{}")
-        lease = {"headers": BINARY, "trust_env": False}
-        httpx.post(
-            path.format("pause"), content=document({}, lease="x"), **lease
-        ).raise_for_status()
-        start = time.monotonic()
-        assert table.pull(ONES["ids"]).sum() == 0
-        table.push(**ONES)
-        assert time.monotonic() - start > 4
-        save = document({}, lease="x", name=name, base=None)
-        refused(httpx.post(path.format("save"), content=save, **lease), 503, "not_ready")
 
 
 def test_a_server_that_lost_a_table_is_named_and_a_create_completes_it(tmp_path):

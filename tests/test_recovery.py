@@ -1,9 +1,12 @@
 """The data directory: what comes back after SIGKILL, and what happens when it is damaged."""
 
+import asyncio
 import json
 import os
 import shutil
+import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 
 import httpx
 import numpy as np
@@ -11,10 +14,15 @@ import psutil
 import pytest
 
 import paramserver as ps
+from paramserver.app.engine import Call, RetryKey, Service
+from paramserver.app.engine.catalog import Create
 from paramserver.app.settings import Settings
-from paramserver.app.storage import Damaged
+from paramserver.app.storage import FORMAT, Damaged
+from paramserver.app.storage.checkpoints import CheckpointStore
 from paramserver.app.storage.data_dir import DataDir
+from paramserver.app.storage.folder import Folder
 from paramserver.app.storage.log import Log
+from paramserver.app.tables.refusals import Refusal
 
 from . import crash, scenario
 from .helpers import SUM, ZEROS, Server, contents, refused, run, until
@@ -169,13 +177,14 @@ def test_a_torn_last_record_is_dropped(copy):
 
 
 def newer(path):
-    path.write_text(json.dumps(json.loads(path.read_text()) | {"format": 2}))
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"format": FORMAT + 1}))
 
 
 @pytest.mark.parametrize(
     ("pattern", "damage", "mention"),
     [
         ("generation-*/writes.log", lambda path: flip(path, 100), "damaged at byte 0"),
+        ("generation-*/writes.log", lambda path: path.write_bytes(b""), "cut short"),
         ("generation-*/writes.log", lambda path: path.unlink(), "missing"),
         ("generation-*/000000.safetensors", lambda path: cut(path, 1), "should have"),
         ("generation-*/manifest.json", lambda path: path.unlink(), "missing"),
@@ -251,9 +260,92 @@ def test_sweeping_spares_a_snapshot_that_is_being_written(tmp_path):
 
     directory = DataDir(tmp_path, Settings().share)
     directory.open()[1].close()
-    directory.advance({}, []).close()
+    with closing(directory.stage({})) as log:
+        directory.advance(log)
     (tmp_path / "generation-00000002").mkdir()
     directory.sweep()
     assert generations() == [1, 2]
     directory.discard_unfinished()
     assert generations() == [1]
+
+
+def test_a_log_that_was_cut_after_a_clean_stop_is_refused(tmp_path):
+    with Server(data_dir=tmp_path) as server, ps.Client(server.url) as client:
+        table = client.sparse_table("rows", **COUNTER)
+        size = server.log_size()
+        table.push([1], [[1]])
+        server.stop()
+        os.truncate(next(tmp_path.glob("generation-*/writes.log")), size)
+        assert "setting log_bytes to 0" in run(*server.arguments()).stderr
+        pointer = json.loads((tmp_path / "current.json").read_text())
+        (tmp_path / "current.json").write_text(json.dumps(pointer | {"log_bytes": 0}))
+        server.start()
+        assert table.pull(1) == [0]
+
+
+@pytest.mark.parametrize("where", ["log", "snapshot"])
+def test_retry_keys_keep_their_age_across_a_restart(tmp_path, monkeypatch, where):
+    async def write(number):
+        service = Service(Settings(data_dir=tmp_path, max_clients=2))
+        running = asyncio.create_task(service.run())
+        await service.started.wait()
+        create = Create.parse({"config": {"name": "rows", "kind": "sparse", **COUNTER}})
+        try:
+            await service.engine.execute([Call("rows", create)], RetryKey(f"client{number}", 1))
+            if where == "snapshot":
+                await service.checkpointing.save(f"c{number}", None, None, None)
+                await service.checkpointing.load(f"c{number}", None)
+        finally:
+            await service.stop(running)
+
+    now = time.time()
+    for number, age in enumerate([400, 200, 0]):
+        monkeypatch.setattr(time, "time", lambda age=age: now - age)
+        asyncio.run(write(number))
+    with pytest.raises(Refusal, match="--max-clients"):
+        asyncio.run(write(3))
+
+
+def test_checkpoints_in_the_data_directory_leave_its_snapshot_alone(tmp_path):
+    flags = {"data_dir": tmp_path, "checkpoint_dir": tmp_path, "keep_checkpoints": 1}
+    with Server(**flags) as server, ps.Client(server.url) as client:
+        table = client.sparse_table("rows", **COUNTER)
+        assert client.checkpoints() == []
+        for name in ("monday", "tuesday"):
+            table.push([1], [[1]])
+            client.save_checkpoint(name)
+        for name in ("generation-00000000", "generation-00000001", "lock"):
+            with pytest.raises(ps.InvalidInput, match="data directory"):
+                client.save_checkpoint(name)
+            for call in (client.delete_checkpoint, client.load_checkpoint):
+                with pytest.raises(ps.NotFound):
+                    call(name)
+        server.restart()
+        assert [each["name"] for each in client.checkpoints()] == ["tuesday"]
+        assert table.pull(1) == [2]
+
+
+def test_a_checkpoint_location_is_tried_at_start(tmp_path):
+    (tmp_path / "file").touch()
+    server = Server(data_dir=tmp_path / "data", checkpoint_dir=tmp_path / "file" / "folder")
+    done = run(*server.arguments())
+    assert (done.returncode, "--checkpoint-dir cannot be written" in done.stderr) == (1, True)
+    with ps.local(data_dir=tmp_path / "data") as client:
+        client.sparse_table("rows", **COUNTER)
+    with server, ps.Client(server.url) as client:  # One that has tables must come back even so.
+        assert client.table("rows").pull(1) == [0]
+
+
+def test_a_delta_save_reads_as_few_manifests_however_long_its_chain(tmp_path, monkeypatch):
+    reads, read = [], Folder.read
+    monkeypatch.setattr(Folder, "read", lambda *where: reads.append(where) or read(*where))
+    store, counts = CheckpointStore(str(tmp_path), keep=1), []
+    for number in range(30):
+        reads.clear()
+        store.save(f"c{number}", {}, f"c{number - 1}" if number else None, Settings().share)
+        store.prune()
+        counts.append(len(reads))
+    assert counts[29] == counts[2] < 5
+    shutil.rmtree(tmp_path / "c3")
+    with pytest.raises(Damaged, match="c3"):
+        store.save("broken", {}, "c29", Settings().share)

@@ -3,9 +3,12 @@
 import uuid
 
 import numpy as np
+import pytest
 from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, rule, run_state_machine_as_test
+
+from . import fault_model
 
 ids = st.sampled_from([0, 2**53 + 1, 2**63, 2**64 - 1]) | st.integers(0, 150)
 rows = st.lists(st.tuples(ids, st.integers(-8, 8)), max_size=80)
@@ -77,3 +80,10 @@ def test_a_sparse_table_behaves_like_a_dict(client):
             self.table.drop()
 
     run_state_machine_as_test(Machine, settings=settings(max_examples=40, stateful_step_count=30))
+
+
+@pytest.mark.parametrize("servers", [1, 3])
+def test_sums_stay_exact_through_restarts_snapshots_full_disks_and_dead_servers(tmp_path, servers):
+    outcomes = fault_model.run(tmp_path, servers, rounds=1, seed=servers)
+    assert outcomes["full_disk", "OutOfSpace"] > 0
+    assert outcomes["dead_server", "Unavailable"] > 0

@@ -7,16 +7,23 @@ from starlette.responses import Response
 
 from paramserver._wire import SAFETENSORS
 
-from ..cluster import ClusterService, actions
-from ..cluster.peers import PATIENCE
+from ..cluster import ClusterService, actions, identity
+from ..cluster.peers import IDENTITY_HEADER, PATIENCE
 from ..engine import Service
-from ..tables.refusals import Refusal
+from ..settings import Limits
+from ..tables.refusals import Refusal, quoted
 from . import encoding
 from .encoding import Incoming
 from .exchange import Exchanges, decoding_cost, retry_key
 
 PATH = re.compile(r"/v1/cluster/(\w+)/([0-9]{1,5})/(\w+)")
 _WAIT = re.compile(r"\bwait=([0-9]{1,8})\b")
+_DECISIONS_SIZE = 4 << 20
+
+
+def is_control(path: str) -> bool:
+    match = PATH.fullmatch(path)
+    return match is not None and match[3] in actions.CONTROL
 
 
 def note_patience(request: Incoming) -> None:
@@ -28,10 +35,13 @@ async def answer(exchanges: Exchanges, request: Incoming, path: re.Match[str]) -
     service = _addressed(exchanges.service, digest=path[1], rank=int(path[2]))
     action, sent, gate = actions.find(path[3]), encoding.request_type(request), exchanges.gate
     request.route = "parts" if path[3] == "parts" else "peer"
+    theirs, own = request.headers.get(IDENTITY_HEADER), service.peers.identity()
+    if theirs and own and theirs != own and path[3] != "identity":
+        here = service.peers.layout.name(service.peers.rank)
+        raise identity.stranger(f"{here} is of cluster {own}", f"its caller of {quoted(theirs)}")
     if sent != SAFETENSORS:
         raise Refusal("unsupported_media_type", f"this route takes only {SAFETENSORS}")
-    # A part can outgrow its whole, when bags gain a weight for each id.
-    body = await gate.read_body(request, sent, limit=2 * gate.limits.max_body_size)
+    body = await gate.read_body(request, sent, _largest_body(gate.limits, request.is_control))
     admit = partial(exchanges.admit, request, value_size=4)
     asked = actions.Asked(
         gate.decode(body, sent), decoding_cost(body, sent), retry_key(request), admit
@@ -40,6 +50,13 @@ async def answer(exchanges: Exchanges, request: Incoming, path: re.Match[str]) -
     if "results" in reply:
         reply["results"] = await exchanges.in_wanted_precision(request, reply["results"])
     return encoding.PiecesResponse(encoding.encode(reply, sent), sent)
+
+
+def _largest_body(limits: Limits, is_control: bool) -> int:
+    """What one server has accepted must fit the others, or it would stay half applied."""
+    # Bags gain a weight for each id, and an id that is 2 bytes of JSON becomes 12 with its weight.
+    part = max(2 * limits.max_body_size, 6 * limits.max_json_size) + 256 * limits.max_batch_ops
+    return 2 * part + _DECISIONS_SIZE if is_control else part
 
 
 def _addressed(service: Service, digest: str, rank: int) -> ClusterService:

@@ -53,6 +53,7 @@ class Entrance:
         method, path = scope["method"], scope["path"]
         try:
             request.may_write = self._guard.may_write(method, path, request.headers)
+            request.is_control = cluster.is_control(path)
             if path != "/metrics":  # which matters most when the server is overloaded
                 self._gate.enter(request)
             if "prefer" in request.headers:

@@ -53,7 +53,10 @@ class Metrics:
     def observe_refusal(self, refusal: Refusal) -> None:
         self._refusals.labels(refusal.code).inc()
         table = self._service.engine.catalog.tables.get(refusal.facts.get("table", ""))
-        if isinstance(table, Trainable) and refusal.facts["op"] in ("push_dense", "push_sparse"):
+        if isinstance(table, Trainable) and refusal.facts.get("op") in (
+            "push_dense",
+            "push_sparse",
+        ):
             table.activity.counts["refused"] += 1
 
     def collect(self) -> Iterator[Metric]:

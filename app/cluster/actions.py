@@ -2,20 +2,22 @@
 
 from collections.abc import Awaitable, Callable
 from functools import partial
-from typing import Annotated, Literal, NamedTuple
-
-from pydantic import Field
+from typing import Literal, NamedTuple
 
 from paramserver._wire import Message
 
 from ..engine import Call, RetryKey
-from ..engine.calls import parse_parts
+from ..engine.calls import parse_decisions, parse_parts
 from ..engine.checkpoint_fields import Named, Save
-from ..tables.model import Count, Model, Name
+from ..engine.transactions import Tag, Transaction
+from ..tables.model import Count, Model
 from ..tables.refusals import Refusal, quoted
 from .service import ClusterService
 
-Tag = Annotated[str, Field(pattern=r"^\w{1,64}$")]
+# These keep the servers in step. Refusing one for a limit on callers could stop the cluster.
+CONTROL = frozenset(
+    {"follow", "ping", "identity", "prepare", "stage", "commit", "abort", "open_transaction"}
+)
 
 
 class Asked(NamedTuple):
@@ -33,20 +35,12 @@ class _Table(Model):
     name: str | None
 
 
-class _Lease(Model):
-    lease: Tag
+class _Step(Model):
+    id: Tag
 
 
-class _SaveShare(_Lease, Named):
-    base: Name | None
-
-
-class _CheckLoad(Named):
-    restoring: bool
-
-
-class _Load(Named):
-    epoch: Tag
+class _Prepare(Transaction):
+    cluster: Tag
 
 
 class _Checkpoint(Save):
@@ -121,38 +115,51 @@ async def _checkpoint(service: ClusterService, asked: Asked) -> Message:
 
 
 @_action
-async def _pause(service: ClusterService, asked: Asked) -> Message:
-    service.engine.check_ready()
-    return {"paused": await service.leases.renew(_Lease.parse(asked.message).lease)}
-
-
-@_action
-async def _resume(service: ClusterService, asked: Asked) -> Message:
-    service.leases.give_up(_Lease.parse(asked.message).lease)
-    return {}
-
-
-@_action
-async def _save(service: ClusterService, asked: Asked) -> Message:
-    fields = _SaveShare.parse(asked.message)
-    with service.leases.used(fields.lease):
-        return await service.checkpointing.save_share(fields.name, fields.base)
-
-
-@_action
 async def _verify(service: ClusterService, asked: Asked) -> Message:
     return await service.checkpointing.verify(Named.parse(asked.message).name)
 
 
 @_action
-async def _check_load(service: ClusterService, asked: Asked) -> Message:
-    service.check_recovered()
-    fields = _CheckLoad.parse(asked.message)
-    return await service.checkpointing.check_load(fields.name, fields.restoring)
+async def _follow(service: ClusterService, asked: Asked) -> Message:
+    calls = parse_decisions(asked.message)
+    await service.parts.run_here(calls, None, 0)
+    return {}
 
 
 @_action
-async def _load(service: ClusterService, asked: Asked) -> Message:
+async def _identity(service: ClusterService, asked: Asked) -> Message:
     service.check_recovered()
-    fields = _Load.parse(asked.message)
-    return await service.checkpointing.load(fields.name, None, fields.epoch)
+    return {"cluster": service.peers.identity()}
+
+
+@_action
+async def _prepare(service: ClusterService, asked: Asked) -> Message:
+    service.check_recovered()
+    fields = _Prepare.parse(asked.message).model_dump()
+    cluster = fields.pop("cluster")
+    return await service.participant.prepare(Transaction.parse(fields), cluster)
+
+
+@_action
+async def _stage(service: ClusterService, asked: Asked) -> Message:
+    service.check_recovered()
+    return await service.participant.stage(_Step.parse(asked.message).id)
+
+
+@_action
+async def _commit(service: ClusterService, asked: Asked) -> Message:
+    service.check_recovered()
+    return await service.participant.commit(_Step.parse(asked.message).id)
+
+
+@_action
+async def _abort(service: ClusterService, asked: Asked) -> Message:
+    service.check_recovered()
+    return await service.participant.abort(_Step.parse(asked.message).id)
+
+
+@_action
+async def _open_transaction(service: ClusterService, asked: Asked) -> Message:
+    service.check_recovered()
+    transaction = service.participant.state.open
+    return {"id": transaction and transaction.id}

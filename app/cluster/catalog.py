@@ -2,102 +2,126 @@
 
 import sys
 from collections import defaultdict
+from collections.abc import Collection
 
-from paramserver._errors import Error
 from paramserver._wire import Message
 
 from ..engine import Call, Engine, Outcome, RetryKey
 from ..engine.calls import to_record
 from ..engine.catalog import Create, Drop, new_epoch
-from ..tables.refusals import Refusal
+from ..tables.refusals import Refusal, mixed_state
+from .coordinator import Coordinator
 from .descriptions import merged
-from .parts import Parts
+from .participant import Participant
 from .peers import Peers
+
+Shares = dict[int, Message]  # a table's descriptions, by rank
 
 
 class ClusterCatalog:
-    def __init__(self, engine: Engine, peers: Peers, parts: Parts) -> None:
+    def __init__(
+        self, engine: Engine, peers: Peers, participant: Participant, coordinator: Coordinator
+    ) -> None:
         self._engine = engine
         self._peers = peers
-        self._parts = parts
+        self._participant = participant
+        self._coordinator = coordinator
 
     async def describe_here(self, name: str | None) -> Message:
+        await self._participant.until_unlocked([name] if name else [])
         self._engine.check_ready()
         tables = self._engine.catalog.tables
-        return {"tables": [tables[each].describe() for each in tables if name in (None, each)]}
+        wanted = tables if name is None else tables.keys() & {name}
+        return {"tables": [tables[each].describe() for each in wanted]}
 
     async def listing(self) -> list[Message]:
-        found = await self._shares(None)
+        found = await self._all_shares(None)
         return [merged(self._peers.layout, found[name]) for name in sorted(found)]
 
     async def describe(self, name: str) -> Message:
-        shares = (await self._shares(name))[name]
+        shares, earlier = await self._shares(name), None
+        # A change may have come between the answers, so ask until they agree or stand still.
+        while not self._agree(shares) and _epochs(shares) != earlier:
+            shares, earlier = await self._shares(name), _epochs(shares)
         if not shares:
             raise self._engine.catalog.not_found(name)
         for rank in set(self._peers.everyone) - shares.keys():
             raise Refusal(
                 "table_not_found",
-                f"table {name!r} is missing on {self._peers.layout.name(rank)}, which was down "
-                "when it was created or has lost its data; repeat the create, or load a checkpoint",
+                f"table {name!r} is missing on {self._peers.layout.name(rank)}, which has lost "
+                "its data; repeat the create, or load a checkpoint",
             )
+        if not self._agree(shares):
+            raise mixed_state(name)
         return merged(self._peers.layout, shares)
 
-    async def change(self, call: Call, key: RetryKey | None) -> Outcome:
-        """At the lead, and one at a time."""
-        if isinstance(call.operation, Create):
-            return await self._create(call, call.operation, key)
-        if isinstance(call.operation, Drop):
-            return await self._drop(call, key)
-        self._engine.rehearse([call], key, sys.maxsize)
-        return self._described(await self._everywhere(call, key))
+    async def change(self, call: Call, key: RetryKey) -> Outcome:
+        """Create, patch or drop. At the lead, and in order."""
+        name, operation = call
+        if is_repeat := self._engine.retries.knows(key):
+            result = (await self._engine.execute([call], key)).results[0]
+        elif isinstance(operation, Create):
+            shares = await self._shares(name)
+            if len(shares) == self._peers.layout.servers:
+                return self._existing(call, shares)
+            result = await self._create(name, operation, shares, key)
+        elif isinstance(operation, Drop):
+            if not (shares := await self._shares(name)):
+                raise self._engine.catalog.not_found(name)
+            result = await self._run(call, shares, key, replaces=True)
+        else:
+            result = await self._run(call, self._peers.everyone, key)
+        if isinstance(operation, Drop):
+            return Outcome([{"dropped": name}], is_repeat)
+        shares = await self._shares(name)
+        return Outcome([result | (merged(self._peers.layout, shares) if shares else {})], is_repeat)
 
-    async def _create(self, call: Call, create: Create, key: RetryKey | None) -> Outcome:
-        shares = (await self._shares(call.table))[call.table]
-        stats = [share["stats"] for share in shares.values()]
-        epochs = {own["epoch"] for own in stats}
-        is_whole = len(shares) == self._peers.layout.servers
-        if is_whole and len(epochs) == 1 and not (key and self._engine.retries.knows(key)):
-            self._engine.rehearse([call], key, sys.maxsize)
-            return Outcome([merged(self._peers.layout, shares) | {"created": False}])
+    def _existing(self, call: Call, shares: Shares) -> Outcome:
+        if not self._agree(shares):
+            raise mixed_state(call.table)
+        self._engine.rehearse([call], None, sys.maxsize)
+        return Outcome([merged(self._peers.layout, shares) | {"created": False}])
+
+    async def _create(self, name: str, create: Create, shares: Shares, key: RetryKey) -> Message:
         # Completing a table that has been written warns its users: a share has been lost.
-        is_intact = len(epochs) == 1 and (is_whole or not any(own["version"] for own in stats))
+        epochs = set(_epochs(shares).values())
+        is_intact = len(epochs) == 1 and not any(own["stats"]["version"] for own in shares.values())
         agreed = {"epoch": epochs.pop() if is_intact else new_epoch(), "rejoins": True}
-        call = Call(call.table, create.model_copy(update=agreed))
-        await self._parts.rehearse(self._messages(call), key, sys.maxsize)
-        replies = await self._everywhere(call, key)
-        outcome = self._described(replies)
-        outcome.results[0]["created"] = any(r["results"][0]["created"] for r in replies.values())
-        return outcome
+        call, named = Call(name, create.model_copy(update=agreed)), create.config.references()
+        await self._run(call, self._peers.everyone, key, also=named.values())
+        return {"created": True}
 
-    async def _drop(self, call: Call, key: RetryKey | None) -> Outcome:
-        answers = await self._parts.run(self._messages(call), key, sys.maxsize)
-        # Servers that lack it already are in agreement, unless they all do.
-        rest = {
-            rank: answer
-            for rank, answer in answers.items()
-            if not (isinstance(answer, Error) and answer.code == "table_not_found")
-        }
-        replies = list(self._peers.accepted(rest or answers, answers).values())
-        return Outcome(replies[0]["results"], all("replayed" in reply for reply in replies))
+    async def _run(
+        self,
+        call: Call,
+        ranks: Collection[int],
+        key: RetryKey,
+        also: Collection[str] = (),
+        replaces: bool = False,
+    ) -> Message:
+        transaction = self._coordinator.transaction("calls", [call.table], also, replaces=replaces)
+        parts = {rank: {"ops": to_record([call])} for rank in ranks}
+        results = (await self._coordinator.run(transaction, parts, key))[self._peers.rank][
+            "results"
+        ]
+        return dict(*results)
 
-    async def _everywhere(self, call: Call, key: RetryKey | None) -> dict[int, Message]:
-        answers = await self._parts.run(self._messages(call), key, sys.maxsize)
-        return self._peers.accepted(answers, answers)
+    def _agree(self, shares: Shares) -> bool:
+        is_whole = len(shares) in (0, self._peers.layout.servers)
+        return is_whole and len(set(_epochs(shares).values())) <= 1
 
-    def _messages(self, call: Call) -> dict[int, Message]:
-        return {rank: {"ops": to_record([call])} for rank in self._peers.everyone}
+    async def _shares(self, name: str) -> Shares:
+        return (await self._all_shares(name))[name]
 
-    def _described(self, replies: dict[int, Message]) -> Outcome:
-        shares = {rank: reply["results"][0] for rank, reply in replies.items()}
-        replayed = all("replayed" in reply for reply in replies.values())
-        return Outcome([merged(self._peers.layout, shares)], replayed)
-
-    async def _shares(self, name: str | None) -> dict[str, dict[int, Message]]:
-        """By table, then by rank."""
+    async def _all_shares(self, name: str | None) -> dict[str, Shares]:
         messages = {rank: {"name": name} for rank in self._peers.everyone}
         answers = await self._peers.send("describe", messages, lambda: self.describe_here(name))
-        found: dict[str, dict[int, Message]] = defaultdict(dict)
+        found: dict[str, Shares] = defaultdict(dict)
         for rank, reply in self._peers.accepted(answers).items():
             for description in reply["tables"]:
                 found[description["config"]["name"]][rank] = description
         return found
+
+
+def _epochs(shares: Shares) -> dict[int, str]:
+    return {rank: share["stats"]["epoch"] for rank, share in shares.items()}

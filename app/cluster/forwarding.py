@@ -1,9 +1,11 @@
 """Taking a whole request: checking it, dividing it, and answering for the cluster."""
 
 import asyncio
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
+from paramserver._errors import Error
+from paramserver._keys import Key, Keys
 from paramserver._routing import Divided, Split, Target, split
 from paramserver._wire import Message
 
@@ -14,22 +16,34 @@ from ..engine.engine import SHUTTING_DOWN
 from ..engine.limits import past
 from ..tables.operation import Operation
 from ..tables.refusals import Refusal
+from ..tables.shared_operations import Clear
 from . import activity, pages  # noqa: F401 (importing them registers them)
 from .catalog import ClusterCatalog
+from .coordinator import Coordinator
+from .participant import Participant
 from .parts import Parts
-from .peers import PATIENCE, Peers, as_refusals
+from .peers import PATIENCE, Answers, Peers, as_refusals
 
 # The servers say whether a push is in its round. Here, a resent one would look too late.
-_ABOUT_ROUNDS = ("stale_round", "future_round", "not_member")
+_ABOUT_ROUNDS = ("stale_round", "future_round", "not_member", "stale_join")
 
 
 class Forwarder:
-    def __init__(self, engine: Engine, peers: Peers, parts: Parts, order: asyncio.Lock) -> None:
+    def __init__(
+        self,
+        engine: Engine,
+        peers: Peers,
+        parts: Parts,
+        participant: Participant,
+        coordinator: Coordinator,
+    ) -> None:
         self._engine = engine
         self._peers = peers
         self._parts = parts
-        self._order = order
-        self.catalog = ClusterCatalog(engine, peers, parts)
+        self._participant = participant
+        self._coordinator = coordinator
+        self._keys = Keys()
+        self.catalog = ClusterCatalog(engine, peers, participant, coordinator)
         self.describe, self.listing = self.catalog.describe, self.catalog.listing
         self.stopping = asyncio.Event()
 
@@ -37,33 +51,76 @@ class Forwarder:
         self, calls: Sequence[Call], key: RetryKey | None, max_values: int
     ) -> Outcome:
         self._engine.check_ready()
+        if key is not None or all(c.operation.repeatable for c in calls if c.operation.writes):
+            return await self._route(calls, key, max_values)
+        own = self._keys.take()  # Our own resending must be safe too.
+        try:
+            outcome = await self._route(calls, RetryKey(*own), max_values)
+        except Refusal as refusal:
+            if refusal.code in ("partial_write", "server_unavailable"):
+                detail = f"{refusal.detail.rstrip('.')}. Its Idempotency-Key is {own}"
+                raise Refusal(refusal.code, detail, **refusal.facts, key=str(own)) from None
+            self._keys.release(own)
+            raise
+        self._keys.release(own)
+        return outcome
+
+    async def _route(self, calls: Sequence[Call], key: RetryKey | None, room: int) -> Outcome:
         ordered = any(call.operation.needs_order() for call in calls)
+        if not ordered:
+            await self._participant.until_unlocked(call.table for call in calls)
         is_known = all(call.table in self._engine.catalog.tables for call in calls)
         if not self._peers.is_lead and (ordered or not is_known):
-            message = {"ops": to_record(calls), "room": max_values}
+            message = {"ops": to_record(calls), "room": room}
             return _outcome(await self._peers.ask_lead("whole", message, key))
         if not ordered:
-            return await self._forward(calls, key, max_values)
-        async with self._order:
+            return await self._forward(calls, key, room)
+        assert key is not None
+        async with self._coordinator.in_order():
             if isinstance(calls[0].operation, Create | Drop | Patch):
                 return await self.catalog.change(calls[0], key)
-            return await self._forward(calls, key, max_values)
+            return await self._forward(calls, key, room)
 
     async def _forward(self, calls: Sequence[Call], key: RetryKey | None, room: int) -> Outcome:
         cost = sum(getattr(value, "size", 0) for call in calls for _, value in call.operation)
         compute = self._engine.scheduler.compute
         checked = self._checked(calls, room)
         divided = await compute(lambda: _divided(checked), cost)
-        if divided.writers and len(calls) > 1 and any(c.operation.checked_by_owners for c in calls):
+        clears = any(isinstance(call.operation, Clear) for call in calls)
+        is_unsure = len(calls) > 1 and any(call.operation.checked_by_owners for call in calls)
+        if clears or (divided.writers and is_unsure):
             await self._parts.rehearse(divided.messages, key, room)
         if calls and calls[0].operation.op == "barrier":
             answers = await self._wait_at_barrier(calls[0], divided, room)
+        elif key and clears and not self._engine.retries.knows(key):
+            answers = await self._in_transaction(calls, divided, key, room)
         else:
             answers = await self._parts.run(divided.messages, key, room)
+
+        async def resend(messages: Mapping[int, Message], own: Key | None) -> list[Message | Error]:
+            again = await self._parts.run(messages, own and RetryKey(*own), room)
+            return [again[rank] for rank in messages]
+
+        await divided.repair(answers, key if divided.writers else None, self._epoch_of, resend)
         with as_refusals():
             return _outcome(await compute(lambda: divided.join(self._peers.layout, answers), cost))
 
-    async def _wait_at_barrier(self, call: Call, divided: Divided, room: int) -> Any:
+    async def _in_transaction(
+        self, calls: Sequence[Call], divided: Divided, key: RetryKey, room: int
+    ) -> Answers:
+        names = {call.table for call in calls}
+        for name in names:
+            await self.describe(name)  # A clear would not mend a mixture, so refuse one.
+        transaction = self._coordinator.transaction("calls", names)
+        replies = await self._coordinator.run(transaction, divided.messages, key)
+        if all("results" in reply for reply in replies.values()):
+            return dict(replies)
+        return await self._parts.run(divided.messages, key, room)  # A reply was lost.
+
+    async def _epoch_of(self, table: str) -> str:
+        return str((await self.describe(table))["stats"]["epoch"])
+
+    async def _wait_at_barrier(self, call: Call, divided: Divided, room: int) -> Answers:
         PATIENCE.set(PATIENCE.get() + self._engine.catalog[call.table].config.timeout)
         waiting = asyncio.create_task(self._parts.run(divided.messages, None, room))
         stopping = asyncio.create_task(self.stopping.wait())

@@ -2,44 +2,50 @@
 
 from collections.abc import Mapping, Sequence
 
-from paramserver._keys import Keys
 from paramserver._wire import Message
 
 from ..engine import Call, Engine, RetryKey
 from ..engine.calls import from_record
 from ..tables.barrier import BarrierTable
+from ..tables.refusals import Refusal
+from .participant import Participant
 from .peers import Answers, Peers
 from .rounds import Announcer
 
 
 class Parts:
-    def __init__(self, engine: Engine, peers: Peers, announcer: Announcer) -> None:
+    def __init__(
+        self, engine: Engine, peers: Peers, announcer: Announcer, participant: Participant
+    ) -> None:
         self._engine = engine
         self._peers = peers
         self._announcer = announcer
-        self._keys = Keys()
+        self._participant = participant
 
     async def run_here(self, calls: Sequence[Call], key: RetryKey | None, room: int) -> Message:
-        outcome = await self._engine.execute(calls, key, room)
+        while True:
+            await self._participant.until_unlocked(call.table for call in calls)
+            try:
+                outcome = await self._engine.execute(calls, key, room)
+                break
+            except Refusal as refusal:
+                if "locked" not in refusal.facts:  # Otherwise it was locked while this queued.
+                    raise
         # A worker hears of a decision only once every server has followed it.
         if calls and calls[0].operation.op in ("barrier", "join", "leave"):
-            barrier = self._engine.catalog[calls[0].table]
-            assert isinstance(barrier, BarrierTable)
-            await self._announcer.announce(barrier)
+            await self._announce(calls[0].table)
         return {"results": outcome.results} | ({"replayed": True} if outcome.replayed else {})
 
     async def rehearse_here(
         self, calls: Sequence[Call], key: RetryKey | None, room: int
     ) -> Message:
+        await self._participant.until_unlocked(call.table for call in calls)
         self._engine.rehearse(calls, key, room)
         return {}
 
     async def run(
         self, messages: Mapping[int, Message], key: RetryKey | None, room: int
     ) -> Answers:
-        if key is None:  # Our own resending must be safe even so.
-            with self._keys.next() as own:
-                return await self.run(messages, RetryKey(*own), room)
         return await self._peers.send(
             "parts", messages, lambda: self.run_here(self._own(messages), key, room), key
         )
@@ -52,6 +58,21 @@ class Parts:
             "rehearse", messages, lambda: self.rehearse_here(self._own(messages), key, room), key
         )
         self._peers.accepted(answers)
+
+    async def _announce(self, name: str) -> None:
+        barrier = self._engine.catalog.tables.get(name)
+        try:
+            if isinstance(barrier, BarrierTable):
+                await self._announcer.announce(barrier)
+        except Refusal as refusal:
+            if refusal.status == 503:
+                raise
+            # The lead has acted on it, so this must not read as a refusal that changed nothing.
+            detail = (
+                f"barrier {name!r} took the call, but a server cannot follow yet: "
+                f"{refusal.detail.rstrip('.')}. Sending it again waits for that server"
+            )
+            raise Refusal("partial_write", detail, cause=refusal.code) from None
 
     def _own(self, messages: Mapping[int, Message]) -> list[Call]:
         return from_record([dict(entry) for entry in messages[self._peers.rank]["ops"]])

@@ -20,6 +20,7 @@ from ..tables.refusals import STATUSES, Refusal
 Answers = dict[int, Message | Error]
 Local = Callable[[], Awaitable[Message]]
 
+IDENTITY_HEADER = "paramserver-cluster"
 # How long this request's caller will wait for a server that has accepted its part.
 PATIENCE: ContextVar[float] = ContextVar("patience", default=60.0)
 # Longer retries are the caller's, who knows its own deadline.
@@ -27,7 +28,15 @@ _RETRY_SECONDS = 1.0
 
 
 class Peers:
-    def __init__(self, layout: Layout, rank: int, token: str, ca: Path | None) -> None:
+    def __init__(
+        self,
+        layout: Layout,
+        rank: int,
+        token: str,
+        ca: Path | None,
+        identity: Callable[[], str | None],
+    ) -> None:
+        self.identity = identity
         self.layout = layout
         self.rank = rank
         self.is_lead = rank == LEAD
@@ -47,6 +56,8 @@ class Peers:
         remote = {rank: message for rank, message in messages.items() if rank != self.rank}
         patience = PATIENCE.get() if patience is None else patience
         headers = [(b"prefer", b"wait=%d" % max(0, patience - _RETRY_SECONDS))]
+        if cluster := self.identity():
+            headers.append((IDENTITY_HEADER.encode(), cluster.encode()))
         if key is not None:
             headers.append((b"idempotency-key", str(key).encode()))
         with as_refusals():

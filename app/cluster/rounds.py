@@ -1,16 +1,17 @@
 """The lead's work for barriers: making sure that every server follows each decision."""
 
 import asyncio
-from contextlib import suppress
+from collections.abc import Collection
 
 from ..engine import Call, Engine
 from ..engine.calls import to_record
 from ..tables.barrier import BarrierTable
 from ..tables.barrier.operations import Follow
+from ..tables.barrier.table import Decision
 from ..tables.refusals import Refusal
 from .peers import Peers
 
-_DECISIONS_A_REQUEST = 256
+_BYTES_A_REQUEST = 1 << 20
 _WATCH_SECONDS = 0.25
 _POUR_PATIENCE, _PING_PATIENCE = 20.0, 1.0
 
@@ -30,17 +31,22 @@ class Announcer:
             if refusal := await asyncio.shield(self._attempts[barrier]):
                 raise refusal.within(f"barrier {barrier.name!r}")
 
-    async def announce_all(self) -> None:
+    async def announce_all(self, names: Collection[str] | None) -> None:
         for barrier in self._barriers():
-            await self.announce(barrier)
+            if names is None or barrier.name in names:
+                await self.announce(barrier)
 
     async def keep_watch(self) -> None:
         """Resend what no caller is waiting on, and blame no worker for a server that is down."""
         while True:
             await asyncio.sleep(_WATCH_SECONDS)
             for barrier in self._barriers():
-                with suppress(Refusal):
+                try:
                     await self.announce(barrier)
+                except Refusal:  # Workers that are held up by this are not late.
+                    barrier.restart_clock()
+                if self._engine.catalog.is_locked(barrier.name):
+                    barrier.restart_clock()
             if any(barrier.waited_seconds() > _WATCH_SECONDS for barrier in self._barriers()):
                 try:
                     await self._peers.ask_others("ping", {}, _PING_PATIENCE)
@@ -49,13 +55,13 @@ class Announcer:
                         barrier.interrupt(refusal)  # They call again, and the clock starts afresh.
 
     async def _attempt(self, barrier: BarrierTable) -> Refusal | None:
-        decisions = barrier.unannounced[:_DECISIONS_A_REQUEST]
+        decisions = _first_request(barrier.unannounced)
         follows = [Follow.model_construct(epoch=barrier.epoch, decision=d) for d in decisions]
         message = {"ops": to_record([Call(barrier.name, follow) for follow in follows])}
         try:
             if self._engine.durability.always_sync:
                 await self._engine.durability.sync()
-            await self._peers.ask_others("parts", message, _POUR_PATIENCE)
+            await self._peers.ask_others("follow", message, _POUR_PATIENCE)
         except Refusal as refusal:
             return refusal
         finally:
@@ -66,3 +72,14 @@ class Announcer:
     def _barriers(self) -> list[BarrierTable]:
         tables = self._engine.catalog.tables.values()
         return [table for table in tables if isinstance(table, BarrierTable)]
+
+
+def _first_request(decisions: list[Decision]) -> list[Decision]:
+    """As many as are sure to fit in a message's header, and at least one."""
+    size = 0
+    for count, decision in enumerate(decisions):
+        workers = len(decision.discarded) + len(decision.members or ())
+        size += 512 + 6 * workers + 192 * len(decision.factors or ())
+        if count and size > _BYTES_A_REQUEST:
+            return decisions[:count]
+    return decisions[:]

@@ -11,9 +11,11 @@ from ..engine import Service
 from ..engine.engine import still_loading
 from ..settings import Settings
 from ..tables.refusals import Refusal
+from . import identity
 from .checkpoints import ClusterCheckpointing
+from .coordinator import Coordinator
 from .forwarding import Forwarder
-from .leases import Leases
+from .participant import Participant
 from .parts import Parts
 from .peers import Peers
 from .rounds import Announcer
@@ -30,17 +32,20 @@ class ClusterService(Service):
     def __init__(self, settings: Settings) -> None:
         super().__init__(settings)
         token = settings.token.get_secret_value() if settings.token else ""
+        engine, layout = self.engine, Layout(settings.peers)
         self.peers = peers = Peers(
-            Layout(settings.peers), settings.share.rank, token, settings.tls_ca
+            layout,
+            settings.share.rank,
+            token,
+            settings.tls_ca,
+            lambda: engine.catalog.transactions.cluster,
         )
-        self._announcer = announcer = Announcer(self.engine, peers)
-        order = asyncio.Lock()  # at the lead, for what all servers must see in the same order
-        self.parts = Parts(self.engine, peers, announcer)
-        self.leases = Leases(self.engine)
-        self.front = Forwarder(self.engine, peers, self.parts, order)
-        self.checkpoints = ClusterCheckpointing(
-            self.engine, self.checkpointing, peers, announcer, order
-        )
+        self._announcer = announcer = Announcer(engine, peers)
+        self.participant = participant = Participant(engine, self.checkpointing, peers)
+        self._coordinator = coordinator = Coordinator(engine, peers, participant, announcer)
+        self.parts = Parts(engine, peers, announcer, participant)
+        self.front = Forwarder(engine, peers, self.parts, participant, coordinator)
+        self.checkpoints = ClusterCheckpointing(self.checkpointing, peers, coordinator)
 
     def check_recovered(self) -> None:
         if not self._recovered:
@@ -51,8 +56,12 @@ class ClusterService(Service):
         self.front.stopping.set()
 
     async def stop(self, running: asyncio.Task[None]) -> None:
+        await self.participant.stop()
         await super().stop(running)
         await self.peers.close()
+
+    async def _check_peers(self) -> None:
+        await identity.check_at_start(self.peers)
 
     async def _restore(self, name: str) -> None:
         """The lead restores every server, so that none goes back in time alone."""
@@ -69,9 +78,10 @@ class ClusterService(Service):
             logger.warning("--restore is ignored: %s", refusal.detail)
 
     def _background(self) -> list[Coroutine[Any, Any, None]]:
-        return super()._background() + (
-            [self._announcer.keep_watch()] if self.peers.is_lead else []
-        )
+        if not self.peers.is_lead:
+            return [*super()._background(), self.participant.keep_asking()]
+        own = [self._announcer.keep_watch(), self._coordinator.keep_finishing()]
+        return super()._background() + own
 
 
 async def _once_all_are_up(attempt: Callable[[], Awaitable[object]]) -> None:

@@ -23,6 +23,7 @@ def placed(refusal: Refusal, table: str, op: str, number: int | None = None) -> 
 
 Known = Mapping[str, type[Operation[Any]]]
 
+# The lead of release 0.1.0 sends these as parts, and is the last to go in a rolling upgrade.
 _BETWEEN_SERVERS = ("create", "patch", "drop", "follow")
 
 
@@ -55,11 +56,16 @@ def parse_parts(message: dict[str, Any], limits: Limits) -> list[Call]:
     return [parse_call(*entry, number, known) for number, entry in enumerate(entries)]
 
 
-def _entries(message: dict[str, Any], limits: Limits) -> list[tuple[str, object, object]]:
+def parse_decisions(message: dict[str, Any]) -> list[Call]:
+    known = {"follow": INTERNAL_OPERATIONS["follow"]}
+    return [parse_call(*entry, None, known) for entry in _entries(message, None)]
+
+
+def _entries(message: dict[str, Any], limits: Limits | None) -> list[tuple[str, object, object]]:
     ops = message.get("ops")
     if not isinstance(ops, list) or len(message) > 1:
         raise invalid('a batch has one field, `ops`: a list such as [{"table": …, "op": …}]')
-    if len(ops) > limits.max_batch_ops:
+    if limits and len(ops) > limits.max_batch_ops:
         raise past(limits, "max_batch_ops")
     for number, entry in enumerate(ops):
         if not isinstance(entry, dict) or not isinstance(entry.get("table"), str):

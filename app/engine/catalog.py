@@ -15,6 +15,7 @@ from ..tables.model import explain
 from ..tables.operation import Operation, internal
 from ..tables.refusals import Refusal, invalid, quoted
 from .limits import past
+from .transactions import Transactions
 
 
 class Catalog:
@@ -22,6 +23,7 @@ class Catalog:
         self.tables: dict[str, Table[Any]] = {}
         self.site = Site(self.tables, share)
         self.limits = limits
+        self.transactions = Transactions()
         self.is_replaying = False  # What was once acknowledged is not refused then.
 
     def __getitem__(self, name: str) -> Table[Any]:
@@ -35,6 +37,9 @@ class Catalog:
         known = f"the tables are {listed}" if names else "there are none yet"
         detail = f"there is no table {quoted(name)} ({known}); create it with POST /v1/tables"
         return Refusal("table_not_found", detail)
+
+    def is_locked(self, name: str) -> bool:
+        return (held := self.transactions.open) is not None and name in held.locks
 
     def bytes_used(self) -> int:
         return sum(table.stats()["bytes"] for table in self.tables.values())
@@ -160,6 +165,22 @@ class Patch(Operation[Table[Any]]):
 
     def _patched(self, table: Table[Any]) -> TableConfig:
         return parse_config(_merge(table.config.model_dump(mode="json"), self.changes))
+
+
+@internal
+class RecordTransaction(Operation[Catalog]):
+    """Set some fields of `Catalog.transactions`."""
+
+    op = "transaction"
+    target = Catalog
+    writes = True
+    for_every_copy = True
+
+    changes: dict[str, Any]
+
+    def plan(self, catalog: Catalog) -> Plan:
+        catalog.transactions = catalog.transactions.updated(self.changes)
+        return Plan()
 
 
 def _merge(old: Result, changes: Result) -> Result:

@@ -4,10 +4,15 @@ from collections.abc import Sequence
 from typing import Any
 
 from ..tables.operation import OPERATIONS, Operation
-from ..tables.refusals import Refusal, misplaced
+from ..tables.refusals import Refusal, misplaced, mixed_state
 from .calls import Call, placed
-from .catalog import Catalog
+from .catalog import Catalog, Drop, RecordTransaction
 from .limits import past
+
+
+def locked(table: str) -> Refusal:
+    detail = f"table {table!r} is being changed on all servers; try again shortly"
+    return Refusal("not_ready", detail, locked=table)
 
 
 class Checks:
@@ -16,6 +21,8 @@ class Checks:
         self._share = catalog.site.share
 
     def check(self, calls: Sequence[Call], max_values: int) -> list[tuple[Operation[Any], Any]]:
+        if self._share.servers > 1:
+            self.check_usable(calls)
         checked, room = [], max_values
         earlier: dict[str, list[Operation[Any]]] = {}
         for number, (name, operation) in enumerate(calls):
@@ -37,6 +44,19 @@ class Checks:
                 raise placed(refusal, name, operation.op, place) from None
             checked.append((operation, target))
         return checked
+
+    def check_usable(self, calls: Sequence[Call]) -> None:
+        """Refuse tables whose state on this server may not be their state on the others."""
+        catalog, state = self._catalog, self._catalog.transactions
+        if (state.open is None and not state.mixed) or catalog.is_replaying:
+            return
+        if calls and isinstance(calls[-1].operation, RecordTransaction):  # It ends with these.
+            return
+        for name, operation in calls:
+            if catalog.is_locked(name):
+                raise locked(name)
+            if name in state.mixed and not isinstance(operation, Drop):
+                raise mixed_state(name)
 
     def _check_home(self, operation: Operation[Any], target: Any) -> None:
         if not operation.for_every_copy and not target.is_here:

@@ -1,6 +1,7 @@
 """The engine's side of the write-ahead log: appending, and forcing to disk in groups."""
 
 import asyncio
+import time
 from collections.abc import Sequence
 from typing import Any
 
@@ -24,7 +25,8 @@ class Durability:
         if self.log is None:
             return
         try:
-            self.log.append({"ops": to_record(writes), "key": key and list(key)})
+            made = {"time": time.time()} if key else {}  # so that a restart knows the key's age
+            self.log.append({"ops": to_record(writes), "key": key and list(key), **made})
         except OSError as error:
             raise Refusal(
                 "disk_full",

@@ -117,16 +117,20 @@ class Engine:
             outcome = Outcome(done.result() if done.done() else await asyncio.shield(done))
             if len(plans) == 1 and plans[0].release is not None:
                 outcome.results[0] |= await self._released(plans[0].release)
+        if writes or any(type(call.operation) is Flush for call in calls):
+            await self.conclude(calls, outcome)
+        return outcome
 
-        for call, result in zip(calls, outcome.results, strict=True) if writes else ():
+    async def conclude(self, calls: Sequence[Call], outcome: Outcome) -> None:
+        """Log what calls that write or flush have done, and force it to disk if need be."""
+        for call, result in zip(calls, outcome.results, strict=True):
             if (news := call.operation.news(result)) and not outcome.replayed:
                 logger.info("table %r %s", call.table, news)
         flushes = [n for n, call in enumerate(calls) if type(call.operation) is Flush]
-        if flushes or (writes and self.durability.always_sync):
+        if flushes or self.durability.always_sync:
             await self.durability.sync()
             for number in flushes:
                 outcome.results[number]["durable"] = self.durability.log is not None
-        return outcome
 
     def rehearse(self, calls: Sequence[Call], key: RetryKey | None, max_values: int) -> None:
         """Refuse what `execute` would refuse now, and change nothing."""
@@ -266,7 +270,8 @@ class Engine:
 
 
 def _shape(writes: Sequence[Call]) -> str:
-    return shape_of(*[f"{table}/{operation.op}" for table, operation in writes])
+    # The record that ends a transaction names no table, and is no part of what the caller sent.
+    return shape_of(*[f"{table}/{operation.op}" for table, operation in writes if table])
 
 
 def _ignore(error: Exception) -> None:

@@ -4,6 +4,7 @@ import asyncio
 import logging
 import time
 from contextlib import suppress
+from datetime import datetime
 from typing import Any
 
 from ..storage import Damaged, images
@@ -12,8 +13,10 @@ from ..storage.images import Tables
 from ..storage.log import Log
 from ..tables.refusals import Refusal
 from .calls import from_record
+from .catalog import RecordTransaction
 from .engine import SHUTTING_DOWN, Engine
 from .retries import RetryKey
+from .transactions import Transactions
 
 logger = logging.getLogger("paramserver")
 
@@ -29,12 +32,12 @@ class Keeper:
         self._engine = engine
         self._directory = directory
         self._snapshot_after = snapshot_after
+        self._replayed = 0  # of the log's records, those that wrote to tables
 
     @property
     def is_new(self) -> bool:
-        """Whether nothing was ever written to the directory."""
-        log = self._engine.durability.log
-        return self._directory.generation == 0 and log is not None and log.records == 0
+        """Whether recovery found that no table was ever written to the directory."""
+        return self._directory.generation == 0 and self._replayed == 0
 
     async def recover(self) -> None:
         """Load the snapshot, and put the log through the path that its writes first took."""
@@ -43,19 +46,22 @@ class Keeper:
         catalog.tables.clear()
         snapshot, log = await asyncio.to_thread(self._directory.open)
         catalog.tables.update(await asyncio.to_thread(images.load_snapshot, snapshot, catalog.site))
-        engine.retries.restore(snapshot.manifest.retries)
+        made = datetime.fromisoformat(snapshot.manifest.created).timestamp()
+        engine.retries.restore(snapshot.manifest.retries, made)
+        catalog.transactions = Transactions.parse(snapshot.manifest.transactions)
         catalog.is_replaying = True
         await self._replay(log)
         catalog.is_replaying = False
         engine.memory.forget()
         if catalog.tables:
             logger.info(
-                "recovered %d tables, and %d logged writes", len(catalog.tables), log.records
+                "recovered %d tables, and %d logged writes", len(catalog.tables), self._replayed
             )
         for table in catalog.tables.values():
             table.interrupt(SHUTTING_DOWN)  # Those callers are gone, and timeouts start afresh.
         await asyncio.to_thread(self._directory.discard_unfinished)
         await engine.durability.switch(log)
+        await self._note_size()
         await self.sweep()
 
     async def keep_syncing(self) -> None:
@@ -72,7 +78,8 @@ class Keeper:
             start = time.monotonic()
             try:
                 async with self._engine.writes_paused():
-                    await self.snapshot(self._engine.catalog.tables, self._engine.retries.dump())
+                    catalog = self._engine.catalog
+                    await self.advance(await self.stage(catalog.tables, catalog.transactions))
                 logger.info("wrote a snapshot; writes waited %.1f s", time.monotonic() - start)
             except OSError as error:
                 logger.warning("no snapshot could be written, so the log keeps growing: %s", error)
@@ -80,17 +87,39 @@ class Keeper:
                 await asyncio.sleep(_RETRY_SECONDS + 10 * (time.monotonic() - start))
             await self.sweep()
 
-    async def snapshot(self, tables: Tables, retries: list[list[Any]]) -> None:
-        """Make this the state on disk. Writes must be paused."""
-        log = await asyncio.to_thread(self._directory.advance, tables, retries)
-        await self._engine.durability.switch(log)
+    async def stage(self, tables: Tables, transactions: Transactions, *keys: list[Any]) -> Log:
+        """Write a snapshot, with these retry keys added. Writes must be paused until it is used."""
+        retries, state = [*self._engine.retries.dump(), *keys], transactions.model_dump()
+        stage = self._directory.stage
+        return await asyncio.to_thread(stage, tables, retries=retries, transactions=state)
+
+    async def advance(self, staged: Log) -> None:
+        """Make the staged snapshot the state on disk, or else discard it."""
+        try:
+            await asyncio.to_thread(self._directory.advance, staged)
+        except OSError:
+            await self.discard(staged)
+            raise
+        await self._engine.durability.switch(staged)
+
+    async def discard(self, staged: Log) -> None:
+        staged.close()
+        await asyncio.to_thread(self._directory.discard_unfinished)
 
     async def sweep(self) -> None:
         await asyncio.to_thread(self._directory.sweep)
 
     async def close(self) -> None:
         await self._engine.durability.sync()
+        await self._note_size()
         await self._engine.durability.switch(None)
+        self._directory.close()
+
+    async def _note_size(self) -> None:
+        if (log := self._engine.durability.log) is not None:
+            with suppress(OSError):  # A full disk must not stop a start.
+                await asyncio.to_thread(log.sync)
+                await asyncio.to_thread(self._directory.note_size, log)
 
     def _wants_snapshot(self) -> bool:
         log = self._engine.durability.log
@@ -101,12 +130,16 @@ class Keeper:
         return weight >= self._snapshot_after and weight >= self._engine.catalog.bytes_used()
 
     async def _replay(self, log: Log) -> None:
+        self._replayed, last_write = 0, log.path.stat().st_mtime
         for record in log.read():
+            self._replayed += any(each["op"] != RecordTransaction.op for each in record["ops"])
             key = record["key"] and RetryKey(*record["key"])
             try:
                 _, done = await self._engine.commit(from_record(record["ops"]), key)
             except (Refusal, KeyError) as error:
                 place = f"{log.path}, record {log.records}"
                 raise Damaged(f"{place}: this server cannot replay it: {error}") from None
+            if key:
+                self._engine.retries.set_time(key.client, record.get("time", last_write))
             await done
             await asyncio.sleep(0)  # for /healthz, and for a signal to stop

@@ -5,9 +5,11 @@ import re
 import time
 from collections import OrderedDict
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, Self
+from typing import Any, Self
 
 import xxhash
+
+from paramserver._keys import Key
 
 from ..settings import Limits
 from ..tables.base import Result
@@ -19,10 +21,7 @@ _REMEMBERED_SECONDS = 300
 _KEY = re.compile(r"([!-~]{1,128}):([0-9]{1,18})")
 
 
-class RetryKey(NamedTuple):
-    client: str
-    number: int
-
+class RetryKey(Key):
     @classmethod
     def parse(cls, header: str) -> Self:
         match = _KEY.fullmatch(header.strip('"'))
@@ -34,9 +33,6 @@ class RetryKey(NamedTuple):
             )
         return cls(match[1], int(match[2]))
 
-    def __str__(self) -> str:
-        return f"{self.client}:{self.number}"
-
 
 @dataclass(slots=True)
 class Memo:
@@ -46,7 +42,9 @@ class Memo:
     shape: str
     # Of its writes alone, since reads are run again. A future until it has finished.
     results: list[Result] | asyncio.Future[list[Result]]
-    made: float = field(default_factory=time.monotonic)
+    made: float = field(
+        default_factory=lambda: time.time()
+    )  # The wall clock goes on across restarts.
 
 
 class Retries:
@@ -81,7 +79,7 @@ class Retries:
     def check_room(self, key: RetryKey) -> None:
         if len(self._memos) >= self._limits.max_clients and key.client not in self._memos:
             oldest = next(iter(self._memos.values()))
-            if time.monotonic() - oldest.made < _REMEMBERED_SECONDS:
+            if abs(time.time() - oldest.made) < _REMEMBERED_SECONDS:
                 raise past(self._limits, "max_clients")
 
     def remember(self, client: str, memo: Memo) -> None:
@@ -93,13 +91,20 @@ class Retries:
     def dump(self) -> list[list[Any]]:
         """As JSON, oldest first. Writes that ended in a fault of the server's have no results."""
         return [
-            [client, memo.number, memo.shape, memo.results]
+            [client, memo.number, memo.shape, memo.results, memo.made]
             for client, memo in self._memos.items()
             if isinstance(memo.results, list)
         ]
 
-    def restore(self, dumped: list[list[Any]]) -> None:
-        self._memos = OrderedDict((client, Memo(*rest)) for client, *rest in dumped)
+    def restore(self, dumped: list[list[Any]], made: float) -> None:
+        """Format 1 has no times, and its keys count as made at `made`."""
+        self._memos = OrderedDict(
+            (client, Memo(number, shape, results, *(own or [made])))
+            for client, number, shape, results, *own in dumped
+        )
+
+    def set_time(self, client: str, made: float) -> None:
+        self._memos[client].made = made
 
 
 def shape_of(*names: str) -> str:

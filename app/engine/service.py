@@ -42,6 +42,7 @@ class Service:
     def __init__(self, settings: Settings) -> None:
         self.engine = Engine(settings)
         self._checkpoint_to_restore = settings.restore
+        self._location_is_untried = settings.checkpoint_dir is not None
         self._keeper = None
         if settings.data_dir is not None:
             directory = DataDir(settings.data_dir, settings.share)
@@ -60,6 +61,11 @@ class Service:
             if self._keeper:
                 await self._keeper.recover()
         self._recovered = True
+        await self._check_peers()
+        # A server that has tables must come back even while its bucket is down.
+        if self._location_is_untried and not self.engine.catalog.tables:
+            await self.checkpointing.try_location(must_work=True)
+            self._location_is_untried = False
         if self._checkpoint_to_restore and (not self._keeper or self._keeper.is_new):
             await self._restore(self._checkpoint_to_restore)
         elif self._checkpoint_to_restore:
@@ -82,11 +88,16 @@ class Service:
             if self._keeper:
                 await self._keeper.close()
 
+    async def _check_peers(self) -> None:
+        return None
+
     async def _restore(self, name: str) -> None:
         await self.checkpointing.load(name, None)
 
     def _background(self) -> list[Coroutine[Any, Any, None]]:
-        work = [self.engine.keep_time(), self.checkpointing.note_newest()]
+        work = [self.engine.keep_time(), self.checkpointing.start()]
+        if self._location_is_untried:
+            work.append(self.checkpointing.try_location(must_work=False))
         if self._keeper:
             work += [self._keeper.keep_syncing(), self._keeper.keep_snapshotting()]
         return work

@@ -1,6 +1,6 @@
 """Files: the log, snapshots, checkpoints, imports and exports. docs/formats.md describes them."""
 
-FORMAT = 1
+FORMAT = 2
 
 
 class Damaged(Exception):

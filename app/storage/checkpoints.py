@@ -7,8 +7,8 @@ from typing import Any
 
 from paramserver._layout import Share
 
-from ..tables.refusals import Refusal
-from . import Damaged, images, manifest
+from ..tables.refusals import Refusal, invalid, mixed_state
+from . import Damaged, data_dir, images, manifest
 from .folder import Folder
 from .images import Image, Saved, Tables
 from .manifest import Base, Manifest, SavedShare, SavedTable
@@ -20,9 +20,23 @@ class CheckpointStore:
     def __init__(self, location: str, keep: int | None = None) -> None:
         self._root = Folder.at(location)
         self._keep = keep
+        # Checkpoints never change, and without this each save would read every manifest again.
+        self._summaries: dict[str, dict[str, Any]] = {}
 
     def find(self, name: str) -> Image | None:
-        return _find(self._root / name)
+        image = (
+            None if data_dir.is_reserved(name) and self._is_data_dir() else _find(self._root / name)
+        )
+        if image is not None:
+            self._summaries[name] = summary(name, image.manifest)
+        return image
+
+    def probe(self) -> None:
+        self._root.probe()
+
+    def check_name(self, name: str) -> None:
+        if data_dir.is_reserved(name) and self._is_data_dir():
+            raise invalid(f"name: checkpoints are in the data directory, which needs {name!r}")
 
     def chain(self, name: str) -> list[Image]:
         """A checkpoint, then its base, that one's base, and so on."""
@@ -48,10 +62,10 @@ class CheckpointStore:
         """One server's tables. In a cluster, they count once `publish` has listed all shares."""
         previous, folder = None, self._root / name
         if base is not None:
-            saved = self.open(base)
-            header["base"] = Base(name=base, id=saved.top.manifest.id)
-            if saved.top.manifest.servers == share.servers:
-                previous = saved.chain_of(share.rank)[0].manifest
+            top = self._base(base)
+            header["base"] = Base(name=base, id=top.manifest.id)
+            if top.manifest.servers == share.servers:
+                previous = _chain_of([top], share.rank)[0].manifest
         if share.servers > 1:
             folder /= _SHARE.format(share.rank)
         images.remove(folder)  # what a save that was cut short may have left
@@ -72,6 +86,9 @@ class CheckpointStore:
             for table in shares[0].tables.keys() ^ image.manifest.tables.keys():
                 detail = f"table {table!r} is not on all servers; repeat its create, or drop it"
                 raise Refusal("table_not_found", detail)
+        for table in shares[0].tables:
+            if len({share.tables[table].state["epoch"] for share in shares}) > 1:
+                raise mixed_state(table)
         whole = Manifest.new(
             base=shares[0].base,
             tables={table: _in_all(table, shares) for table in shares[0].tables},
@@ -81,37 +98,86 @@ class CheckpointStore:
         (self._root / name).publish(manifest.NAME, whole.to_bytes())
         return whole
 
+    def discard(self, name: str, rank: int | None = None) -> None:
+        """Remove what a save left, or one server's share of that, unless the save succeeded."""
+        folder = self._root / name
+        if manifest.NAME in folder.names():
+            return
+        if rank is None:
+            _remove(folder)
+        else:
+            images.remove(folder / _SHARE.format(rank))
+            folder.remove([])
+
     def delete(self, name: str) -> None:
-        if not (self._root / name).names():
+        if name not in self._names() or not (self._root / name).names():
             raise _not_found(name)
         deltas = [entry["name"] for entry in self.listing() if entry.get("base") == name]
         if deltas:
             detail = f"other checkpoints build on {name!r}; first delete {', '.join(deltas)}"
             raise Refusal("checkpoint_in_use", detail)
-        _remove(self._root / name)
+        self._remove(name)
 
     def prune(self) -> None:
         """Delete all but the latest few and those that they build on. Damaged ones stay."""
-        if self._keep is None:
-            return
-        needed = set()
-        sound = [entry for entry in self.listing() if "error" not in entry]
+        if self._keep is not None and self._surplus(self._listing()):
+            for name in self._surplus(self.listing()):
+                self._remove(name)
+
+    def listing(self) -> list[dict[str, Any]]:
+        """Oldest first, as they are now."""
+        self._summaries = {}
+        return self._listing()
+
+    def _listing(self) -> list[dict[str, Any]]:
+        """Reads only the manifests that it has not seen."""
+        entries = []
+        for name in self._names():
+            try:
+                if entry := self._summary(name):
+                    entries.append(entry)
+            except Damaged as error:
+                entries.append({"name": name, "error": str(error)})
+        return sorted(entries, key=lambda entry: entry.get("created", ""))
+
+    def _summary(self, name: str) -> dict[str, Any] | None:
+        if (known := self._summaries.get(name)) is not None:
+            return known
+        image = self.find(name)
+        return image and summary(name, image.manifest)
+
+    def _base(self, name: str) -> Image:
+        """A checkpoint to build on. Its own bases are read only if one seems to be missing."""
+        image, present = self.find(name), set(self._names())
+        link: str | None = name
+        while link in present and (entry := self._summary(link)):
+            present.remove(link)
+            link = entry["base"]
+        return image if image is not None and link is None else self.chain(name)[0]
+
+    def _surplus(self, listing: list[dict[str, Any]]) -> list[str]:
+        assert self._keep is not None
+        needed, surplus = set(), []
+        sound = [entry for entry in listing if "error" not in entry]
         for age, entry in enumerate(reversed(sound)):
             if age < self._keep or entry["name"] in needed:
                 needed.add(entry["base"])
             else:
-                _remove(self._root / entry["name"])
+                surplus.append(entry["name"])
+        return surplus
 
-    def listing(self) -> list[dict[str, Any]]:
-        """Oldest first."""
-        entries = []
-        for name in self._root.names():
-            try:
-                if image := self.find(name):
-                    entries.append(summary(name, image.manifest))
-            except Damaged as error:
-                entries.append({"name": name, "error": str(error)})
-        return sorted(entries, key=lambda entry: entry.get("created", ""))
+    def _names(self) -> list[str]:
+        names = self._root.names()
+        is_shared = data_dir.CURRENT in names
+        return [name for name in names if not (is_shared and data_dir.is_reserved(name))]
+
+    def _is_data_dir(self) -> bool:
+        """A snapshot looks like a checkpoint, and must never be listed, deleted or pruned."""
+        return data_dir.CURRENT in self._root.names()
+
+    def _remove(self, name: str) -> None:
+        self._summaries.pop(name, None)
+        _remove(self._root / name)
 
 
 def summary(name: str, saved: Manifest) -> dict[str, Any]:

@@ -2,6 +2,7 @@
 
 import re
 import shutil
+from contextlib import closing
 from pathlib import Path
 from typing import Any
 
@@ -13,11 +14,19 @@ from paramserver._layout import Share
 from . import FORMAT, Damaged, images, manifest
 from .folder import Folder
 from .images import Image, Tables
-from .log import Log
+from .log import Log, record_size
 
-_CURRENT = "current.json"
+CURRENT = "current.json"
 _LOG = "writes.log"
+_LOCK = "lock"
 _GENERATION = re.compile(r"generation-([0-9]{8,})")
+# Every log starts with this, so that an empty file is known to have been cut.
+_FIRST_RECORD: dict[str, Any] = {"ops": [], "key": None}
+
+
+def is_reserved(name: str) -> bool:
+    """Whether a data directory uses this name."""
+    return name in (CURRENT, f"{CURRENT}.partial", _LOCK) or bool(_GENERATION.fullmatch(name))
 
 
 class InUse(Exception):
@@ -33,7 +42,7 @@ class DataDir:
         self._folder = Folder.at(path, label=str(path))
         path.mkdir(parents=True, exist_ok=True)
         # The system releases it however the process ends.
-        self._lock = filelock.FileLock(path / "lock", timeout=0, thread_local=False)
+        self._lock = filelock.FileLock(path / _LOCK, timeout=0, thread_local=False)
         try:
             self._lock.acquire()
         except filelock.Timeout:
@@ -41,14 +50,16 @@ class DataDir:
         self.generation = 0
 
     def open(self) -> tuple[Image, Log]:
-        if not (self.path / _CURRENT).exists():
+        if not (self.path / CURRENT).exists():
             # Only a first start that was cut short leaves a generation and no pointer to it.
-            for log in self.path.glob(f"generation-*/{_LOG}"):
-                if log.parent.name != _name(0) or log.stat().st_size:
-                    raise Damaged(f"{self.path / _CURRENT} is missing")
-            self._begin(0, {}, []).close()
-        label = self._folder.label(_CURRENT)
-        pointer = manifest.read_versioned(self._folder.read(_CURRENT), label)
+            for old in self.path.glob(f"generation-*/{_LOG}"):
+                if old.parent.name != _name(0) or old.stat().st_size > record_size(_FIRST_RECORD):
+                    raise Damaged(f"{self.path / CURRENT} is missing")
+            self.generation = -1
+            with closing(self.stage({})) as first:
+                self.advance(first)
+        label = self._folder.label(CURRENT)
+        pointer = manifest.read_versioned(self._folder.read(CURRENT), label)
         generation, share = (
             pointer.get("generation"),
             Share(*map(pointer.get, Share._fields, Share())),
@@ -68,11 +79,51 @@ class DataDir:
             image = Image.open(folder)
         except FileNotFoundError:
             raise Damaged(f"{folder.label(manifest.NAME)} is missing") from None
-        return image, self._log(generation, image.manifest)
+        log = self._log(generation, image.manifest)
+        size, least = log.path.stat().st_size, pointer.get("log_bytes", 0)
+        if type(least) is not int or size < least:
+            log.close()
+            raise Damaged(
+                f"{log.path} has {size} bytes, and had at least {least}: it was cut short. Restore "
+                "a checkpoint into an empty data directory, or give up the missing writes by "
+                f"setting log_bytes to 0 in {label}"
+            )
+        return image, log
 
-    def advance(self, tables: Tables, retries: list[list[Any]]) -> Log:
-        """Write a snapshot, and start an empty log after it."""
-        return self._begin(self.generation + 1, tables, retries)
+    def stage(self, tables: Tables, **header: Any) -> Log:
+        """Write the next generation's snapshot, and start its log. It counts from `advance` on."""
+        generation = self.generation + 1
+        folder, log = self._folder / _name(generation), None
+        self.discard_unfinished()
+        try:
+            folder.write(_LOG)
+            log = self._log(generation, images.write(folder, tables, None, True, **header))
+            log.append(_FIRST_RECORD)
+            log.sync()
+        except BaseException:
+            if log is not None:
+                log.close()
+            self.discard_unfinished()
+            raise
+        return log
+
+    def advance(self, log: Log) -> None:
+        """Move on to the generation that was staged with this log."""
+        pointer, current = self._pointer(self.generation + 1, log), self.path / CURRENT
+        try:
+            self._folder.publish(CURRENT, pointer)
+        except OSError:
+            # If only the last sync failed, the pointer has moved, and there is no way back.
+            if not current.exists() or current.read_bytes() != pointer:
+                raise
+        self.generation += 1
+
+    def note_size(self, log: Log) -> None:
+        """Record how much of the log is on disk, and that this release has written to it."""
+        self._folder.publish(CURRENT, self._pointer(self.generation, log))
+
+    def close(self) -> None:
+        self._lock.release()
 
     def sweep(self) -> None:
         """Remove earlier generations. The next one may be being written meanwhile."""
@@ -85,26 +136,9 @@ class DataDir:
         """Remove what a crash in a snapshot left. No snapshot may be under way."""
         shutil.rmtree(self.path / _name(self.generation + 1), ignore_errors=True)
 
-    def _begin(self, generation: int, tables: Tables, retries: list[list[Any]]) -> Log:
-        folder, path = self._folder / _name(generation), self.path / _name(generation)
-        pointer = orjson.dumps(
-            {"format": FORMAT, "generation": generation, **self._share._asdict()}
-        )
-        shutil.rmtree(path, ignore_errors=True)
-        log = None
-        try:
-            folder.write(_LOG)
-            written = images.write(folder, tables, None, with_open_round=True, retries=retries)
-            log = self._log(generation, written)
-            self._folder.publish(_CURRENT, pointer)
-        except OSError:
-            current = self.path / _CURRENT
-            # If only the last sync failed, the pointer has moved, and there is no way back.
-            if log is None or not current.exists() or current.read_bytes() != pointer:
-                shutil.rmtree(path, ignore_errors=True)
-                raise
-        self.generation = generation
-        return log
+    def _pointer(self, generation: int, log: Log) -> bytes:
+        fields = {"format": FORMAT, "generation": generation, "log_bytes": log.synced}
+        return orjson.dumps(fields | self._share._asdict())
 
     def _log(self, generation: int, snapshot: manifest.Manifest) -> Log:
         return Log(self.path / _name(generation) / _LOG, salt=int(snapshot.id, 16))

@@ -13,12 +13,14 @@ from numpy.typing import NDArray
 from paramserver import _wire
 from paramserver._arrays import MAX_MAGNITUDE, first_unfit
 
-from . import FORMAT, Damaged
+from . import Damaged
 
 Arrays = dict[str, NDArray[Any]]
 
 _ABOUT = "paramserver"
 _CHUNK_VALUES = 1 << 22
+
+_VERSION = 1  # Exports have not changed with the server's own files.
 
 
 class Export(NamedTuple):
@@ -40,7 +42,9 @@ def write(path: Path, export: Export) -> None:
     partial = path.with_name(f"{path.name}.partial")
     try:
         with partial.open("wb") as file:
-            _FORMATS[path.suffix.lower()][0](file, export.arrays, export.about | {"format": FORMAT})
+            _FORMATS[path.suffix.lower()][0](
+                file, export.arrays, export.about | {"format": _VERSION}
+            )
         partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)
@@ -51,7 +55,7 @@ def read(path: Path) -> Export:
     check_format(path)
     try:
         arrays, about = _FORMATS[path.suffix.lower()][1](path)
-        if about.get("format", FORMAT) > FORMAT:
+        if about.get("format", _VERSION) > _VERSION:
             raise ValueError(f"it has format {about['format']}; upgrade paramserver")
         _check(arrays)
     except (ValueError, EOFError, zipfile.BadZipFile, zlib.error) as error:

@@ -22,6 +22,10 @@ _HEAD = struct.Struct("<8sQQQ")
 _HEADER_SIZE = _HEAD.size + 8
 
 
+def record_size(record: _wire.Message) -> int:
+    return _HEADER_SIZE + sum(map(len, _wire.encode(record)))
+
+
 class Log:
     def __init__(self, path: Path, salt: int) -> None:
         """`salt` is this log's alone, so that no bytes from a client can pass for a record."""

@@ -51,6 +51,7 @@ class Manifest(BaseModel):
     meta: Any = None
     key: str | None = None  # the retry key of the request that saved it
     retries: list[list[Any]] = []
+    transactions: dict[str, Any] = {}
     tables: dict[str, SavedTable]
     shares: list[SavedShare] = []  # of a cluster, by rank: each is an image in a folder of its own
 

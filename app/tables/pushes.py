@@ -5,7 +5,7 @@ from typing import Annotated, Any
 from pydantic import Field
 from pydantic.json_schema import SkipJsonSchema
 
-from .barrier import BarrierTable, Worker
+from .barrier import BarrierTable, JoinNumber, Worker
 from .base import Result
 from .model import Index, Model, NonNegative
 from .refusals import invalid
@@ -17,6 +17,7 @@ class Push(Model):
 
     worker: Worker | None = None
     round: Index | None = None
+    join: JoinNumber = None
     lr: NonNegative | None = Field(None, description="For this step, in place of the optimizer's.")
 
     def check_round(self, table: Trainable[Any]) -> None:
@@ -29,7 +30,7 @@ class Push(Model):
             )
         barrier = table.tables[table.config.barrier]
         assert isinstance(barrier, BarrierTable)
-        barrier.check_push(self.worker, self.round)
+        barrier.check_push(self.worker, self.round, self.join)
 
     def commit(self, table: Trainable[Any], cost: int) -> int | None:
         """Count this push. Returns the worker to hold it for, or None to apply it now."""

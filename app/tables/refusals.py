@@ -22,6 +22,8 @@ STATUSES = {
     "stale_round": 409,
     "future_round": 409,
     "not_member": 409,
+    "stale_join": 409,
+    "mixed_state": 409,
     "barrier_timeout": 409,
     "barrier_dropped": 409,
     "checkpoint_exists": 409,
@@ -76,6 +78,15 @@ def invalid(detail: str) -> Refusal:
 
 def misplaced(what: str, rank: int, servers: int) -> Refusal:
     return Refusal("wrong_server", f"{what} is not on this server, rank {rank} of {servers}")
+
+
+def mixed_state(table: str) -> Refusal:
+    return Refusal(
+        "mixed_state",
+        f"the servers hold different states of table {table!r}, since one of them lost writes or "
+        "could not finish a change; load a checkpoint, or drop the table",
+        table=table,
+    )
 
 
 def quoted(value: object) -> str:

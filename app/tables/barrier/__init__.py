@@ -1,6 +1,6 @@
 """Barriers: who is in a round, and when it closes."""
 
 from . import operations  # noqa: F401 (importing them registers them)
-from .table import BarrierConfig, BarrierTable, Worker
+from .table import BarrierConfig, BarrierTable, JoinNumber, Worker
 
-__all__ = ["BarrierConfig", "BarrierTable", "Worker"]
+__all__ = ["BarrierConfig", "BarrierTable", "JoinNumber", "Worker"]

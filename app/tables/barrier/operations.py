@@ -1,10 +1,12 @@
 """Arriving at a barrier, joining it and leaving it."""
 
+from pydantic import Field
+
 from ..base import Plan
 from ..model import Index
 from ..operation import Operation, internal, public
 from ..refusals import Refusal
-from .table import BarrierTable, Decision, Worker
+from .table import BarrierTable, Decision, JoinNumber, Worker
 
 
 class _OfWorker(Operation[BarrierTable]):
@@ -24,31 +26,37 @@ class Barrier(_OfWorker):
 
     op = "barrier"
     repeatable = True
-    reply = {"round": int, "workers": list[int]}
+    reply = {"round": int, "workers": list[int] | None}
     example = {"worker": 0, "round": 0}
 
     round: Index
+    join: JoinNumber = None
+    brief: bool = Field(False, description="Give null for `workers`, who can be thousands.")
 
     def is_repeat(self, table: BarrierTable) -> bool:
         return table.members.get(self.worker) != self.round
 
     def check(self, table: BarrierTable) -> None:
+        table.check_join(self.worker, self.join)
         table.check_arrival(self.worker, self.round)
 
     def plan(self, table: BarrierTable) -> Plan:
-        return table.arrive(self.worker, self.round)
+        return table.arrive(self.worker, self.round, self.brief)
 
 
 @public
 class Join(_OfWorker):
-    """Become a member, discarding what this worker pushed in the open round. Gives that round."""
+    """Become a member, discarding what this worker pushed in the open round.
+
+    Gives that `round`, and a number for this `join`, to send with each push and arrival.
+    """
 
     op = "join"
-    reply = {"round": int}
+    reply = {"round": int, "join": int}
 
     def plan(self, table: BarrierTable) -> Plan:
-        plan, round = table.join(self.worker), table.round
-        plan.result = lambda: {"round": round}
+        plan = table.join(self.worker)
+        plan.result = {"round": table.round, "join": table.joins[self.worker]}.copy
         return plan
 
 
@@ -58,8 +66,11 @@ class Leave(_OfWorker):
 
     op = "leave"
 
+    join: JoinNumber = None
+
     def check(self, table: BarrierTable) -> None:
         table.check_member(self.worker)
+        table.check_join(self.worker, self.join)
 
     def plan(self, table: BarrierTable) -> Plan:
         return table.remove([self.worker])

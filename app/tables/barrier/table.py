@@ -1,8 +1,10 @@
 """A barrier's members, its rounds, and the callers that wait on them."""
 
 import asyncio
+import functools
 import logging
 import time
+from bisect import bisect_left
 from collections.abc import Sequence
 from typing import Annotated, Any, Literal, Self
 
@@ -22,6 +24,9 @@ MAX_WORKERS = 65_536
 _MEMBER_BYTES = 128
 Worker = Annotated[int, Field(ge=0, lt=MAX_WORKERS)]
 Workers = Annotated[int, Field(ge=1, le=MAX_WORKERS)]
+JoinNumber = Annotated[
+    Index | None, Field(description="From `join`. It is refused once the worker has joined again.")
+]
 
 
 @KINDS.register
@@ -51,13 +56,18 @@ class BarrierConfig(TableConfig):
 
 
 class Decision(Model):
-    """A change in who is in which round. It says all that is needed to follow it."""
+    """A change in who is in which round. Decisions are numbered, so duplicates can be ignored."""
 
     number: Index
     round: Index  # that was open
-    members: list[Worker]  # from now on
     discarded: list[Worker]  # whose pushes in that round do not count
-    factors: dict[str, Number] | None  # of the global steps, if it closes the round
+    joined: bool = False  # whether those have joined, or else are out
+    # Only if it closes the round, so that a thousand joins do not list a thousand members each:
+    members: list[Worker] | None = None
+    factors: dict[str, Number] | None = None  # of the global steps
+
+
+Release = asyncio.Future[Result | Refusal]
 
 
 class BarrierTable(Table[BarrierConfig]):
@@ -68,15 +78,18 @@ class BarrierTable(Table[BarrierConfig]):
         self.round = 0  # the open one
         # The round that each member is to finish next. Past `round`, the member has arrived.
         self.members = dict.fromkeys(range(config.workers), 0)
-        self.last_workers: list[int] = []
+        self._awaited = set(self.members)  # those who have not arrived
+        self.joins: dict[int, int] = {}  # each worker's latest, by its decision's number
+        self.last_workers: list[int] = []  # sorted
         self.decided = 0  # the number of the latest decision
         # Replaying the lead's log makes these again, so none is lost before all have heard it.
         self.unannounced: list[Decision] = []
-        self._waiters: dict[tuple[int, int], asyncio.Future[Result | Refusal]] = {}
+        # By worker, then by round and by whether the reply is to be brief.
+        self._waiters: dict[int, dict[tuple[int, bool], Release]] = {}
         self._waiting_since: float | None = None
 
     def missing(self) -> list[int]:
-        return sorted(worker for worker, at in self.members.items() if at == self.round)
+        return sorted(self._awaited)
 
     def waited_seconds(self) -> float:
         return 0.0 if self._waiting_since is None else time.monotonic() - self._waiting_since
@@ -85,47 +98,61 @@ class BarrierTable(Table[BarrierConfig]):
         if worker not in self.members:
             raise self._not_member(worker)
 
-    def check_push(self, worker: int, round: int) -> None:
+    def check_join(self, worker: int, join: int | None) -> None:
+        if join is not None and self.joins.get(worker, join) != join:
+            raise Refusal(
+                "stale_join",
+                f"worker {worker} has joined barrier {self.name!r} again since the `join` that "
+                "this call belongs to; give each process a worker number of its own, or call "
+                "`join` and redo the step",
+            )
+
+    def check_push(self, worker: int, round: int, join: int | None) -> None:
         self.check_member(worker)
+        self.check_join(worker, join)
         self._check_round(worker, round, first=self.round, last=self.round)
 
     def check_arrival(self, worker: int, round: int) -> None:
-        if round == self.round - 1 and worker in self.last_workers:
+        if round == self.round - 1 and self._took_part(worker):
             return
         self.check_member(worker)
         at = self.members[worker]
         last = min(at, self.round + self.config.staleness)
         self._check_round(worker, round, first=min(at, self.round) - 1, last=last)
 
-    def arrive(self, worker: int, round: int) -> Plan:
+    def arrive(self, worker: int, round: int, brief: bool) -> Plan:
         if self.members.get(worker) == round:
             self.members[worker] += 1
-        if (worker, round) not in self._waiters:
-            self._waiters[worker, round] = asyncio.get_running_loop().create_future()
-        release = self._waiters[worker, round]
+            self._awaited.discard(worker)
         plan = self._advance([])
-        plan.release = release
+        loop = asyncio.get_running_loop()
+        if self._may_go_on(round):
+            plan.release = loop.create_future()
+            plan.release.set_result(
+                {"round": round, "workers": None if brief else self._done(round)}
+            )
+        else:
+            own = self._waiters.setdefault(worker, {})
+            plan.release = own.setdefault((round, brief), loop.create_future())
+            self._waiting_since = self._waiting_since or time.monotonic()
         return plan
 
     def join(self, worker: int) -> Plan:
-        # A call that the worker's former self left waiting must not count for the new one.
-        self._take_out([worker])
-        self.members[worker] = self.round
-        return self._decide(discarded=[worker])
+        return self._decide([worker], joined=True)
 
     def remove(self, workers: list[int]) -> Plan:
-        self._take_out(workers)
-        return self._advance([self._decide(discarded=workers)])
+        return self._advance([self._decide(workers)])
 
     def follow(self, decision: Decision) -> Plan:
+        plans = []
         if decision.round != self.round:  # Writes were lost, so what is held is of another round.
-            decision = decision.model_copy(
-                update={"discarded": [*self.members, *decision.discarded]}
-            )
-        self.round = decision.round
-        plan = self._carry_out(decision)
-        self.members = dict.fromkeys(decision.members, self.round)
-        return plan
+            plans = self._discard_pushes(list(self.members))
+            self.round = decision.round
+        plans.append(self._carry_out(decision))
+        if decision.members is not None:  # Format 1 lists them in every decision.
+            self.members = dict.fromkeys(decision.members, self.round)
+            self._find_awaited()
+        return Plan.of_all(plans)
 
     def due(self, now: float) -> Operation[Any] | None:
         if self._waiting_since is None or now < self._waiting_since + self.config.timeout:
@@ -148,10 +175,14 @@ class BarrierTable(Table[BarrierConfig]):
         if self._waiting_since is not None:
             self._waiting_since += seconds
 
+    def restart_clock(self) -> None:
+        self._waiting_since = self._waiting_since and time.monotonic()
+
     def interrupt(self, refusal: Refusal) -> None:
         waiters, self._waiters, self._waiting_since = self._waiters, {}, None
-        for release in waiters.values():
-            release.set_result(refusal)
+        for own in waiters.values():
+            for release in own.values():
+                release.set_result(refusal)
 
     def check_patch(self, config: BarrierConfig) -> None:
         refuse_changes(self.config, config, allowed=["timeout", "on_timeout", "min_workers"])
@@ -161,12 +192,16 @@ class BarrierTable(Table[BarrierConfig]):
         own: Result = {"round": self.round, "members": members, "last_workers": self.last_workers}
         unannounced = [*self.unannounced] if with_open_round else []
         own |= {"decided": self.decided, "unannounced": [d.model_dump() for d in unannounced]}
+        # A checkpoint keeps no joins, since the workers may have joined again before it is loaded.
+        own["joins"] = sorted(self.joins.items()) if with_open_round else []
         return super().state(with_open_round) | own
 
     def restore(self, state: Result) -> None:
         super().restore(state)
         self.round, self.last_workers = state["round"], state["last_workers"]
         self.members, self.decided = dict(state["members"]), state.get("decided", 0)
+        self.joins = dict(state.get("joins", ()))
+        self._find_awaited()
         self.unannounced = [Decision.parse(decision) for decision in state.get("unannounced", ())]
 
     def branch(self, epoch: str) -> None:
@@ -185,47 +220,72 @@ class BarrierTable(Table[BarrierConfig]):
             "waited_seconds": round(self.waited_seconds(), 3),
         }
 
-    def _take_out(self, workers: Sequence[int]) -> None:
-        for worker in workers:
-            self.members.pop(worker, None)
-        for key in [key for key in self._waiters if key[0] not in self.members]:
-            self._waiters.pop(key).set_result(self._not_member(key[0]))
+    def _find_awaited(self) -> None:
+        self._awaited = {worker for worker, at in self.members.items() if at <= self.round}
+
+    def _took_part(self, worker: int) -> bool:
+        place = bisect_left(self.last_workers, worker)
+        return self.last_workers[place : place + 1] == [worker]
+
+    def _may_go_on(self, round: int) -> bool:
+        return round < self.round + self.config.staleness
+
+    def _take_out(self, worker: int) -> None:
+        self.members.pop(worker, None)
+        self._awaited.discard(worker)
+        for release in self._waiters.pop(worker, {}).values():
+            release.set_result(self._not_member(worker))
         if not self._waiters:
             self._waiting_since = None
 
     def _advance(self, plans: list[Plan]) -> Plan:
-        """Close the rounds that everyone has finished, and release whoever may go on."""
-        while self.members and min(self.members.values()) > self.round:
-            self._waiting_since = None
+        """Close the rounds that everyone has finished."""
+        opened = self.round
+        while self.members and not self._awaited:
             named = {table.config.references().get("global_step") for table in self.followers()}
             steps: list[Any] = [self.tables[name] for name in named if name]
-            plans.append(self._decide([], factors={step.name: step.factor for step in steps}))
-        # They are released before the pour has run, but whatever they ask next queues behind it.
-        for key in [key for key in self._waiters if key[1] < self.round + self.config.staleness]:
-            self._waiters.pop(key).set_result({"round": key[1], "workers": self._done(key[1])})
-        if self._waiters and self._waiting_since is None:
-            self._waiting_since = time.monotonic()
+            factors = {step.name: step.factor for step in steps}
+            plans.append(self._decide([], members=sorted(self.members), factors=factors))
+        if self.round > opened:
+            self._release()
         return Plan.of_all(plans)
 
-    def _decide(self, discarded: list[int], factors: dict[str, float] | None = None) -> Plan:
+    def _release(self) -> None:
+        """Waiters go before the pour has run, but whatever they ask next queues behind it."""
+        done = functools.cache(self._done)
+        for worker, own in list(self._waiters.items()):
+            for round, brief in [key for key in own if self._may_go_on(key[0])]:
+                workers = None if brief else done(round)
+                own.pop((round, brief)).set_result({"round": round, "workers": workers})
+            if not own:
+                del self._waiters[worker]
+        self._waiting_since = time.monotonic() if self._waiters else None
+
+    def _decide(self, discarded: list[int], **fields: Any) -> Plan:
         decision = Decision.model_construct(
-            number=self.decided + 1,
-            round=self.round,
-            members=sorted(self.members),
-            discarded=discarded,
-            factors=factors,
+            number=self.decided + 1, round=self.round, discarded=discarded, **fields
         )
         if self.share.servers > 1:
             self.unannounced.append(decision)
         return self._carry_out(decision)
 
     def _carry_out(self, decision: Decision) -> Plan:
-        self.decided, followers = decision.number, self.followers()
-        plans = [table.discard_pushes(w) for table in followers for w in decision.discarded]
-        if decision.factors is not None:
+        self.decided = decision.number
+        plans = self._discard_pushes(decision.discarded)
+        for worker in decision.discarded:
+            self._take_out(worker)  # A call that its former self left waiting must not count.
+            if decision.joined:
+                self.members[worker], self.joins[worker] = self.round, decision.number
+                self._awaited.add(worker)
+        if decision.members is not None and decision.factors is not None:
             self.round, self.last_workers = self.round + 1, decision.members
-            plans += [table.close_round(decision.members, decision.factors) for table in followers]
+            self._find_awaited()
+            closing = decision.members, decision.factors
+            plans += [table.close_round(*closing) for table in self.followers()]
         return Plan.of_all(plans)
+
+    def _discard_pushes(self, workers: Sequence[int]) -> list[Plan]:
+        return [table.discard_pushes(worker) for table in self.followers() for worker in workers]
 
     def _done(self, round: int) -> list[int]:
         if round < self.round:

@@ -1,0 +1,160 @@
+"""The lead's side of a change that all servers make, or none does: a two-phase commit.
+
+1. Prepare: each server checks its part, logs it, and locks the tables. The lead goes first.
+2. Stage, for a checkpoint: each server writes or reads its share.
+3. The lead logs its decision, and resends the commit until all have it. It commits last.
+
+Until the decision, any failure aborts, and so does a restart of the lead. A save has no third
+step: the lead publishes the manifest, and without one the shares are removed.
+"""
+
+import asyncio
+import logging
+import secrets
+import time
+from collections.abc import AsyncIterator, Collection, Mapping
+from contextlib import asynccontextmanager, suppress
+from typing import Any
+
+from paramserver._courier import A_DAY
+from paramserver._wire import Message
+
+from ..engine import Engine, RetryKey
+from ..engine.catalog import new_epoch
+from ..engine.transactions import Transaction
+from ..tables.refusals import Refusal
+from . import identity
+from .participant import Participant, packed
+from .peers import Peers
+from .rounds import Announcer
+
+logger = logging.getLogger("paramserver")
+
+_RETRY_SECONDS = 0.25
+
+
+class Coordinator:
+    def __init__(
+        self, engine: Engine, peers: Peers, participant: Participant, announcer: Announcer
+    ) -> None:
+        self._engine = engine
+        self._peers = peers
+        self._own = participant
+        self._announcer = announcer
+        self._order = asyncio.Lock()
+
+    @asynccontextmanager
+    async def in_order(self) -> AsyncIterator[None]:
+        """For what all servers must see in one order. Inside, every earlier change has ended."""
+        async with self._order:
+            try:
+                await self._finish()
+            except Refusal as refusal:
+                detail = f"an earlier change has not reached every server yet: {refusal.detail}"
+                raise Refusal("server_unavailable", detail, **_servers(refusal)) from None
+            yield
+
+    def transaction(
+        self, action: str, tables: Collection[str] = (), also: Collection[str] = (), **fields: Any
+    ) -> Transaction:
+        """It locks what `tables` name too, so that no round closes on only some servers first."""
+        live = [table for name, table in self._engine.catalog.tables.items() if name in tables]
+        named = {name for table in live for name in table.config.references().values()}
+        own = {"tables": sorted(tables), "locks": sorted({*tables, *named, *also})}
+        return Transaction.parse({"id": new_epoch(), "action": action, **own, **fields})
+
+    async def run(
+        self, transaction: Transaction, parts: Mapping[int, Message], key: RetryKey | None
+    ) -> dict[int, Message]:
+        """Commit it everywhere. `parts` are the servers' calls, and their replies are returned."""
+        async with self.prepared(transaction.model_copy(update={"key": key and str(key)}), parts):
+            await self._own.decide()
+        try:
+            replies = await self._finish()
+        except Refusal as refusal:
+            detail = (
+                f"the change is decided, and completes by itself once this is mended: "
+                f"{refusal.detail.rstrip('.')}. Until then, its tables cannot be used"
+            )
+            raise Refusal("partial_write", detail, **_servers(refusal)) from None
+        for rank in [rank for rank, reply in replies.items() if "failed" in reply]:
+            detail = (
+                f"{self._peers.layout.name(rank)} cannot make the change that the others made: "
+                f"{replies[rank]['failed']}. Load a checkpoint, or drop the tables"
+            )
+            raise Refusal("partial_write", detail, servers=[rank], cause="mixed_state")
+        return replies
+
+    @asynccontextmanager
+    async def prepared(
+        self, transaction: Transaction, parts: Mapping[int, Message]
+    ) -> AsyncIterator[dict[int, Message]]:
+        """Gives each server's reply to staging. Unless it is decided inside, it is then aborted."""
+        peers, own = self._peers, self._own
+        # Asking first keeps a server that is down from having tables locked at every retry.
+        cluster = await identity.agreed(peers) or secrets.token_hex(8)
+        each = {
+            rank: transaction.model_copy(update={"calls": packed(parts[rank])})
+            if rank in parts
+            else transaction
+            for rank in peers.everyone
+        }
+        patience = None if transaction.action == "calls" else A_DAY
+        try:
+            await own.prepare(each[peers.rank], cluster)
+            await self._settle_rounds(transaction)
+            messages = {r: {"cluster": cluster, **each[r].model_dump()} for r in peers.others}
+            peers.accepted(await peers.send("prepare", messages, patience=patience))
+            staged = {}
+            if transaction.action != "calls":
+                everyone = {rank: {"id": transaction.id} for rank in peers.everyone}
+                answers = await peers.send(
+                    "stage", everyone, lambda: own.stage(transaction.id), patience=patience
+                )
+                staged = peers.accepted(answers)
+            yield staged
+        finally:
+            if not own.state.decided:
+                await self._finish()
+
+    async def keep_finishing(self) -> None:
+        """End what a failure or a restart has left open, whether or not anyone asks again."""
+        while True:
+            start = time.monotonic()
+            # Data from format 1 has no identity, and any transaction gives it one.
+            is_nameless = self._own.state.cluster is None and self._engine.catalog.tables
+            if self._own.state.open is not None or is_nameless:
+                with suppress(Refusal):
+                    async with self.in_order():
+                        if self._own.state.cluster is None:
+                            await self.run(self.transaction("calls"), {}, None)
+            # An attempt at a load pauses writes, so a slow one must not follow at once.
+            await asyncio.sleep(max(_RETRY_SECONDS, min(time.monotonic() - start, 60)))
+
+    async def _settle_rounds(self, transaction: Transaction) -> None:
+        """Have every server follow the barriers' decisions. The lead can make no more for now."""
+        try:
+            await self._announcer.announce_all(transaction.locks or None)
+        except Refusal as refusal:
+            # A server that has lost its barrier cannot follow, and this change may be the remedy.
+            if transaction.action == "save" or refusal.status not in (404, 409):
+                raise
+
+    async def _finish(self) -> dict[int, Message]:
+        """Commit the open transaction if it is decided, and otherwise abort it."""
+        peers, own, transaction = self._peers, self._own, self._own.state.open
+        if transaction is None:
+            return {}
+        messages = {rank: {"id": transaction.id} for rank in peers.others}
+        if not own.state.decided:
+            await own.abort(transaction.id)
+            await peers.send("abort", messages, patience=1)  # Any that miss it will ask.
+            return {}
+        await self._engine.durability.sync()
+        patience = None if transaction.action == "calls" else A_DAY
+        replies = peers.accepted(await peers.send("commit", messages, patience=patience))
+        return {peers.rank: await own.commit(transaction.id), **replies}
+
+
+def _servers(refusal: Refusal) -> Message:
+    return {"servers": refusal.facts["servers"]} if "servers" in refusal.facts else {}

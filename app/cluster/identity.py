@@ -1,0 +1,50 @@
+"""Telling this cluster's servers from those that hold another job's data.
+
+The lead draws an identity for its first transaction, and each server logs it with its part.
+"""
+
+from paramserver._errors import Error
+
+from ..tables.refusals import Refusal
+from .peers import Peers
+
+
+async def agreed(peers: Peers) -> str | None:
+    """The identity, if any server has one. Refuses unless all answer, and none has another."""
+    known = await _identities(peers, all_must_answer=True)
+    _check(peers, known)
+    return next(iter(known.values()), None)
+
+
+async def check_at_start(peers: Peers) -> None:
+    """Of two servers that start together, at least one finds the other here."""
+    if peers.identity() is not None:
+        _check(peers, await _identities(peers, all_must_answer=False))
+
+
+def stranger(first: str, second: str) -> Refusal:
+    return Refusal(
+        "wrong_server",
+        f"the servers hold data of different jobs: {first}, and {second}. Start each with the "
+        "--data-dir that it had in this job, or with an empty one",
+    )
+
+
+async def _identities(peers: Peers, all_must_answer: bool) -> dict[int, str]:
+    patience = None if all_must_answer else 0
+    answers = await peers.send("identity", {rank: {} for rank in peers.others}, patience=patience)
+    if all_must_answer:
+        peers.accepted(answers)
+    found = {rank: each["cluster"] for rank, each in answers.items() if not isinstance(each, Error)}
+    return {rank: own for rank, own in {peers.rank: peers.identity(), **found}.items() if own}
+
+
+def _check(peers: Peers, known: dict[int, str]) -> None:
+    ranks = list(known)
+    for other in [rank for rank in ranks if known[rank] != known[ranks[0]]]:
+        raise stranger(
+            *(
+                f"{peers.layout.name(rank)} is of cluster {known[rank]}"
+                for rank in (ranks[0], other)
+            )
+        )

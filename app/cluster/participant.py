@@ -1,0 +1,275 @@
+"""One server's side of a transaction. `coordinator.py` describes the steps."""
+
+import asyncio
+import base64
+import logging
+import sys
+import time
+from collections.abc import AsyncIterator, Iterable
+from contextlib import AsyncExitStack, asynccontextmanager, suppress
+from functools import partial
+from typing import Any
+
+from paramserver import _wire
+from paramserver._wire import Message
+
+from ..engine import Call, Engine, Outcome, RetryKey
+from ..engine.calls import from_record
+from ..engine.catalog import RecordTransaction
+from ..engine.checkpointing import Checkpointing
+from ..engine.checks import locked
+from ..engine.loading import Load
+from ..engine.scheduler import THREAD_COST
+from ..engine.storage_calls import in_thread
+from ..engine.transactions import Transaction, Transactions
+from ..tables.refusals import Refusal, mixed_state
+from .peers import Peers
+
+logger = logging.getLogger("paramserver")
+
+_POLL_SECONDS = 0.25
+_LOCK_WAIT_SECONDS = 1.0
+_LONGEST_PAUSE_WITHOUT_LEAD = 5.0
+
+
+def packed(part: Message) -> str:
+    """As text, since a snapshot may have to hold it."""
+    return base64.b64encode(b"".join(_wire.encode(part))).decode()
+
+
+class Participant:
+    """Each step takes the transaction's id, and is safe to repeat."""
+
+    def __init__(self, engine: Engine, checkpointing: Checkpointing, peers: Peers) -> None:
+        self._engine = engine
+        self._checkpointing = checkpointing
+        self._peers = peers
+        self._one_step = asyncio.Lock()
+        self._ended = asyncio.Event()
+        # For a save or a load. A restart loses these, and a commit then stages again.
+        self._pause: AsyncExitStack | None = None
+        self._load: Load | None = None
+        self._staged: Message | None = None
+
+    @property
+    def state(self) -> Transactions:
+        return self._engine.catalog.transactions
+
+    async def prepare(self, transaction: Transaction, cluster: str) -> Message:
+        """Refuse it, or promise to commit it and lock its tables."""
+        if self.state.open is not None and self.state.open.id != transaction.id:
+            await self._ask_lead(self.state.open.id)
+        async with self._one_step:
+            if self.state.last == transaction.id or self._find(transaction.id):
+                return {}
+            if self.state.open is not None:
+                raise Refusal("not_ready", "an earlier change is still under way; try again")
+            async with AsyncExitStack() as pause:
+                await pause.enter_async_context(self._engine.writes_paused())
+                await self._check(transaction)
+                opened = {"open": transaction.model_dump(), "decided": False}
+                if transaction.action == "save":  # It changes no table, so a restart may forget it.
+                    self._engine.catalog.transactions = self.state.updated(opened)
+                else:
+                    await self._record(opened | {"cluster": cluster})
+                if transaction.action != "calls":
+                    self._pause = pause.pop_all()
+            if transaction.action != "save":
+                await self._engine.durability.sync()
+        return {}
+
+    async def stage(self, id: str) -> Message:
+        """Write this server's share of a checkpoint, or read it."""
+        async with self._one_step:
+            transaction = self._find(id)
+            if transaction is not None and self._staged is not None:
+                return self._staged
+            if transaction is None or self._pause is None:
+                raise Refusal("not_ready", "writes went on before the checkpoint began; try again")
+            if transaction.action == "load":
+                await self._stage_load(transaction)
+                self._staged = {}
+            else:
+                saved = await self._checkpointing.save_share(
+                    transaction.checkpoint, transaction.base
+                )
+                self._staged = {"id": saved.id}
+                if not self._peers.is_lead:  # The lead's pause also stops the barriers' clocks.
+                    await self._resume()
+            return self._staged
+
+    async def decide(self) -> None:
+        """At the lead. From here on, the transaction cannot be aborted."""
+        async with self._one_step, self._paused():
+            await self._record({"decided": True})
+
+    async def commit(self, id: str) -> Message:
+        """Gives the `results` of its calls, or why it `failed`, unless it had ended before."""
+        async with self._one_step:
+            if (transaction := self._find(id)) is None:
+                await self._engine.durability.sync()
+                return {}
+            try:
+                async with self._paused():
+                    reply = await self._apply(transaction)
+            except Refusal as refusal:
+                await self._resume()
+                if refusal.status in (429, 503) or refusal.code == "disk_full":
+                    raise
+                # As when a checkpoint's files have gone. Trying for ever would stop all changes.
+                logger.error("tables %s missed a change: %s", transaction.tables, refusal.detail)
+                mixed = sorted({*self.state.mixed, *transaction.tables})
+                async with self._paused():
+                    await self._record(_ending(transaction) | {"mixed": mixed})
+                reply = {"failed": refusal.detail}
+            await self._end()
+            await self._engine.durability.sync()
+            return reply
+
+    async def abort(self, id: str) -> Message:
+        """Also ends a save, whose share stays if the lead has published the checkpoint."""
+        async with self._one_step:
+            if (transaction := self._find(id)) is None:
+                return {}
+            async with self._paused():
+                await self._unstage()
+                try:
+                    await self._record(_ending(transaction))
+                except Refusal:  # After a restart, the lead will tell it again.
+                    self._engine.catalog.transactions = self.state.updated(_ending(transaction))
+            await self._end()
+            if transaction.action == "save":
+                with suppress(Refusal):
+                    discard = self._checkpointing.store.discard
+                    await in_thread(discard, transaction.checkpoint, self._peers.rank)
+        return {}
+
+    async def until_unlocked(self, tables: Iterable[str]) -> None:
+        """Most transactions take milliseconds, so a request waits a little before it is refused."""
+        for name in tables if self.state.open else ():
+            while self._engine.catalog.is_locked(name):
+                try:
+                    await asyncio.wait_for(self._ended.wait(), _LOCK_WAIT_SECONDS)
+                except TimeoutError:
+                    raise locked(name) from None
+
+    async def keep_asking(self) -> None:
+        """Away from the lead: abort what it has given up, and do not pause for ever without it."""
+        heard_at = time.monotonic()
+        while True:
+            await asyncio.sleep(_POLL_SECONDS)
+            if self.state.open is None or await self._ask_lead(self.state.open.id):
+                heard_at = time.monotonic()
+            elif time.monotonic() - heard_at > _LONGEST_PAUSE_WITHOUT_LEAD:
+                async with self._one_step:
+                    await self._unstage()
+                    await self._resume()
+
+    async def stop(self) -> None:
+        async with self._one_step:
+            self._engine.ready = False
+            self._load = self._staged = None
+            await self._resume()
+
+    def _find(self, id: str) -> Transaction | None:
+        transaction = self.state.open
+        return transaction if transaction is not None and transaction.id == id else None
+
+    async def _ask_lead(self, id: str) -> bool:
+        """Returns whether it answered. It forgets a commit only when every server has made it."""
+        try:
+            reply = await self._peers.ask_lead("open_transaction", {}, None, patience=1)
+        except Refusal:
+            return False
+        if reply["id"] != id:
+            await self.abort(id)
+        return True
+
+    async def _check(self, transaction: Transaction) -> None:
+        engine, key = self._engine, _key(transaction)
+        if transaction.action == "calls":
+            calls = _calls(transaction)
+            engine.rehearse(calls, key, sys.maxsize)
+            if key is not None:
+                engine.retries.check_room(key)
+            writes = [call for call in calls if call.operation.writes]
+            measure = partial(engine.memory.refusal, writes, key)
+            if refusal := await engine.scheduler.compute(measure, THREAD_COST):
+                raise refusal
+        elif transaction.action == "save":
+            engine.check_ready()
+            for name in self.state.mixed:
+                raise mixed_state(name)
+        elif transaction.restoring and not all(
+            table.is_as_loaded for table in engine.catalog.tables.values()
+        ):
+            raise Refusal("table_in_use", "it has tables that were written", written=True)
+
+    async def _stage_load(self, transaction: Transaction) -> Load:
+        name, key = transaction.checkpoint, _key(transaction)
+        load = await self._checkpointing.open_load(name, transaction.id, key)
+        await load.stage(self.state.updated(self._after_commit(transaction)))
+        self._load = load
+        return load
+
+    async def _unstage(self) -> None:
+        load, self._load, self._staged = self._load, None, None
+        if load is not None:
+            await load.discard()
+
+    async def _apply(self, transaction: Transaction) -> Message:
+        if transaction.action == "load":
+            load = self._load or await self._stage_load(transaction)
+            self._load = self._staged = None
+            await load.commit()
+            await self._checkpointing.after_load(transaction.checkpoint)
+            return {}
+        engine, calls, key = self._engine, _calls(transaction), _key(transaction)
+        # A caller that gave up may have gone on to its next key.
+        if key and (engine.retries.knows(key) or not any(c.operation.writes for c in calls)):
+            key = None
+        end = Call("", RecordTransaction(changes=self._after_commit(transaction)))
+        _, done = await engine.commit([*calls, end], key, sys.maxsize)
+        engine.memory.forget()
+        results = (await done)[:-1]
+        await engine.conclude(calls, Outcome(results))
+        return {"results": results}
+
+    def _after_commit(self, transaction: Transaction) -> dict[str, Any]:
+        mended = transaction.tables if transaction.replaces else ()
+        return _ending(transaction) | {"mixed": [n for n in self.state.mixed if n not in mended]}
+
+    async def _record(self, changes: dict[str, Any]) -> None:
+        await self._engine.commit([Call("", RecordTransaction(changes=changes))], None)
+
+    @asynccontextmanager
+    async def _paused(self) -> AsyncIterator[None]:
+        async with AsyncExitStack() as stack:
+            if self._pause is None:
+                await stack.enter_async_context(self._engine.writes_paused())
+            yield
+
+    async def _resume(self) -> None:
+        pause, self._pause = self._pause, None
+        if pause is not None:
+            await pause.aclose()
+
+    async def _end(self) -> None:
+        self._staged = None
+        await self._resume()
+        self._ended.set()
+        self._ended = asyncio.Event()
+
+
+def _ending(transaction: Transaction) -> dict[str, Any]:
+    return {"open": None, "decided": False, "last": transaction.id}
+
+
+def _key(transaction: Transaction) -> RetryKey | None:
+    return RetryKey.parse(transaction.key) if transaction.key else None
+
+
+def _calls(transaction: Transaction) -> list[Call]:
+    if not transaction.calls:
+        return []
+    return from_record(_wire.decode(base64.b64decode(transaction.calls))["ops"])

@@ -1,0 +1,134 @@
+"""Replacing running tables with saved ones, in two steps of which the first can be undone."""
+
+import time
+from typing import Any
+
+import xxhash
+
+from ..storage import images
+from ..storage.checkpoints import summary
+from ..storage.images import Saved
+from ..storage.log import Log
+from ..tables.base import Table
+from ..tables.refusals import Refusal
+from .engine import Engine
+from .keeper import Keeper
+from .retries import Memo, RetryKey, shape_of
+from .storage_calls import in_thread, storage_errors
+from .transactions import Transactions
+
+# Up to this size, the tables being replaced stay in memory until their successors are complete.
+_SMALL_ENOUGH_TO_KEEP = 128 << 20
+
+
+class Load:
+    """Call `stage`, then `commit` or `discard`, with writes paused throughout."""
+
+    def __init__(
+        self,
+        engine: Engine,
+        keeper: Keeper | None,
+        name: str,
+        saved: Saved,
+        epoch: str,
+        key: RetryKey | None,
+    ) -> None:
+        """Servers that are given the same `epoch` agree on each table's."""
+        self._engine, self._keeper = engine, keeper
+        self._saved, self._epoch, self._key = saved, epoch, key
+        self.result = summary(name, saved.top.manifest)
+        self._shape = shape_of("load", name)
+        self._tables: dict[str, Table[Any]] | None = None
+        self._log: Log | None = None
+        self._was_ready, self._old_are_freed = engine.ready, False
+
+    async def stage(self, afterwards: Transactions) -> None:
+        """Do all that can fail for want of memory, disk or sound files."""
+        self._afterwards = afterwards
+        self._check_fit()
+        if sum(table.stats()["bytes"] for table in self._old()) > _SMALL_ENOUGH_TO_KEEP:
+            # There may be no memory for both, so make sure of the files, then free the old first.
+            await in_thread(images.verify, self._saved, self._engine.share)
+            if self._keeper is None:  # Nothing could bring them back.
+                return
+            self._free_old()
+        try:
+            await self._build()
+        except Refusal:
+            await self.discard()
+            raise
+
+    async def commit(self) -> None:
+        engine = self._engine
+        try:
+            if self._tables is None:
+                self._free_old()
+                await self._build()
+            if self._keeper is not None and self._log is not None:
+                with storage_errors():
+                    await self._keeper.advance(self._log)
+        except Refusal as refusal:
+            await self.discard()
+            if self._keeper is None:
+                detail = f"the old tables are gone, and the load broke off: {refusal.detail}"
+                raise Refusal("storage_unavailable", detail) from None
+            raise
+        assert self._tables is not None
+        for table in self._old():
+            _retire(table)
+        engine.catalog.tables.update(self._tables)
+        engine.catalog.transactions = self._afterwards
+        engine.memory.forget()
+        if self._key and not engine.retries.knows(self._key):
+            memo = Memo(self._key.number, self._shape, [self.result])
+            engine.retries.remember(self._key.client, memo)
+        engine.ready = engine.ready or (self._old_are_freed and self._was_ready)
+
+    async def discard(self) -> None:
+        self._tables = None
+        if self._keeper is not None and self._log is not None:
+            await self._keeper.discard(self._log)
+        if self._old_are_freed:
+            if self._keeper is not None:
+                await self._keeper.recover()  # If this fails too, the server stays not ready.
+            self._engine.ready = self._was_ready
+
+    def _old(self) -> list[Table[Any]]:
+        live = self._engine.catalog.tables
+        return [live[name] for name in self._saved.top.manifest.tables if name in live]
+
+    def _free_old(self) -> None:
+        self._engine.ready, self._old_are_freed = False, True
+        for name in [table.name for table in self._old()]:
+            _retire(self._engine.catalog.tables.pop(name))
+
+    async def _build(self) -> None:
+        engine, key = self._engine, self._key
+        tables = await in_thread(images.load, self._saved, engine.catalog.site)
+        for table in tables.values():
+            table.branch(xxhash.xxh64_hexdigest(f"{self._epoch}/{table.name}".encode()))
+        if self._keeper is not None:
+            is_new = key and not engine.retries.knows(key)
+            keys = [[*key, self._shape, [self.result], time.time()]] if key and is_new else []
+            # The checkpoint may be deleted later, so the data directory needs its own copy.
+            with storage_errors():
+                everything = engine.catalog.tables | tables
+                self._log = await self._keeper.stage(everything, self._afterwards, *keys)
+        self._tables = tables
+
+    def _check_fit(self) -> None:
+        self._engine.memory.check_load(self._saved)
+        live, saved = self._engine.catalog.tables, self._saved.top.manifest.tables
+        for table in [table for name, table in live.items() if name not in saved]:
+            for kind, name in table.config.references().items():
+                config = saved[name].config if name in saved else {"kind": kind}
+                if config["kind"] != kind or (
+                    config.get("staleness") and "mode" in dict(table.config)
+                ):
+                    detail = f"table {table.name!r} needs {name!r} as it is now; drop that first"
+                    raise Refusal("table_in_use", detail)
+
+
+def _retire(table: Table[Any]) -> None:
+    detail = f"table {table.name!r} was replaced from a checkpoint during the wait; call `join`"
+    table.interrupt(Refusal("barrier_dropped", detail))

@@ -1,0 +1,38 @@
+"""What a server remembers of changes that take several steps, so that a restart can end them."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import Field
+
+from ..tables.model import Model
+
+Tag = Annotated[str, Field(pattern=r"^\w{1,64}$")]
+
+
+class Transaction(Model):
+    """One server's part in a change that all servers make, or none does."""
+
+    id: Tag
+    action: Literal["calls", "save", "load"]
+    tables: list[str] = []  # that it changes
+    locks: list[str] = []  # the tables that cannot be used until it ends
+    replaces: bool = False  # whether nothing of `tables` outlasts it
+    key: str | None = None  # the retry key of the request
+    calls: str = ""  # a message with `ops`, in base64
+    checkpoint: str = ""
+    base: str | None = None
+    restoring: bool = False  # whether the load is refused if a table has been written
+
+
+class Transactions(Model):
+    """It is logged and snapshotted along with the tables."""
+
+    cluster: Tag | None = None  # the identity of the cluster that this data belongs to
+    open: Transaction | None = None
+    decided: bool = False  # at the lead: whether the open one must now be committed everywhere
+    last: Tag | None = None  # the latest that ended, whose messages may still be on their way
+    mixed: list[str] = []  # tables that missed a change which the other servers made
+    saves: list[str] = []  # checkpoints that were begun, and may have left files
+
+    def updated(self, changes: dict[str, Any]) -> "Transactions":
+        return self.parse(self.model_dump() | changes)
