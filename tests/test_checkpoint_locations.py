@@ -3,7 +3,7 @@
 import ftplib
 import subprocess
 import sys
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 
 import numpy as np
 import pytest
@@ -65,7 +65,7 @@ def test_a_cluster_saves_loads_and_deletes(protocol, tmp_path):
 
 
 @pytest.mark.parametrize("protocol", ["ftp", "sftp"])
-def test_the_location_may_be_down_at_the_start_and_between_saves(protocol, tmp_path):
+def test_the_location_may_be_down_at_a_restart_and_between_saves(protocol, tmp_path):
     def saved(name):
         try:
             return client.save_checkpoint(name)
@@ -73,8 +73,12 @@ def test_the_location_may_be_down_at_the_start_and_between_saves(protocol, tmp_p
             return None
 
     port = free_port()
-    with Server(checkpoint_dir=url_of(protocol, port)) as server, ps.Client(server.url) as client:
-        client.dense_table("w", size=2, optimizer=SUM)
+    server = Server(checkpoint_dir=url_of(protocol, port), data_dir=tmp_path / "data")
+    with ExitStack() as stack:
+        with serving(protocol, port, tmp_path):
+            client = stack.enter_context(ps.Client(stack.enter_context(server).url))
+            client.dense_table("w", size=2, optimizer=SUM)
+        server.restart()
         for name in ("first", "second"):
             with serving(protocol, port, tmp_path):
                 until(lambda name=name: saved(name))
