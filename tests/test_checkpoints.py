@@ -14,6 +14,7 @@ from numpy.testing import assert_array_equal
 
 import paramserver as ps
 from paramserver._local import free_port
+from paramserver.app.storage import FORMAT
 
 from . import scenario
 from .helpers import SUM, ZEROS, Server, contents, lossy, refused, run, until
@@ -177,7 +178,7 @@ def edit_text(old, new):
         ("full/manifest.json", lambda path: shutil.rmtree(path.parent), "missing"),
         ("delta/manifest.json", lambda path: os.truncate(path, 100), "cut short"),
         ("delta/manifest.json", edit_text('"version": 2', '"version": 3'), "checksum"),
-        ("delta/manifest.json", edit_text('"format": 1', '"format": 99'), "upgrade"),
+        ("delta/manifest.json", edit_text(f'"format": {FORMAT}', '"format": 99'), "upgrade"),
     ],
 )
 def test_damage_is_named_and_changes_nothing(client, folder, file, damage, mention):

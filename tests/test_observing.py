@@ -79,7 +79,6 @@ def test_metrics_and_a_log_without_pushes_or_tokens(tmp_path):
         ("refusals_total", "unauthorized"): 1,
         ("table_rows", "rows"): 3,
         ("table_bytes", "rows"): size,
-        ("memory_bytes",): size,
         ("table_evicted_rows_total", "rows"): 7,
         ("table_pushed_ids_total", "rows"): 10,
         ("table_refused_gradients_total", "rows"): 1,
@@ -89,7 +88,7 @@ def test_metrics_and_a_log_without_pushes_or_tokens(tmp_path):
     assert found["request_seconds_sum", "barrier", "409"] >= 0.2
     assert 0 < found["checkpoint_age_seconds",] < 60
     assert min(found["received_bytes_total",], found["sent_bytes_total",]) > 5 * 24
-    assert found["process_resident_memory_bytes",] > size
+    assert found["process_resident_memory_bytes",] > found["memory_bytes",] > size
 
     messages = [json.loads(line)["message"] for line in log.splitlines()]
     assert [message.split(",")[0] for message in messages] == [

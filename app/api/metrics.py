@@ -68,11 +68,7 @@ class Metrics:
             ("ready", "1 once it has recovered.", engine.ready),
             ("requests_under_way", "Against --max-requests.", gate.requests),
             ("in_flight_bytes", "Against --max-in-flight.", gate.in_flight),
-            (
-                "memory_bytes",
-                "Against --max-memory.",
-                engine.catalog.bytes_used() + engine.memory.held(),
-            ),
+            ("memory_bytes", "Against --max-memory.", engine.memory.used()),
             ("held_bytes", "Of those, held pushes: see --held-reserve.", engine.memory.held()),
             ("max_memory_bytes", "--max-memory.", gate.limits.max_memory),
             ("log_bytes", "Since the last snapshot.", log.size if log else None),

@@ -45,6 +45,8 @@ class Load:
     async def stage(self, afterwards: Transactions) -> None:
         """Do all that can fail for want of memory, disk or sound files."""
         self._afterwards = afterwards
+        # This reads the shares' manifests, which must not happen on the event loop.
+        await in_thread(images.bytes_needed, self._saved, self._engine.share)
         self._check_fit()
         if sum(table.stats()["bytes"] for table in self._old()) > _SMALL_ENOUGH_TO_KEEP:
             # There may be no memory for both, so make sure of the files, then free the old first.
@@ -117,7 +119,8 @@ class Load:
         self._tables = tables
 
     def _check_fit(self) -> None:
-        self._engine.memory.check_load(self._saved)
+        with storage_errors():
+            self._engine.memory.check_load(self._saved)
         live, saved = self._engine.catalog.tables, self._saved.top.manifest.tables
         for table in [table for name, table in live.items() if name not in saved]:
             for kind, name in table.config.references().items():

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from ..storage import Damaged, images
+from ..storage import images
 from ..storage.images import Saved
 from ..tables.base import Result, Table
 from ..tables.operation import Claims, Growth
@@ -109,11 +109,8 @@ class Memory:
     def check_load(self, checkpoint: Saved) -> None:
         """Refuse a checkpoint whose tables would not fit beside those that it leaves alone."""
         catalog, saved = self._catalog, checkpoint.top.manifest.tables
-        try:
-            needed = images.bytes_needed(checkpoint, catalog.site.share)
-            overhead = sum(checkpoint.config(name).overhead() for name in saved)
-        except Damaged as error:
-            raise Refusal("damaged_checkpoint", f"{error}. Use another checkpoint") from None
+        needed = images.bytes_needed(checkpoint, catalog.site.share)
+        overhead = sum(checkpoint.config(name).overhead() for name in saved)
         staying = sum(table.nbytes() for name, table in catalog.tables.items() if name not in saved)
         # Earlier releases counted no overhead, and what they saved at the limit must load.
         overhead = max(0, overhead - catalog.limits.held_reserve)

@@ -11,6 +11,7 @@ from .base import Result
 
 _SAMPLE_SECONDS = 0.1
 _IDS_A_SAMPLE, _IDS_KEPT, _VALUES_A_SAMPLE = 256, 16_384, 4096
+_ARRAY_OVERHEAD = 16  # An array's own object takes as much memory as this many ids.
 HOT_IDS = 10
 COUNTS = ("pulls", "pushes", "ids_pulled", "ids_pushed", "refused")
 _STRETCHES = np.arange(_IDS_A_SAMPLE)
@@ -62,6 +63,6 @@ class Activity:
             places = _STRETCHES * len(ids) // _IDS_A_SAMPLE + _JITTER % stretch
             ids = ids.take(places + random.randrange(len(ids)), mode="wrap")
         self._samples.append(ids.copy())
-        self._sampled += len(ids) + 1
+        self._sampled += len(ids) + _ARRAY_OVERHEAD
         while self._sampled > _IDS_KEPT:
-            self._sampled -= len(self._samples.popleft()) + 1
+            self._sampled -= len(self._samples.popleft()) + _ARRAY_OVERHEAD

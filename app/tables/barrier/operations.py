@@ -4,9 +4,9 @@ from pydantic import Field
 
 from ..base import Plan
 from ..model import Index
-from ..operation import Operation, internal, public
+from ..operation import Claims, Growth, Operation, internal, public
 from ..refusals import Refusal
-from .table import BarrierTable, Decision, JoinNumber, Worker
+from .table import MEMBER_BYTES, BarrierTable, Decision, JoinNumber, Worker
 
 
 class _OfWorker(Operation[BarrierTable]):
@@ -53,6 +53,13 @@ class Join(_OfWorker):
 
     op = "join"
     reply = {"round": int, "join": int}
+
+    def most_growth(self, table: BarrierTable) -> int:
+        is_extra = self.worker >= table.config.workers and self.worker not in table.members
+        return MEMBER_BYTES * is_extra
+
+    def growth(self, table: BarrierTable, claims: Claims) -> Growth:
+        return Growth(upkeep=self.most_growth(table))
 
     def plan(self, table: BarrierTable) -> Plan:
         plan = table.join(self.worker)

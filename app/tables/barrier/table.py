@@ -21,7 +21,7 @@ from ..refusals import Refusal
 logger = logging.getLogger("paramserver")
 
 MAX_WORKERS = 65_536
-_MEMBER_BYTES = 128
+MEMBER_BYTES = 128
 Worker = Annotated[int, Field(ge=0, lt=MAX_WORKERS)]
 Workers = Annotated[int, Field(ge=1, le=MAX_WORKERS)]
 JoinNumber = Annotated[
@@ -49,7 +49,7 @@ class BarrierConfig(TableConfig):
         return LEAD
 
     def overhead(self) -> int:
-        return super().overhead() + _MEMBER_BYTES * self.workers
+        return super().overhead() + MEMBER_BYTES * self.workers
 
     def build(self, epoch: str, site: Site) -> "BarrierTable":
         return BarrierTable(self, epoch, site)
@@ -210,7 +210,7 @@ class BarrierTable(Table[BarrierConfig]):
             self.decided = 0
 
     def overhead(self) -> int:
-        return super().overhead() + _MEMBER_BYTES * max(0, len(self.members) - self.config.workers)
+        return super().overhead() + MEMBER_BYTES * max(0, len(self.members) - self.config.workers)
 
     def stats(self) -> Result:
         return super().stats() | {

@@ -4,8 +4,7 @@ import { decodeBinary, encodeBinary, toJson, withTypedArrays, type Message } fro
 const JSON_TYPE = "application/json";
 const BINARY_TYPE = "application/x-safetensors";
 const RETRIED = [408, 429, 502, 503, 504];
-/** Causes of a partial write that may pass. */
-const TRANSIENT = ["disk_full", "overloaded"];
+const KEEP_THE_METHOD = [307, 308];
 
 export interface Options {
   token?: string;
@@ -73,7 +72,11 @@ export class Session {
       try {
         const send = this.options.fetch ?? fetch;
         // fetch would follow most redirects with a GET, and that answer would pass for a write's.
-        const response = await send(target, { ...init, signal, redirect: "manual" });
+        let response = await send(target, { ...init, signal, redirect: "manual" });
+        if (KEEP_THE_METHOD.includes(response.status)) {
+          await response.body?.cancel();
+          response = await send(target, { ...init, signal });
+        }
         if (response.ok) return { reply: await read(response) };
         problem = await problemOf(response);
         mayBeApplied ||= problem.status >= 500 && problem.status !== 507;
@@ -97,7 +100,7 @@ export class Session {
 }
 
 function isRetried({ status, code, cause }: Message): boolean {
-  return code === "partial_write" && cause ? TRANSIENT.includes(cause) : RETRIED.includes(status);
+  return code === "partial_write" && cause ? cause === "disk_full" : RETRIED.includes(status);
 }
 
 /** Without parameters, such as the charset that some proxies add. */

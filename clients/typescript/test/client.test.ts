@@ -110,14 +110,14 @@ test("a type may have a charset", async () => {
   await assert.rejects(table.push([1, 2]), { code: "invalid_input" });
 });
 
-test("a redirect is named, and not followed", async (context) => {
+test("a redirect is named, unless it keeps the method", async (context) => {
   const location = `${url}/v1/tables`; // A GET of it would succeed.
   const proxy = createServer((request, response) =>
     response.writeHead(Number(request.url!.split("/")[1]), { location, connection: "close" }).end(),
   );
   await once(proxy.listen(0, "127.0.0.1"), "listening");
   context.after(() => proxy.close());
-  for (const status of [301, 302, 303, 307, 308]) {
+  for (const status of [301, 302, 303]) {
     const client = new Client(
       `http://127.0.0.1:${(proxy.address() as AddressInfo).port}/${status}`,
     );
@@ -125,6 +125,8 @@ test("a redirect is named, and not followed", async (context) => {
     assert.deepEqual([error.status, error.finish], [status, undefined]);
     assert.ok(error.message.includes(location), error.message);
   }
+  const moved = new Client(`http://127.0.0.1:${(proxy.address() as AddressInfo).port}/307`);
+  assert.equal((await moved.create({ name: unique(), kind: "tensor" })).created, true);
 });
 
 for (const arrives of [true, false]) {
@@ -158,7 +160,7 @@ test("a partial write is retried unless its cause is for good", async () => {
     },
   });
   const partial = (cause?: string) => ({ status: 503, code: "partial_write", cause });
-  refusals = [partial("disk_full"), partial("overloaded"), partial()];
+  refusals = [partial("disk_full"), partial("disk_full"), partial()];
   await table.push([1]);
   // After a partial write, even a plain refusal leaves something to finish.
   for (const last of [partial("out_of_memory"), { status: 401, code: "unauthorized" }]) {
