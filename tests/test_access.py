@@ -155,8 +155,8 @@ def test_tls_connections_to_a_server_that_restarts_are_replaced(guarded, tmp_pat
 
 
 def test_an_unknown_authority_is_not_trusted(guarded, tmp_path):
-    with pytest.raises(ps.Unavailable, match="certificate verify failed"):
-        ps.Client(guarded[0].url, token=FULL, timeout=2).info()
+    with pytest.raises(ps.Unavailable, match=r"certificate verify failed.*PARAMSERVER_CA"):
+        ps.Client(guarded[0].url, token=FULL).info()
     with pytest.raises(ps.InvalidInput, match=r"absent\.pem"):
         ps.Client(guarded[0].url, ca=tmp_path / "absent.pem").info()
 

@@ -8,6 +8,7 @@ from ._communicators import Communicator, Parameters
 from ._dense import DenseTable
 from ._errors import (
     BarrierTimeout,
+    CertificateError,
     Conflict,
     EpochWarning,
     Error,
@@ -29,6 +30,7 @@ __all__ = [
     "Barrier",
     "BarrierTimeout",
     "Batch",
+    "CertificateError",
     "Changes",
     "Client",
     "Communicator",

@@ -13,6 +13,7 @@ from ._errors import Error, InvalidInput, Unavailable, from_problem
 from ._layout import Layout
 from ._modes import Awaiting, Blocking
 from ._transport import Pieces
+from ._transport.certificates import certificate_error
 from ._wire import Message
 
 Headers = list[tuple[bytes, bytes]]
@@ -79,8 +80,11 @@ class Courier:
             outcomes = await self.io.send(list(unanswered.values()))
             for n, outcome in zip(list(unanswered), outcomes, strict=True):
                 if isinstance(outcome, httpx.TransportError):
+                    if untrusted := certificate_error(letters[n].server, outcome):
+                        answers[n] = untrusted
+                        del unanswered[n]
                     # A last attempt that was cut short says less than the answer before it.
-                    if n not in problems or not isinstance(outcome, httpx.TimeoutException):
+                    elif n not in problems or not isinstance(outcome, httpx.TimeoutException):
                         problems[n] = {"detail": str(outcome) or type(outcome).__name__}
                     continue
                 response, body = outcome

@@ -79,6 +79,10 @@ class Unavailable(Error):
         return type(self), (self.detail, self.problem)  # The write stays in its own process.
 
 
+class CertificateError(Unavailable):
+    """The server's TLS certificate was refused. Waiting would not help, so it is not retried."""
+
+
 class EpochWarning(UserWarning):
     """A table in use was cleared, loaded or created anew by someone else."""
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Awaitable, Callable, Collection, Mapping, Sequence
 
-from .._errors import Error, Unavailable, from_problem
+from .._errors import CertificateError, Error, Unavailable, from_problem
 from .._keys import Key
 from .._layout import Layout
 from .._wire import Message
@@ -141,6 +141,8 @@ def accepted(
     elif silent:
         facts = {"status": 503, "code": "server_unavailable", "servers": sorted(silent)}
         detail = f"{layout.name(rank)} is unavailable: {detail}"
+        if isinstance(error, CertificateError):
+            raise CertificateError(detail, facts | {"detail": detail})
     elif error.status is None:
         raise error
     else:
