@@ -76,7 +76,7 @@ def run(settings: Settings, until_stdin_closes: bool) -> None:
         raise Failure(f"--data-dir: {error}") from None
     except (ImportError, ValueError) as error:
         raise Failure(
-            f"--checkpoint-dir: {error}. For s3://, install paramserver's s3 extra"
+            f"--checkpoint-dir: {error}. For s3:// or sftp://, install the extra of that name"
         ) from None
     config = uvicorn.Config(
         app,

@@ -23,6 +23,8 @@ from .storage_calls import in_thread
 logger = logging.getLogger("paramserver")
 
 _REPLAYED = {"replayed": True}
+# Unlike a store that is down, these will not pass by themselves.
+_WRONG_LOCATION = (FileExistsError, FileNotFoundError, NotADirectoryError, PermissionError)
 
 
 class Checkpointing:
@@ -57,6 +59,7 @@ class Checkpointing:
             await asyncio.to_thread(self.store.probe)
         except Exception as error:  # Each kind of bucket has errors of its own.
             detail = f"--checkpoint-dir cannot be written to, so saves will fail: {error!r}"
+            must_work = must_work and isinstance(error, _WRONG_LOCATION)
             with suppress(Refusal):
                 must_work = must_work and not await self.listing()
             if must_work:
