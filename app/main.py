@@ -9,12 +9,13 @@ from fastapi import FastAPI
 from fastapi.routing import APIRoute
 from fastapi_offline import FastAPIOffline
 
-from .api import checkpoints, operations, pages, problems, schema, service, tables
-from .api.entrance import Entrance
-from .api.exchange import Exchanges
-from .api.gate import Gate
-from .api.guard import Guard
+from .api import openapi, problems
+from .api.authentication import Authenticator
+from .api.handler import OperationHandler
+from .api.limiter import RequestLimiter
 from .api.metrics import Metrics
+from .api.middleware import Middleware
+from .api.routes import checkpoints, operations, pages, service, tables
 from .cluster import ClusterService
 from .engine import Service
 from .settings import Settings
@@ -48,17 +49,19 @@ def create_app(settings: Settings | None = None) -> FastAPI:
         servers=[{"url": "."}],
     )
     app.state.service = served
-    exchanges = Exchanges(served, Gate(settings))
-    metrics = Metrics(served, exchanges.gate)
-    operations.add_routes(app, exchanges)
-    tables.add_routes(app, exchanges)
-    checkpoints.add_routes(app, exchanges)
+    handler = OperationHandler(served, RequestLimiter(settings))
+    metrics = Metrics(served, handler.limiter)
+    operations.add_routes(app, handler)
+    tables.add_routes(app, handler)
+    checkpoints.add_routes(app, handler)
     service.add_routes(app, served.engine, settings, metrics)
     pages.add_routes(app)
     _add_head_routes(app)
     problems.add_handlers(app)
-    schema.add_components(app)
-    app.add_middleware(Entrance, guard=Guard(settings), exchanges=exchanges, metrics=metrics)
+    openapi.add_components(app)
+    app.add_middleware(
+        Middleware, authenticator=Authenticator(settings), handler=handler, metrics=metrics
+    )
     return app
 
 

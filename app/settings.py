@@ -17,9 +17,9 @@ from pydantic import (
 )
 from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
 
-from paramserver._courier import check_url
-from paramserver._layout import Share
-from paramserver._tokens import read_token
+from paramserver.protocol.layout import Share
+from paramserver.transport.sender import check_url
+from paramserver.transport.tokens import read_token
 
 from . import resources
 

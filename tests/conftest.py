@@ -7,6 +7,7 @@ import pytest
 
 import paramserver as ps
 from paramserver import _local
+from paramserver.transport.processes import as_arguments
 
 from .forking import Forked
 from .helpers import needs_module, needs_program
@@ -26,7 +27,7 @@ def single_servers_are_forked():
         if command != "serve" or os.environ.get("PYTHONPATH") != path:
             return from_nothing(command, token, flags)
         env = {name: value for name, value in os.environ.items() if "PARAMSERVER_" not in name}
-        arguments = [command, "--until-stdin-closes", *_local.as_arguments(flags)]
+        arguments = [command, "--until-stdin-closes", *as_arguments(flags)]
         return Forked(arguments, env | {"PARAMSERVER_TOKEN": token}, "rb")
 
     from_nothing, path = _local.launch, os.environ.get("PYTHONPATH")

@@ -20,9 +20,8 @@ COMPILED = [
 ]
 
 with atheris.instrument_imports(include=["paramserver"], exclude=COMPILED):
-    from paramserver import _wire
     from paramserver.app.api import encoding
-    from paramserver.app.api.gate import Gate
+    from paramserver.app.api.limiter import RequestLimiter
     from paramserver.app.engine import Call, Engine
     from paramserver.app.engine.calls import from_record, parse_batch
     from paramserver.app.engine.catalog import Create
@@ -32,6 +31,7 @@ with atheris.instrument_imports(include=["paramserver"], exclude=COMPILED):
     from paramserver.app.tables.base import KINDS
     from paramserver.app.tables.operation import OPERATIONS
     from paramserver.app.tables.refusals import Refusal
+    from paramserver.protocol import wire
 
 SETTINGS = Settings(max_memory="64MiB", max_reply_size="1MiB")
 
@@ -50,7 +50,7 @@ def example_ops():
 
 def wire(folder):
     """Any body is answered or refused."""
-    loop, engine, gate = asyncio.new_event_loop(), Engine(SETTINGS), Gate(SETTINGS)
+    loop, engine, limiter = asyncio.new_event_loop(), Engine(SETTINGS), RequestLimiter(SETTINGS)
     engine.ready = True
     for kind, config in KINDS.classes.items():
         for name, fields in config.examples.items():
@@ -59,12 +59,12 @@ def wire(folder):
 
     def attempt(body):
         with suppress(Refusal):
-            calls = parse_batch(gate.decode(body, _wire.SAFETENSORS), SETTINGS)
+            calls = parse_batch(limiter.decode(body, wire.SAFETENSORS), SETTINGS)
             results, _ = loop.run_until_complete(engine.execute(calls, None, 100_000))
-            for media_type in (_wire.JSON, _wire.SAFETENSORS):
+            for media_type in (wire.JSON, wire.SAFETENSORS):
                 encoding.encode({"results": results}, media_type)
 
-    return attempt, [b"".join(_wire.encode({"ops": [entry]})) for entry in example_ops()]
+    return attempt, [b"".join(wire.encode({"ops": [entry]})) for entry in example_ops()]
 
 
 def log(folder):

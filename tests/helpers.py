@@ -22,7 +22,7 @@ import pytest
 import safetensors.numpy
 
 import paramserver as ps
-from paramserver._local import free_port
+from paramserver.transport.processes import free_port
 
 from .forking import Forked
 

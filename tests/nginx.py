@@ -7,7 +7,7 @@ import socket
 import subprocess
 from contextlib import contextmanager
 
-from paramserver._local import free_port
+from paramserver.transport.processes import free_port
 
 from .helpers import needs_program, until
 

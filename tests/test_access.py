@@ -9,9 +9,9 @@ import pytest
 import trustme
 
 import paramserver as ps
-from paramserver._layout import Layout
 from paramserver.app.settings import Settings
 from paramserver.app.tables.operation import OPERATIONS
+from paramserver.protocol.layout import Layout
 
 from .helpers import BINARY, SUM, ZEROS, Cluster, document, refused, run
 

@@ -13,7 +13,7 @@ import pytest
 import trustme
 
 import paramserver as ps
-from paramserver._transport import ArrayTransport
+from paramserver.transport import ArrayTransport
 
 from .helpers import SUM, Cluster, Server, needs_program
 

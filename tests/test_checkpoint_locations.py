@@ -9,8 +9,8 @@ import numpy as np
 import pytest
 
 import paramserver as ps
-from paramserver._local import free_port
 from paramserver.app.storage.folder import Folder
+from paramserver.transport.processes import free_port
 
 from .file_servers import PASSWORD, USER
 from .helpers import ROOT, SUM, ZEROS, Cluster, Server, needs_module, until

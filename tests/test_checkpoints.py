@@ -13,8 +13,8 @@ import safetensors.numpy
 from numpy.testing import assert_array_equal
 
 import paramserver as ps
-from paramserver._local import free_port
 from paramserver.app.storage import FORMAT
+from paramserver.transport.processes import free_port
 
 from . import scenario
 from .helpers import SUM, ZEROS, Server, contents, lossy, refused, run, until

@@ -11,7 +11,7 @@ import pytest
 from numpy.testing import assert_array_equal
 
 import paramserver as ps
-from paramserver._local import free_port
+from paramserver.transport.processes import free_port
 
 from .helpers import SGD, SUM, ZEROS
 

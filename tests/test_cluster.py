@@ -9,8 +9,8 @@ import pytest
 from numpy.testing import assert_array_equal
 
 import paramserver as ps
-from paramserver import _layout, _wire
-from paramserver._local import free_port
+from paramserver.protocol import layout, wire
+from paramserver.transport.processes import free_port
 
 from .helpers import BINARY, SGD, SUM, ZEROS, Server, refused, run
 
@@ -59,11 +59,11 @@ def test_the_async_client(peers, name):
 def test_either_encoding_is_forwarded(entrances, spread, name):
     table = spread.sparse_table(name, dim=1, optimizer=SUM, initializer=ZEROS)
     ids = np.arange(50, dtype=np.uint64)
-    body = b"".join(_wire.encode({"ids": ids, "grads": np.float32(ids)[:, None]}))
+    body = b"".join(wire.encode({"ids": ids, "grads": np.float32(ids)[:, None]}))
     entrances[2].post(f"/v1/tables/{name}/push_sparse", content=body, headers=BINARY)
-    body = b"".join(_wire.encode({"ids": ids}))
+    body = b"".join(wire.encode({"ids": ids}))
     reply = entrances[0].post(f"/v1/tables/{name}/pull_sparse", content=body, headers=BINARY)
-    assert_array_equal(_wire.decode(reply.content)["values"][:, 0], ids)
+    assert_array_equal(wire.decode(reply.content)["values"][:, 0], ids)
     assert_array_equal(table.pull(ids)[:, 0], ids)
 
 
@@ -92,9 +92,9 @@ def test_an_ids_server_is_as_the_protocol_says():
     ids = [*range(300), 2**63, 2**64 - 1]
     for servers in (2, 7, 1024):
         slots = [splitmix(id_) >> 48 for id_ in ids]
-        ranks = _layout.owners(np.array(ids, np.uint64), servers).tolist()
+        ranks = layout.owners(np.array(ids, np.uint64), servers).tolist()
         assert ranks == [slot * servers >> 16 for slot in slots]
-        shares = [_layout.Share(rank, servers).slots() for rank in range(servers)]
+        shares = [layout.Share(rank, servers).slots() for rank in range(servers)]
         assert [slot for share in shares for slot in share] == list(range(65_536))
         assert all(slot * servers >> 16 == n for n, share in enumerate(shares) for slot in share)
 
@@ -241,8 +241,8 @@ def test_rounds_over_plain_http_drop_a_worker_that_pushed_to_only_one_server(
 
 
 def send_part(http, peers, rank, op):
-    path = _layout.Layout(peers).path(rank, "parts")
-    return http.post(path, content=b"".join(_wire.encode({"ops": [op]})), headers=BINARY)
+    path = layout.Layout(peers).path(rank, "parts")
+    return http.post(path, content=b"".join(wire.encode({"ops": [op]})), headers=BINARY)
 
 
 def test_a_barrier_counts_its_writes_as_on_one_server(http, entrances, name):

@@ -16,8 +16,8 @@ import trustme
 import yaml
 from fsspec.registry import known_implementations
 
-from paramserver._local import free_port
 from paramserver.app.settings import Settings
+from paramserver.transport.processes import free_port
 
 from .helpers import ROOT, Server, needs_program, until
 

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from numpy.testing import assert_array_equal
 
 import paramserver as ps
-from paramserver import _wire
+from paramserver.protocol import wire
 
 from .helpers import BINARY, JSON, SUM, ZEROS, document, refused
 
@@ -106,16 +106,16 @@ json_values = st.recursive(
 
 def decodes_or_explains(body):
     try:
-        return isinstance(_wire.decode(body), dict)
-    except _wire.WireError as error:
+        return isinstance(wire.decode(body), dict)
+    except wire.WireError as error:
         return bool(str(error))
 
 
 @given(st.integers(0, len(GOOD) - 1), st.integers(0, 255))
 def test_a_damaged_document_never_crashes_the_decoder(position, byte):
     assert decodes_or_explains(GOOD[:position] + bytes([byte]) + GOOD[position + 1 :])
-    with pytest.raises(_wire.WireError):
-        _wire.decode(GOOD[:position])
+    with pytest.raises(wire.WireError):
+        wire.decode(GOOD[:position])
 
 
 @given(st.dictionaries(st.sampled_from(["ids", "0.x", "².x", "__metadata__"]), json_values))

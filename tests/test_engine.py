@@ -33,7 +33,7 @@ async def running(**flags):
 def test_fsync_always_answers_after_a_sync_that_writers_share(tmp_path):
     async def scenario():
         async with running(data_dir=tmp_path, fsync="always") as engine:
-            log, syncs = engine.durability.log, []
+            log, syncs = engine.log_writer.log, []
             real_sync = log.sync
             log.sync = lambda: syncs.append(real_sync())
 
@@ -52,7 +52,7 @@ def test_fsync_always_answers_after_a_sync_that_writers_share(tmp_path):
 def test_by_default_the_log_is_synced_by_flush_and_by_itself(tmp_path):
     async def scenario():
         async with running(data_dir=tmp_path) as engine:
-            log = engine.durability.log
+            log = engine.log_writer.log
             await engine.execute([PUSH, parse_call("rows", "flush", {})])
             assert log.synced == log.size
             await engine.execute([PUSH])

@@ -13,8 +13,8 @@ import httpx
 import numpy as np
 import pytest
 
-from paramserver.app.api.encoding import Incoming
-from paramserver.app.api.gate import Gate
+from paramserver.app.api.context import RequestContext
+from paramserver.app.api.limiter import RequestLimiter
 from paramserver.app.settings import Limits
 from paramserver.app.tables.refusals import Refusal
 
@@ -97,9 +97,9 @@ def test_under_any_asgi_server_a_body_of_another_length_is_refused(chunks):
     async def receive():
         return events.pop(0)
 
-    request = Incoming({"headers": [(b"content-length", b"100000")]}, receive)
+    request = RequestContext({"headers": [(b"content-length", b"100000")]}, receive)
     with pytest.raises(Refusal, match=f"{sum(chunks):,} bytes of the body arrived"):
-        asyncio.run(Gate(Limits()).read_body(request, BINARY["content-type"]))
+        asyncio.run(RequestLimiter(Limits()).read_body(request, BINARY["content-type"]))
 
 
 @pytest.mark.parametrize(

@@ -13,11 +13,12 @@ import psutil
 import pytest
 
 import paramserver as ps
-from paramserver.app.engine import Call, Engine, RetryKey
+from paramserver.app.engine import Call, Engine
 from paramserver.app.engine.calls import parse_call
 from paramserver.app.engine.catalog import Create
 from paramserver.app.settings import Settings
 from paramserver.app.tables.refusals import Refusal
+from paramserver.protocol.keys import RetryKey
 
 from .helpers import COMMAND, SUM, ZEROS, Cluster, Server
 

@@ -10,7 +10,7 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 import paramserver as ps
-from paramserver._local import free_port
+from paramserver.transport.processes import free_port
 
 from .helpers import COMMAND, SUM, ZEROS, run
 

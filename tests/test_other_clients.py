@@ -13,7 +13,7 @@ import pytest
 from numpy.testing import assert_array_equal
 
 import paramserver as ps
-from paramserver import _layout, _wire
+from paramserver.protocol import layout, wire
 
 from .helpers import ROOT, missing, needs_program
 
@@ -75,7 +75,7 @@ def test_the_vectors_of_ids():
     for vector in VECTORS["hashes"]:
         assert ps.hash_ids(vector["key"], vector["namespace"]) == int(vector["id"])
     for vector in VECTORS["slots"]:
-        assert _layout.owners(np.uint64([vector["id"]]), 3) == vector["rank_of_3"]
+        assert layout.owners(np.uint64([vector["id"]]), 3) == vector["rank_of_3"]
 
 
 @pytest.mark.parametrize("vector", VECTORS["documents"], ids=lambda vector: vector["about"])
@@ -83,11 +83,11 @@ def test_the_vectors_of_documents(vector):
     message = copy.deepcopy(vector["fields"])
     for tensor in vector["tensors"]:
         number, _, field = tensor["name"].rpartition(".")
-        array = np.array(tensor["values"], _wire.DTYPES[tensor["dtype"]]).reshape(tensor["shape"])
+        array = np.array(tensor["values"], wire.DTYPES[tensor["dtype"]]).reshape(tensor["shape"])
         (message["ops"][int(number)] if number else message)[field] = array
-    assert b"".join(_wire.encode(message)).hex() == vector["aligned"]
+    assert b"".join(wire.encode(message)).hex() == vector["aligned"]
     for written in (vector["aligned"], vector["reference"]):
-        np.testing.assert_equal(_wire.decode(bytes.fromhex(written)), message)
+        np.testing.assert_equal(wire.decode(bytes.fromhex(written)), message)
 
 
 def test_the_python_client_installs_by_itself(url, name, tmp_path):

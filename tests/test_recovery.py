@@ -14,7 +14,7 @@ import psutil
 import pytest
 
 import paramserver as ps
-from paramserver.app.engine import Call, RetryKey, Service
+from paramserver.app.engine import Call, Service
 from paramserver.app.engine.catalog import Create
 from paramserver.app.settings import Settings
 from paramserver.app.storage import FORMAT, Damaged
@@ -23,6 +23,7 @@ from paramserver.app.storage.data_dir import DataDir
 from paramserver.app.storage.folder import Folder
 from paramserver.app.storage.log import Log
 from paramserver.app.tables.refusals import Refusal
+from paramserver.protocol.keys import RetryKey
 
 from . import crash, scenario
 from .helpers import SUM, ZEROS, Server, contents, refused, run, until
@@ -293,8 +294,8 @@ def test_retry_keys_keep_their_age_across_a_restart(tmp_path, monkeypatch, where
         try:
             await service.engine.execute([Call("rows", create)], RetryKey(f"client{number}", 1))
             if where == "snapshot":
-                await service.checkpointing.save(f"c{number}", None, None, None)
-                await service.checkpointing.load(f"c{number}", None)
+                await service.checkpoint_manager.save(f"c{number}", None, None, None)
+                await service.checkpoint_manager.load(f"c{number}", None)
         finally:
             await service.stop(running)
 

@@ -14,8 +14,8 @@ import psutil
 import pytest
 
 import paramserver as ps
-from paramserver._local import free_port
 from paramserver.app.tables.refusals import STATUSES
+from paramserver.transport.processes import free_port
 
 from .helpers import COMMAND, SGD, refused, run
 

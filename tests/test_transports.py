@@ -11,8 +11,8 @@ import numpy as np
 import pytest
 
 import paramserver as ps
-from paramserver._local import free_port
-from paramserver._transport import ArrayTransport, AsyncArrayTransport
+from paramserver.transport import ArrayTransport, AsyncArrayTransport
+from paramserver.transport.processes import free_port
 
 from .helpers import SUM, ZEROS, lossy
 

@@ -2,80 +2,31 @@
 
 import re
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple, Protocol
+from typing import Any
 
 import numpy as np
 import orjson
 import pydantic_core
-from starlette.requests import Request
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from paramserver import _wire
-from paramserver._wire import JSON, SAFETENSORS, Buffer, Message
+from paramserver.protocol import wire
+from paramserver.protocol.wire import JSON, SAFETENSORS, Buffer, Message
 
-from ..engine import Call
 from ..tables.refusals import Refusal, invalid, quoted
+from .context import ConnectionHooks, RequestContext
 
 # The one float32 whose shortest decimal, read as a double and narrowed, gives another float32.
 _ROUNDS_TWICE = np.uint32(0x15AE43FD).view(np.float32)
 
 
 _MAX_HEADER_SIZE = 4 << 20
-INCOMING = "paramserver.incoming"
 _PRECISION = re.compile(r"safetensors\s*;\s*precision=(b?float16)\b")
 _LARGE_REPLY = 1 << 20
 _TLS_SLICE = 256 << 10
-SHORTCUTS = "paramserver.shortcuts"
 
 
-class Progress(NamedTuple):
-    is_upload: bool
-    position: int  # in bytes, from no particular start
-
-
-class Connection(Protocol):
-    def progress(self) -> Progress | None:
-        """How far the caller has got, if the server is waiting for it to send or to read."""
-
-    def cut_off(self) -> None:
-        """End the connection, and let go of its buffers."""
-
-
-class Shortcuts:
-    """What `ArrayProtocol` offers a request beyond ASGI."""
-
-    room: memoryview | None = None  # Once this is set, the rest of the body is read into it.
-    filled = 0  # the bytes that were read into it
-    respond: Callable[[int, bytes, Sequence[Buffer]], bool] | None = None
-    connection: Connection | None = None
-
-
-class Incoming:
-    """A request's headers, the means to read its body, and what is known of it so far."""
-
-    route = "other"  # for metrics
-    calls: Sequence[Call] = ()
-    may_write = False
-    # The lead's instructions keep a cluster in step, so no limit on callers may hold them up.
-    is_control = False
-    entered = False
-    reserved = size = 0
-
-    def __init__(self, scope: Scope, receive: Receive) -> None:
-        self.headers: dict[str, str] = {
-            name.decode("latin-1"): value.decode("latin-1") for name, value in scope["headers"]
-        }
-        self.receive = receive
-        self.shortcuts: Shortcuts = scope.get("state", {}).get(SHORTCUTS) or Shortcuts()
-
-    @staticmethod
-    def of(request: Request) -> "Incoming":
-        incoming: Incoming = request.scope[INCOMING]
-        return incoming
-
-
-def request_type(request: Incoming) -> str:
+def request_type(request: RequestContext) -> str:
     media_type = request.headers.get("content-type", "").partition(";")[0].strip().lower()
     if media_type in (JSON, SAFETENSORS):
         return media_type
@@ -89,7 +40,7 @@ def request_type(request: Incoming) -> str:
     )
 
 
-def reply_type(request: Incoming, sent: str) -> str:
+def reply_type(request: RequestContext, sent: str) -> str:
     """The encoding that `Accept` prefers, or else the request's."""
     if "accept" not in request.headers:
         return sent
@@ -104,7 +55,7 @@ def reply_type(request: Incoming, sent: str) -> str:
     return max((sent, JSON, SAFETENSORS), key=lambda offer: qualities.get(offer, anything))
 
 
-def reply_precision(request: Incoming) -> str | None:
+def reply_precision(request: RequestContext) -> str | None:
     match = _PRECISION.search(request.headers.get("accept", ""))
     return match[1] if match else None
 
@@ -114,7 +65,7 @@ def decode(body: Buffer, media_type: str, check_json: Callable[[bytes], None]) -
         return {}
     try:
         if media_type == SAFETENSORS:
-            return _wire.decode(body, _MAX_HEADER_SIZE, check_json)
+            return wire.decode(body, _MAX_HEADER_SIZE, check_json)
         check_json(text := bytes(body))
         # This parser keeps integers exact, and lets NaN through to be refused by position.
         message = pydantic_core.from_json(text, allow_inf_nan=True, cache_strings="keys")
@@ -128,7 +79,7 @@ def decode(body: Buffer, media_type: str, check_json: Callable[[bytes], None]) -
 
 def encode(message: Message, media_type: str) -> list[Buffer]:
     if media_type == SAFETENSORS:
-        return _wire.encode(message)
+        return wire.encode(message)
     return [orjson.dumps(_for_json(message), option=orjson.OPT_SERIALIZE_NUMPY)]
 
 
@@ -157,11 +108,11 @@ class PiecesResponse(Response):
         self.size = sum(map(len, pieces))
         self._pieces, self._media_type = pieces, media_type.encode()
 
-    def sent_by(self, shortcuts: Shortcuts) -> bool:
-        if shortcuts.respond is None or self.size > _LARGE_REPLY:
+    def sent_by(self, hooks: ConnectionHooks) -> bool:
+        if hooks.respond is None or self.size > _LARGE_REPLY:
             return False
         headers = b"content-type: %s\r\ncontent-length: %d\r\n\r\n" % (self._media_type, self.size)
-        return shortcuts.respond(self.status_code, headers, self._pieces)
+        return hooks.respond(self.status_code, headers, self._pieces)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         headers = [(b"content-type", self._media_type), (b"content-length", b"%d" % self.size)]

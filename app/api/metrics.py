@@ -9,8 +9,8 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from ..engine import Service
 from ..tables.refusals import Refusal
 from ..tables.trainable import Trainable
-from .encoding import Incoming
-from .gate import Gate
+from .context import RequestContext
+from .limiter import RequestLimiter
 
 _SECONDS = [0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 10, 60, 600]
 # By the name of the figure, in a table's stats or activity.
@@ -28,9 +28,9 @@ _OF_TABLES: dict[str, tuple[Any, str, str]] = {
 
 
 class Metrics:
-    def __init__(self, service: Service, gate: Gate) -> None:
+    def __init__(self, service: Service, limiter: RequestLimiter) -> None:
         self._service = service
-        self._gate = gate
+        self._limiter = limiter
         self.registry = registry = CollectorRegistry()
         own: dict[str, Any] = {"namespace": "paramserver", "registry": registry}
         self._seconds = Histogram(
@@ -42,7 +42,7 @@ class Metrics:
         ProcessCollector(registry=registry)
         registry.register(self)
 
-    def observe(self, request: Incoming, status: int, sent: int, seconds: float) -> None:
+    def observe(self, request: RequestContext, status: int, sent: int, seconds: float) -> None:
         labels = request.route, status
         if labels not in self._series:
             self._series[labels] = self._seconds.labels(*labels)
@@ -60,17 +60,17 @@ class Metrics:
             table.activity.counts["refused"] += 1
 
     def collect(self) -> Iterator[Metric]:
-        engine, gate = self._service.engine, self._gate
-        log, age = engine.durability.log, self._service.checkpointing.seconds_since_save()
+        engine, limiter = self._service.engine, self._limiter
+        log, age = engine.log_writer.log, self._service.checkpoint_manager.seconds_since_save()
         yield CounterMetricFamily("paramserver_received_bytes", "In bodies.", self._received)
         yield CounterMetricFamily("paramserver_sent_bytes", "In bodies.", self._sent)
         for name, about, value in [
             ("ready", "1 once it has recovered.", engine.ready),
-            ("requests_under_way", "Against --max-requests.", gate.requests),
-            ("in_flight_bytes", "Against --max-in-flight.", gate.in_flight),
+            ("requests_under_way", "Against --max-requests.", limiter.requests),
+            ("in_flight_bytes", "Against --max-in-flight.", limiter.in_flight),
             ("memory_bytes", "Against --max-memory.", engine.memory.used()),
             ("held_bytes", "Of those, held pushes: see --held-reserve.", engine.memory.held()),
-            ("max_memory_bytes", "--max-memory.", gate.limits.max_memory),
+            ("max_memory_bytes", "--max-memory.", limiter.limits.max_memory),
             ("log_bytes", "Since the last snapshot.", log.size if log else None),
             ("checkpoint_age_seconds", "Of the newest.", age),
         ]:

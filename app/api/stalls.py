@@ -3,7 +3,7 @@
 import asyncio
 from dataclasses import dataclass
 
-from .encoding import Incoming, Progress
+from .context import RequestContext, TransferProgress
 
 # A transfer that moves less than this in a period is as good as stalled.
 LEAST_PROGRESS = 4096
@@ -15,7 +15,7 @@ _CHECKS_IN_A_PERIOD = 4
 
 @dataclass(slots=True)
 class _Mark:
-    progress: Progress
+    progress: TransferProgress
     checks_since: int = 0
 
 
@@ -24,22 +24,22 @@ class LargeRequests:
 
     def __init__(self, period: float) -> None:
         self._interval = period / _CHECKS_IN_A_PERIOD
-        self._marks: dict[Incoming, _Mark | None] = {}
+        self._marks: dict[RequestContext, _Mark | None] = {}
         self._is_checking = False
 
-    def add(self, request: Incoming) -> None:
+    def add(self, request: RequestContext) -> None:
         self._marks.setdefault(request)
         if not self._is_checking:
             self._is_checking = True
             asyncio.get_running_loop().call_later(self._interval, self._check)
 
-    def discard(self, request: Incoming) -> None:
+    def discard(self, request: RequestContext) -> None:
         self._marks.pop(request, None)
 
-    def any_besides(self, request: Incoming) -> bool:
+    def any_besides(self, request: RequestContext) -> bool:
         return len(self._marks) > (request in self._marks)
 
-    def stalled(self) -> list[Incoming]:
+    def stalled(self) -> list[RequestContext]:
         """Those that made too little progress for a whole period, and have made none since."""
         return [
             request
@@ -58,9 +58,9 @@ class LargeRequests:
             asyncio.get_running_loop().call_later(self._interval, self._check)
 
 
-def _updated(mark: _Mark | None, request: Incoming) -> _Mark | None:
+def _updated(mark: _Mark | None, request: RequestContext) -> _Mark | None:
     """The same mark if the caller has not got far enough past it. None if it owes nothing."""
-    connection = request.shortcuts.connection
+    connection = request.hooks.connection
     if connection is None or request.is_control or (now := connection.progress()) is None:
         return None
     if mark is None or mark.progress.is_upload != now.is_upload:

@@ -10,7 +10,7 @@ from typing import Annotated
 
 import typer
 
-from paramserver._local import SERVER, as_arguments, free_port, stop
+from paramserver.transport.processes import SERVER, as_arguments, free_port, stop
 
 from . import parent
 from .failure import Failure

@@ -7,8 +7,8 @@ import typer
 
 import paramserver as ps
 
-from ..storage import exports
-from ..storage.spool import Spool, spool
+from ..interchange import exports
+from ..interchange.spill import SpillFile, spill_file
 from .failure import Failure
 from .remote import DEFAULT_URL, Token, Url, progress, working
 
@@ -29,7 +29,7 @@ def export(
     if not file.parent.is_dir():
         raise Failure(f"{file.parent} is not a folder")
     cursor = None if since is None else _cursor_of(since)
-    with ps.Client(url, token=token) as client, spool(file.parent) as gathered:
+    with ps.Client(url, token=token) as client, spill_file(file.parent) as gathered:
         source = client.table(table)
         about = {"config": source.config}
         if isinstance(source, ps.SparseTable):
@@ -56,7 +56,7 @@ def _cursor_of(earlier: Path) -> str:
     return cursor
 
 
-def _download(table: Any, cursor: str | None, gathered: Spool) -> str:
+def _download(table: Any, cursor: str | None, gathered: SpillFile) -> str:
     """Gather what changed since the cursor, or everything. Returns the next cursor."""
     is_delta, more = cursor is not None, True
     with progress() as bars:

@@ -8,7 +8,7 @@ import typer
 
 import paramserver as ps
 
-from ..storage import exports
+from ..interchange import exports
 from .failure import Failure
 from .remote import DEFAULT_URL, Token, Url, dropped_on_failure, exists, upload, working
 

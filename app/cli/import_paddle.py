@@ -7,8 +7,8 @@ import typer
 
 import paramserver as ps
 
-from ..storage import paddle
-from ..storage.spool import spool
+from ..interchange import paddle
+from ..interchange.spill import spill_file
 from .failure import Failure
 from .remote import DEFAULT_URL, Token, Url, dropped_on_failure, exists, progress, upload
 
@@ -29,7 +29,7 @@ def import_paddle(
     """Create a sparse table from one that PaddlePaddle saved."""
     files = paddle.find_table(folder, dim, rule)
     optimizer = rule.optimizer() | ({} if lr is None else {"lr": lr})
-    with ps.Client(url, token=token) as client, spool() as gathered:
+    with ps.Client(url, token=token) as client, spill_file() as gathered:
         if exists(client, table):
             raise Failure(f"there is a table {table!r} already; drop it, or use another name")
         # Every line is read before the table is made, so that a bad one leaves nothing behind.

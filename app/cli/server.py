@@ -11,9 +11,9 @@ import uvicorn
 from fastapi import FastAPI
 
 import paramserver as ps
-from paramserver._transport import probing
+from paramserver.transport import probing
 
-from ..api.protocol import ArrayProtocol
+from ..api.http_protocol import ArrayProtocol
 from ..engine import Service
 from ..main import create_app
 from ..settings import Settings, is_loopback
@@ -52,7 +52,7 @@ class _Server(uvicorn.Server):
         return should_exit
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
-        self._service.stop_waiting()
+        self._service.release_waiters()
         await super().shutdown(sockets)
 
     def stop(self) -> None:

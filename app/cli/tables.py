@@ -13,7 +13,6 @@ from rich.table import Table
 from rich.text import Text
 
 import paramserver as ps
-from paramserver._table import TrainableTable
 
 from .failure import Failure
 from .remote import DEFAULT_URL, Token, Url
@@ -51,7 +50,8 @@ def inspect(
         handle = client.table(table)
         if id is None and key is None:
             facts = {"config": handle.config, "stats": handle.stats()}
-            facts |= {"activity": handle.activity()} if isinstance(handle, TrainableTable) else {}
+            is_trainable = isinstance(handle, ps.DenseTable | ps.SparseTable)
+            facts |= {"activity": handle.activity()} if is_trainable else {}
         else:
             facts = _row(handle, int(ps.hash_ids(key or "", namespace)) if id is None else int(id))
     if as_json:

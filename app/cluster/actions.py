@@ -4,11 +4,12 @@ from collections.abc import Awaitable, Callable
 from functools import partial
 from typing import Literal, NamedTuple
 
-from paramserver._wire import Message
+from paramserver.protocol.keys import RetryKey
+from paramserver.protocol.wire import Message
 
-from ..engine import Call, RetryKey
+from ..engine import Call
 from ..engine.calls import parse_decisions, parse_parts
-from ..engine.checkpoint_fields import Named, Save
+from ..engine.save_requests import Named, Save
 from ..engine.transactions import Tag, Transaction
 from ..tables.model import Count, Model
 from ..tables.refusals import Refusal, quoted
@@ -20,7 +21,7 @@ CONTROL = frozenset(
 )
 
 
-class Asked(NamedTuple):
+class PeerRequest(NamedTuple):
     message: Message
     cost: int  # of checking it
     key: RetryKey | None
@@ -47,7 +48,7 @@ class _Checkpoint(Save):
     call: Literal["save", "load", "verify", "delete"]
 
 
-Action = Callable[[ClusterService, Asked], Awaitable[Message]]
+Action = Callable[[ClusterService, PeerRequest], Awaitable[Message]]
 _ACTIONS: dict[str, Action] = {}
 
 
@@ -64,102 +65,104 @@ def find(action: str) -> Action:
     return _ACTIONS[action]
 
 
-async def _calls(service: ClusterService, asked: Asked) -> list[Call]:
-    parse = partial(parse_parts, asked.message, service.engine.limits)
-    return await service.engine.scheduler.compute(parse, asked.cost)
+async def _calls(service: ClusterService, request: PeerRequest) -> list[Call]:
+    parse = partial(parse_parts, request.message, service.engine.limits)
+    return await service.engine.scheduler.compute(parse, request.cost)
 
 
 @_action
-async def _parts(service: ClusterService, asked: Asked) -> Message:
-    calls = await _calls(service, asked)
-    return await service.parts.run_here(calls, asked.key, asked.admit(calls))
+async def _parts(service: ClusterService, request: PeerRequest) -> Message:
+    calls = await _calls(service, request)
+    return await service.parts.run_here(calls, request.key, request.admit(calls))
 
 
 @_action
-async def _rehearse(service: ClusterService, asked: Asked) -> Message:
-    calls = await _calls(service, asked)
-    return await service.parts.rehearse_here(calls, asked.key, asked.admit(calls))
+async def _rehearse(service: ClusterService, request: PeerRequest) -> Message:
+    calls = await _calls(service, request)
+    return await service.parts.dry_run_here(calls, request.key, request.admit(calls))
 
 
 @_action
-async def _whole(service: ClusterService, asked: Asked) -> Message:
-    room = _Room.parse({"room": asked.message.pop("room", None)}).room
-    calls = await _calls(service, asked)
-    results, replayed = await service.front.execute(calls, asked.key, min(room, asked.admit(calls)))
+async def _whole(service: ClusterService, request: PeerRequest) -> Message:
+    room = _Room.parse({"room": request.message.pop("room", None)}).room
+    calls = await _calls(service, request)
+    results, replayed = await service.executor.execute(
+        calls, request.key, min(room, request.admit(calls))
+    )
     return {"results": results} | ({"replayed": True} if replayed else {})
 
 
 @_action
-async def _describe(service: ClusterService, asked: Asked) -> Message:
-    return await service.front.catalog.describe_here(_Table.parse(asked.message).name)
+async def _describe(service: ClusterService, request: PeerRequest) -> Message:
+    return await service.executor.catalog.describe_here(_Table.parse(request.message).name)
 
 
 @_action
-async def _ping(service: ClusterService, asked: Asked) -> Message:
+async def _ping(service: ClusterService, request: PeerRequest) -> Message:
     service.engine.check_ready()
     return {}
 
 
 @_action
-async def _checkpoint(service: ClusterService, asked: Asked) -> Message:
+async def _checkpoint(service: ClusterService, request: PeerRequest) -> Message:
     service.engine.check_ready()
-    fields, checkpoints = _Checkpoint.parse(asked.message), service.checkpoints
+    fields, checkpoints = _Checkpoint.parse(request.message), service.checkpoints
     match fields.call:
         case "save":
-            return await checkpoints.save(fields.name, fields.base, fields.meta, asked.key)
+            return await checkpoints.save(fields.name, fields.base, fields.meta, request.key)
         case "load":
-            return await checkpoints.load(fields.name, asked.key)
+            return await checkpoints.load(fields.name, request.key)
         case "delete":
-            return await checkpoints.delete(fields.name, asked.key)
+            return await checkpoints.delete(fields.name, request.key)
     return await checkpoints.verify(fields.name)
 
 
 @_action
-async def _verify(service: ClusterService, asked: Asked) -> Message:
-    return await service.checkpointing.verify(Named.parse(asked.message).name)
+async def _verify(service: ClusterService, request: PeerRequest) -> Message:
+    return await service.checkpoint_manager.verify(Named.parse(request.message).name)
 
 
 @_action
-async def _follow(service: ClusterService, asked: Asked) -> Message:
-    calls = parse_decisions(asked.message)
+async def _follow(service: ClusterService, request: PeerRequest) -> Message:
+    calls = parse_decisions(request.message)
     await service.parts.run_here(calls, None, 0)
     return {}
 
 
 @_action
-async def _identity(service: ClusterService, asked: Asked) -> Message:
+async def _identity(service: ClusterService, request: PeerRequest) -> Message:
     service.check_recovered()
     return {"cluster": service.peers.identity()}
 
 
 @_action
-async def _prepare(service: ClusterService, asked: Asked) -> Message:
+async def _prepare(service: ClusterService, request: PeerRequest) -> Message:
     service.check_recovered()
-    fields = _Prepare.parse(asked.message).model_dump()
+    fields = _Prepare.parse(request.message).model_dump()
     cluster = fields.pop("cluster")
     return await service.participant.prepare(Transaction.parse(fields), cluster)
 
 
 @_action
-async def _stage(service: ClusterService, asked: Asked) -> Message:
+async def _stage(service: ClusterService, request: PeerRequest) -> Message:
     service.check_recovered()
-    return await service.participant.stage(_Step.parse(asked.message).id)
+    return await service.participant.stage(_Step.parse(request.message).id)
 
 
 @_action
-async def _commit(service: ClusterService, asked: Asked) -> Message:
+async def _commit(service: ClusterService, request: PeerRequest) -> Message:
     service.check_recovered()
-    return await service.participant.commit(_Step.parse(asked.message).id)
+    return await service.participant.commit(_Step.parse(request.message).id)
 
 
 @_action
-async def _abort(service: ClusterService, asked: Asked) -> Message:
+async def _abort(service: ClusterService, request: PeerRequest) -> Message:
     service.check_recovered()
-    return await service.participant.abort(_Step.parse(asked.message).id)
+    return await service.participant.abort(_Step.parse(request.message).id)
 
 
 @_action
-async def _open_transaction(service: ClusterService, asked: Asked) -> Message:
+async def _open_transaction(service: ClusterService, request: PeerRequest) -> Message:
     service.check_recovered()
     transaction = service.participant.state.open
     return {"id": transaction and transaction.id}

@@ -2,15 +2,15 @@
 
 import math
 
-from paramserver._routing import Split, Target, splitter
-from paramserver._routing.splits import ByRank, first
-from paramserver._wire import Message
+from paramserver.protocol.splitting import Split, TableLayout, splitter
+from paramserver.protocol.splitting.base import ByRank, first
+from paramserver.protocol.wire import Message
 
 from ..tables.activity import COUNTS, HOT_IDS
 
 
 @splitter("activity")
-def _activity(fields: Message, table: Target) -> Split:
+def _activity(fields: Message, table: TableLayout) -> Split:
     def join(replies: ByRank) -> Message:
         shares, whole = replies.values(), dict(first(replies))
         for name in COUNTS:  # Every server sees each push, and only its own ids.

@@ -4,9 +4,10 @@ import sys
 from collections import defaultdict
 from collections.abc import Collection
 
-from paramserver._wire import Message
+from paramserver.protocol.keys import RetryKey
+from paramserver.protocol.wire import Message
 
-from ..engine import Call, Engine, Outcome, RetryKey
+from ..engine import Call, Engine, Execution
 from ..engine.calls import to_record
 from ..engine.catalog import Create, Drop, new_epoch
 from ..tables.refusals import Refusal, mixed_state
@@ -55,10 +56,10 @@ class ClusterCatalog:
             raise mixed_state(name)
         return merged(self._peers.layout, shares)
 
-    async def change(self, call: Call, key: RetryKey) -> Outcome:
+    async def change(self, call: Call, key: RetryKey) -> Execution:
         """Create, patch or drop. At the lead, and in order."""
         name, operation = call
-        if is_repeat := self._engine.retries.knows(key):
+        if is_repeat := self._engine.idempotency.knows(key):
             result = (await self._engine.execute([call], key)).results[0]
         elif isinstance(operation, Create):
             shares = await self._shares(name)
@@ -72,15 +73,17 @@ class ClusterCatalog:
         else:
             result = await self._run(call, self._peers.everyone, key)
         if isinstance(operation, Drop):
-            return Outcome([{"dropped": name}], is_repeat)
+            return Execution([{"dropped": name}], is_repeat)
         shares = await self._shares(name)
-        return Outcome([result | (merged(self._peers.layout, shares) if shares else {})], is_repeat)
+        return Execution(
+            [result | (merged(self._peers.layout, shares) if shares else {})], is_repeat
+        )
 
-    def _existing(self, call: Call, shares: Shares) -> Outcome:
+    def _existing(self, call: Call, shares: Shares) -> Execution:
         if not self._agree(shares):
             raise mixed_state(call.table)
-        self._engine.rehearse([call], None, sys.maxsize)
-        return Outcome([merged(self._peers.layout, shares) | {"created": False}])
+        self._engine.dry_run([call], None, sys.maxsize)
+        return Execution([merged(self._peers.layout, shares) | {"created": False}])
 
     async def _create(self, name: str, create: Create, shares: Shares, key: RetryKey) -> Message:
         # Completing a table that has been written warns its users: a share has been lost.

@@ -16,17 +16,18 @@ from collections.abc import AsyncIterator, Collection, Mapping
 from contextlib import asynccontextmanager, suppress
 from typing import Any
 
-from paramserver._courier import A_DAY
-from paramserver._wire import Message
+from paramserver.protocol.keys import RetryKey
+from paramserver.protocol.wire import Message
+from paramserver.transport.sender import CHECKPOINT_SECONDS
 
-from ..engine import Engine, RetryKey
+from ..engine import Engine
 from ..engine.catalog import new_epoch
 from ..engine.transactions import Transaction
 from ..tables.refusals import Refusal
 from . import identity
 from .participant import Participant, packed
 from .peers import Peers
-from .rounds import Announcer
+from .rounds import RoundBroadcaster
 
 logger = logging.getLogger("paramserver")
 
@@ -35,12 +36,12 @@ _RETRY_SECONDS = 0.25
 
 class Coordinator:
     def __init__(
-        self, engine: Engine, peers: Peers, participant: Participant, announcer: Announcer
+        self, engine: Engine, peers: Peers, participant: Participant, broadcaster: RoundBroadcaster
     ) -> None:
         self._engine = engine
         self._peers = peers
         self._own = participant
-        self._announcer = announcer
+        self._broadcaster = broadcaster
         self._order = asyncio.Lock()
 
     @asynccontextmanager
@@ -99,17 +100,17 @@ class Coordinator:
             else transaction
             for rank in peers.everyone
         }
-        patience = None if transaction.action == "calls" else A_DAY
+        wait_seconds = None if transaction.action == "calls" else CHECKPOINT_SECONDS
         try:
             await own.prepare(each[peers.rank], cluster)
             await self._settle_rounds(transaction)
             messages = {r: {"cluster": cluster, **each[r].model_dump()} for r in peers.others}
-            peers.accepted(await peers.send("prepare", messages, patience=patience))
+            peers.accepted(await peers.send("prepare", messages, wait_seconds=wait_seconds))
             staged = {}
             if transaction.action != "calls":
                 everyone = {rank: {"id": transaction.id} for rank in peers.everyone}
                 answers = await peers.send(
-                    "stage", everyone, lambda: own.stage(transaction.id), patience=patience
+                    "stage", everyone, lambda: own.stage(transaction.id), wait_seconds=wait_seconds
                 )
                 staged = peers.accepted(answers)
             yield staged
@@ -117,7 +118,7 @@ class Coordinator:
             if not own.state.decided:
                 await self._finish()
 
-    async def keep_finishing(self) -> None:
+    async def finish_open_transactions(self) -> None:
         """End what a failure or a restart has left open, whether or not anyone asks again."""
         while True:
             start = time.monotonic()
@@ -134,7 +135,7 @@ class Coordinator:
     async def _settle_rounds(self, transaction: Transaction) -> None:
         """Have every server follow the barriers' decisions. The lead can make no more for now."""
         try:
-            await self._announcer.announce_all(transaction.locks or None)
+            await self._broadcaster.broadcast_all(transaction.locks or None)
         except Refusal as refusal:
             # A server that has lost its barrier cannot follow, and this change may be the remedy.
             if transaction.action == "save" or refusal.status not in (404, 409):
@@ -148,11 +149,11 @@ class Coordinator:
         messages = {rank: {"id": transaction.id} for rank in peers.others}
         if not own.state.decided:
             await own.abort(transaction.id)
-            await peers.send("abort", messages, patience=1)  # Any that miss it will ask.
+            await peers.send("abort", messages, wait_seconds=1)  # Any that miss it will ask.
             return {}
-        await self._engine.durability.sync()
-        patience = None if transaction.action == "calls" else A_DAY
-        replies = peers.accepted(await peers.send("commit", messages, patience=patience))
+        await self._engine.log_writer.sync()
+        wait_seconds = None if transaction.action == "calls" else CHECKPOINT_SECONDS
+        replies = peers.accepted(await peers.send("commit", messages, wait_seconds=wait_seconds))
         return {peers.rank: await own.commit(transaction.id), **replies}
 
 

@@ -2,8 +2,8 @@
 
 from collections.abc import Mapping
 
-from paramserver._layout import LEAD, Layout
-from paramserver._wire import Message
+from paramserver.protocol.layout import LEAD, Layout
+from paramserver.protocol.wire import Message
 
 _ADDED_UP = ("rows", "bytes", "pending", "evicted")
 

@@ -3,7 +3,7 @@
 The lead draws an identity for its first transaction, and each server logs it with its part.
 """
 
-from paramserver._errors import Error
+from paramserver.protocol.errors import Error
 
 from ..tables.refusals import Refusal
 from .peers import Peers
@@ -31,8 +31,10 @@ def stranger(first: str, second: str) -> Refusal:
 
 
 async def _identities(peers: Peers, all_must_answer: bool) -> dict[int, str]:
-    patience = None if all_must_answer else 0
-    answers = await peers.send("identity", {rank: {} for rank in peers.others}, patience=patience)
+    wait_seconds = None if all_must_answer else 0
+    answers = await peers.send(
+        "identity", {rank: {} for rank in peers.others}, wait_seconds=wait_seconds
+    )
     if all_must_answer:
         peers.accepted(answers)
     found = {rank: each["cluster"] for rank, each in answers.items() if not isinstance(each, Error)}

@@ -10,18 +10,20 @@ from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from functools import partial
 from typing import Any
 
-from paramserver import _wire
-from paramserver._wire import Message
+from paramserver.protocol import wire
+from paramserver.protocol.keys import RetryKey
+from paramserver.protocol.wire import Message
 
-from ..engine import Call, Engine, Outcome, RetryKey
+from ..engine import Call, Engine, Execution
 from ..engine.calls import from_record
 from ..engine.catalog import RecordTransaction
-from ..engine.checkpointing import Checkpointing
-from ..engine.checks import locked
+from ..engine.idempotency import parse_key
 from ..engine.loading import Load
+from ..engine.saving import CheckpointManager
 from ..engine.scheduler import THREAD_COST
 from ..engine.storage_calls import in_thread
 from ..engine.transactions import Transaction, Transactions
+from ..engine.validation import locked
 from ..tables.refusals import Refusal, mixed_state
 from .peers import Peers
 
@@ -34,15 +36,15 @@ _LONGEST_PAUSE_WITHOUT_LEAD = 5.0
 
 def packed(part: Message) -> str:
     """As text, since a snapshot may have to hold it."""
-    return base64.b64encode(b"".join(_wire.encode(part))).decode()
+    return base64.b64encode(b"".join(wire.encode(part))).decode()
 
 
 class Participant:
     """Each step takes the transaction's id, and is safe to repeat."""
 
-    def __init__(self, engine: Engine, checkpointing: Checkpointing, peers: Peers) -> None:
+    def __init__(self, engine: Engine, checkpoint_manager: CheckpointManager, peers: Peers) -> None:
         self._engine = engine
-        self._checkpointing = checkpointing
+        self._checkpoint_manager = checkpoint_manager
         self._peers = peers
         self._one_step = asyncio.Lock()
         self._ended = asyncio.Event()
@@ -75,7 +77,7 @@ class Participant:
                 if transaction.action != "calls":
                     self._pause = pause.pop_all()
             if transaction.action != "save":
-                await self._engine.durability.sync()
+                await self._engine.log_writer.sync()
         return {}
 
     async def stage(self, id: str) -> Message:
@@ -90,7 +92,7 @@ class Participant:
                 await self._stage_load(transaction)
                 self._staged = {}
             else:
-                saved = await self._checkpointing.save_share(
+                saved = await self._checkpoint_manager.save_share(
                     transaction.checkpoint, transaction.base
                 )
                 self._staged = {"id": saved.id}
@@ -107,7 +109,7 @@ class Participant:
         """Gives the `results` of its calls, or why it `failed`, unless it had ended before."""
         async with self._one_step:
             if (transaction := self._find(id)) is None:
-                await self._engine.durability.sync()
+                await self._engine.log_writer.sync()
                 return {}
             try:
                 async with self._paused():
@@ -123,7 +125,7 @@ class Participant:
                     await self._record(_ending(transaction) | {"mixed": mixed})
                 reply = {"failed": refusal.detail}
             await self._end()
-            await self._engine.durability.sync()
+            await self._engine.log_writer.sync()
             return reply
 
     async def abort(self, id: str) -> Message:
@@ -140,7 +142,7 @@ class Participant:
             await self._end()
             if transaction.action == "save":
                 with suppress(Refusal):
-                    discard = self._checkpointing.store.discard
+                    discard = self._checkpoint_manager.store.discard
                     await in_thread(discard, transaction.checkpoint, self._peers.rank)
         return {}
 
@@ -153,7 +155,7 @@ class Participant:
                 except TimeoutError:
                     raise locked(name) from None
 
-    async def keep_asking(self) -> None:
+    async def poll_lead(self) -> None:
         """Away from the lead: abort what it has given up, and do not pause for ever without it."""
         heard_at = time.monotonic()
         while True:
@@ -178,7 +180,7 @@ class Participant:
     async def _ask_lead(self, id: str) -> bool:
         """Returns whether it answered. It forgets a commit only when every server has made it."""
         try:
-            reply = await self._peers.ask_lead("open_transaction", {}, None, patience=1)
+            reply = await self._peers.ask_lead("open_transaction", {}, None, wait_seconds=1)
         except Refusal:
             return False
         if reply["id"] != id:
@@ -189,9 +191,9 @@ class Participant:
         engine, key = self._engine, _key(transaction)
         if transaction.action == "calls":
             calls = _calls(transaction)
-            engine.rehearse(calls, key, sys.maxsize)
+            engine.dry_run(calls, key, sys.maxsize)
             if key is not None:
-                engine.retries.check_room(key)
+                engine.idempotency.check_room(key)
             writes = [call for call in calls if call.operation.writes]
             measure = partial(engine.memory.refusal, writes, key)
             if refusal := await engine.scheduler.compute(measure, THREAD_COST):
@@ -207,7 +209,7 @@ class Participant:
 
     async def _stage_load(self, transaction: Transaction) -> Load:
         name, key = transaction.checkpoint, _key(transaction)
-        load = await self._checkpointing.open_load(name, transaction.id, key)
+        load = await self._checkpoint_manager.open_load(name, transaction.id, key)
         await load.stage(self.state.updated(self._after_commit(transaction)))
         self._load = load
         return load
@@ -222,17 +224,17 @@ class Participant:
             load = self._load or await self._stage_load(transaction)
             self._load = self._staged = None
             await load.commit()
-            await self._checkpointing.after_load(transaction.checkpoint)
+            await self._checkpoint_manager.after_load(transaction.checkpoint)
             return {}
         engine, calls, key = self._engine, _calls(transaction), _key(transaction)
         # A caller that gave up may have gone on to its next key.
-        if key and (engine.retries.knows(key) or not any(c.operation.writes for c in calls)):
+        if key and (engine.idempotency.knows(key) or not any(c.operation.writes for c in calls)):
             key = None
         end = Call("", RecordTransaction(changes=self._after_commit(transaction)))
         _, done = await engine.commit([*calls, end], key, sys.maxsize)
         engine.memory.forget()
         results = (await done)[:-1]
-        await engine.conclude(calls, Outcome(results))
+        await engine.conclude(calls, Execution(results))
         return {"results": results}
 
     def _after_commit(self, transaction: Transaction) -> dict[str, Any]:
@@ -266,10 +268,10 @@ def _ending(transaction: Transaction) -> dict[str, Any]:
 
 
 def _key(transaction: Transaction) -> RetryKey | None:
-    return RetryKey.parse(transaction.key) if transaction.key else None
+    return parse_key(transaction.key) if transaction.key else None
 
 
 def _calls(transaction: Transaction) -> list[Call]:
     if not transaction.calls:
         return []
-    return from_record(_wire.decode(base64.b64decode(transaction.calls))["ops"])
+    return from_record(wire.decode(base64.b64decode(transaction.calls))["ops"])

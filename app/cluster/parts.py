@@ -2,68 +2,74 @@
 
 from collections.abc import Mapping, Sequence
 
-from paramserver._wire import Message
+from paramserver.protocol.keys import RetryKey
+from paramserver.protocol.wire import Message
 
-from ..engine import Call, Engine, RetryKey
+from ..engine import Call, Engine
 from ..engine.calls import from_record
 from ..tables.barrier import BarrierTable
 from ..tables.refusals import Refusal
 from .participant import Participant
 from .peers import Answers, Peers
-from .rounds import Announcer
+from .rounds import RoundBroadcaster
 
 
-class Parts:
+class PartRunner:
     def __init__(
-        self, engine: Engine, peers: Peers, announcer: Announcer, participant: Participant
+        self, engine: Engine, peers: Peers, broadcaster: RoundBroadcaster, participant: Participant
     ) -> None:
         self._engine = engine
         self._peers = peers
-        self._announcer = announcer
+        self._broadcaster = broadcaster
         self._participant = participant
 
-    async def run_here(self, calls: Sequence[Call], key: RetryKey | None, room: int) -> Message:
+    async def run_here(
+        self, calls: Sequence[Call], key: RetryKey | None, max_values: int
+    ) -> Message:
         while True:
             await self._participant.until_unlocked(call.table for call in calls)
             try:
-                outcome = await self._engine.execute(calls, key, room)
+                outcome = await self._engine.execute(calls, key, max_values)
                 break
             except Refusal as refusal:
                 if "locked" not in refusal.facts:  # Otherwise it was locked while this queued.
                     raise
         # A worker hears of a decision only once every server has followed it.
         if calls and calls[0].operation.op in ("barrier", "join", "leave"):
-            await self._announce(calls[0].table)
+            await self._broadcast(calls[0].table)
         return {"results": outcome.results} | ({"replayed": True} if outcome.replayed else {})
 
-    async def rehearse_here(
-        self, calls: Sequence[Call], key: RetryKey | None, room: int
+    async def dry_run_here(
+        self, calls: Sequence[Call], key: RetryKey | None, max_values: int
     ) -> Message:
         await self._participant.until_unlocked(call.table for call in calls)
-        self._engine.rehearse(calls, key, room)
+        self._engine.dry_run(calls, key, max_values)
         return {}
 
     async def run(
-        self, messages: Mapping[int, Message], key: RetryKey | None, room: int
+        self, messages: Mapping[int, Message], key: RetryKey | None, max_values: int
     ) -> Answers:
         return await self._peers.send(
-            "parts", messages, lambda: self.run_here(self._own(messages), key, room), key
+            "parts", messages, lambda: self.run_here(self._own(messages), key, max_values), key
         )
 
-    async def rehearse(
-        self, messages: Mapping[int, Message], key: RetryKey | None, room: int
+    async def dry_run(
+        self, messages: Mapping[int, Message], key: RetryKey | None, max_values: int
     ) -> None:
         """Raise what any server would refuse its part with."""
         answers = await self._peers.send(
-            "rehearse", messages, lambda: self.rehearse_here(self._own(messages), key, room), key
+            "rehearse",
+            messages,
+            lambda: self.dry_run_here(self._own(messages), key, max_values),
+            key,
         )
         self._peers.accepted(answers)
 
-    async def _announce(self, name: str) -> None:
+    async def _broadcast(self, name: str) -> None:
         barrier = self._engine.catalog.tables.get(name)
         try:
             if isinstance(barrier, BarrierTable):
-                await self._announcer.announce(barrier)
+                await self._broadcaster.broadcast(barrier)
         except Refusal as refusal:
             if refusal.status == 503:
                 raise

@@ -6,15 +6,15 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from pathlib import Path
 
-from paramserver._courier import Courier, letters_to
-from paramserver._errors import Error, from_problem
-from paramserver._layout import LEAD, Layout
-from paramserver._modes import Awaiting
-from paramserver._routing import accepted
-from paramserver._tokens import credentials
-from paramserver._wire import Message
+from paramserver.protocol.errors import Error, from_problem
+from paramserver.protocol.keys import RetryKey
+from paramserver.protocol.layout import LEAD, Layout
+from paramserver.protocol.splitting import accepted
+from paramserver.protocol.wire import Message
+from paramserver.transport.io import Awaiting
+from paramserver.transport.sender import RetryingSender, requests_to
+from paramserver.transport.tokens import credentials
 
-from ..engine import RetryKey
 from ..tables.refusals import STATUSES, Refusal
 
 Answers = dict[int, Message | Error]
@@ -22,7 +22,7 @@ Local = Callable[[], Awaitable[Message]]
 
 IDENTITY_HEADER = "paramserver-cluster"
 # How long this request's caller will wait for a server that has accepted its part.
-PATIENCE: ContextVar[float] = ContextVar("patience", default=60.0)
+WAIT_SECONDS: ContextVar[float] = ContextVar("patience", default=60.0)
 # Longer retries are the caller's, who knows its own deadline.
 _RETRY_SECONDS = 1.0
 
@@ -42,7 +42,7 @@ class Peers:
         self.is_lead = rank == LEAD
         self.everyone = range(layout.servers)
         self.others = [other for other in self.everyone if other != rank]
-        self._courier = Courier(Awaiting(None, ca), credentials(token), _RETRY_SECONDS)
+        self._sender = RetryingSender(Awaiting(None, ca), credentials(token), _RETRY_SECONDS)
 
     async def send(
         self,
@@ -50,34 +50,36 @@ class Peers:
         messages: Mapping[int, Message],
         local: Local | None = None,
         key: RetryKey | None = None,
-        patience: float | None = None,
+        wait_seconds: float | None = None,
     ) -> Answers:
         """Each rank's reply or error. If this server is one of them, `local` gives its reply."""
         remote = {rank: message for rank, message in messages.items() if rank != self.rank}
-        patience = PATIENCE.get() if patience is None else patience
-        headers = [(b"prefer", b"wait=%d" % max(0, patience - _RETRY_SECONDS))]
+        wait_seconds = WAIT_SECONDS.get() if wait_seconds is None else wait_seconds
+        headers = [(b"prefer", b"wait=%d" % max(0, wait_seconds - _RETRY_SECONDS))]
         if cluster := self.identity():
             headers.append((IDENTITY_HEADER.encode(), cluster.encode()))
         if key is not None:
             headers.append((b"idempotency-key", str(key).encode()))
         with as_refusals():
-            letters = letters_to(self.layout, action, remote)
-        delivery = self._courier.deliver(letters, headers, _RETRY_SECONDS, patience)
+            letters = requests_to(self.layout, action, remote)
+        delivery = self._sender.deliver(letters, headers, _RETRY_SECONDS, wait_seconds)
         if self.rank not in messages:
             return dict(zip(remote, await delivery, strict=True))
         assert local is not None
         answers, own = await asyncio.gather(delivery, _answer_of(local))
         return dict(zip(remote, answers, strict=True)) | {self.rank: own}
 
-    async def ask_others(self, action: str, message: Message, patience: float) -> list[Message]:
+    async def ask_others(self, action: str, message: Message, wait_seconds: float) -> list[Message]:
         """Their replies in order of rank, or a refusal that names the one at fault."""
-        answers = await self.send(action, dict.fromkeys(self.others, message), patience=patience)
+        answers = await self.send(
+            action, dict.fromkeys(self.others, message), wait_seconds=wait_seconds
+        )
         return list(self.accepted(answers).values())
 
     async def ask_lead(
-        self, action: str, message: Message, key: RetryKey | None, patience: float | None = None
+        self, action: str, message: Message, key: RetryKey | None, wait_seconds: float | None = None
     ) -> Message:
-        answer = (await self.send(action, {LEAD: message}, None, key, patience))[LEAD]
+        answer = (await self.send(action, {LEAD: message}, None, key, wait_seconds))[LEAD]
         if isinstance(answer, Error) and answer.code in ("partial_write", "server_unavailable"):
             raise _refusal(answer)  # It is not the lead that is missing.
         return self.accepted({LEAD: answer})[LEAD]
@@ -87,7 +89,7 @@ class Peers:
             return dict(sorted(accepted(self.layout, answers, writers).items()))
 
     async def close(self) -> None:
-        await self._courier.io.close()
+        await self._sender.io.close()
 
 
 @contextmanager

@@ -13,60 +13,60 @@ from .peers import Peers
 
 _BYTES_A_REQUEST = 1 << 20
 _WATCH_SECONDS = 0.25
-_POUR_PATIENCE, _PING_PATIENCE = 20.0, 1.0
+_POUR_SECONDS, _PING_SECONDS = 20.0, 1.0
 
 
-class Announcer:
+class RoundBroadcaster:
     def __init__(self, engine: Engine, peers: Peers) -> None:
         self._engine = engine
         self._peers = peers
         self._attempts: dict[BarrierTable, asyncio.Task[Refusal | None]] = {}
 
-    async def announce(self, barrier: BarrierTable) -> None:
+    async def broadcast(self, barrier: BarrierTable) -> None:
         """Return once every server has followed its decisions so far. Callers share requests."""
         latest = barrier.decided
-        while barrier.unannounced and barrier.unannounced[0].number <= latest:
+        while barrier.unsent and barrier.unsent[0].number <= latest:
             if barrier not in self._attempts:
                 self._attempts[barrier] = asyncio.create_task(self._attempt(barrier))
             if refusal := await asyncio.shield(self._attempts[barrier]):
                 raise refusal.within(f"barrier {barrier.name!r}")
 
-    async def announce_all(self, names: Collection[str] | None) -> None:
+    async def broadcast_all(self, names: Collection[str] | None) -> None:
         for barrier in self._barriers():
             if names is None or barrier.name in names:
-                await self.announce(barrier)
+                await self.broadcast(barrier)
 
-    async def keep_watch(self) -> None:
+    async def resend_and_ping(self) -> None:
         """Resend what no caller is waiting on, and blame no worker for a server that is down."""
         while True:
             await asyncio.sleep(_WATCH_SECONDS)
             for barrier in self._barriers():
                 try:
-                    await self.announce(barrier)
+                    await self.broadcast(barrier)
                 except Refusal:  # Workers that are held up by this are not late.
                     barrier.restart_clock()
                 if self._engine.catalog.is_locked(barrier.name):
                     barrier.restart_clock()
             if any(barrier.waited_seconds() > _WATCH_SECONDS for barrier in self._barriers()):
                 try:
-                    await self._peers.ask_others("ping", {}, _PING_PATIENCE)
+                    await self._peers.ask_others("ping", {}, _PING_SECONDS)
                 except Refusal as refusal:
                     for barrier in self._barriers():
                         barrier.interrupt(refusal)  # They call again, and the clock starts afresh.
 
     async def _attempt(self, barrier: BarrierTable) -> Refusal | None:
-        decisions = _first_request(barrier.unannounced)
+        decisions = _first_request(barrier.unsent)
         follows = [Follow.model_construct(epoch=barrier.epoch, decision=d) for d in decisions]
         message = {"ops": to_record([Call(barrier.name, follow) for follow in follows])}
         try:
-            if self._engine.durability.always_sync:
-                await self._engine.durability.sync()
-            await self._peers.ask_others("follow", message, _POUR_PATIENCE)
+            if self._engine.log_writer.always_sync:
+                await self._engine.log_writer.sync()
+            await self._peers.ask_others("follow", message, _POUR_SECONDS)
         except Refusal as refusal:
             return refusal
         finally:
             del self._attempts[barrier]
-        del barrier.unannounced[: len(decisions)]
+        del barrier.unsent[: len(decisions)]
         return None
 
     def _barriers(self) -> list[BarrierTable]:

@@ -5,20 +5,20 @@ import logging
 from collections.abc import Awaitable, Callable, Coroutine
 from typing import Any
 
-from paramserver._layout import Layout
+from paramserver.protocol.layout import Layout
 
 from ..engine import Service
 from ..engine.engine import still_loading
 from ..settings import Settings
 from ..tables.refusals import Refusal
 from . import identity
-from .checkpoints import ClusterCheckpointing
 from .coordinator import Coordinator
 from .forwarding import Forwarder
 from .participant import Participant
-from .parts import Parts
+from .parts import PartRunner
 from .peers import Peers
-from .rounds import Announcer
+from .rounds import RoundBroadcaster
+from .save_load import ClusterCheckpointManager
 
 logger = logging.getLogger("paramserver")
 
@@ -26,8 +26,8 @@ _POLL_SECONDS = 0.1
 
 
 class ClusterService(Service):
-    front: Forwarder
-    checkpoints: ClusterCheckpointing
+    executor: Forwarder
+    checkpoints: ClusterCheckpointManager
 
     def __init__(self, settings: Settings) -> None:
         super().__init__(settings)
@@ -40,20 +40,20 @@ class ClusterService(Service):
             settings.tls_ca,
             lambda: engine.catalog.transactions.cluster,
         )
-        self._announcer = announcer = Announcer(engine, peers)
-        self.participant = participant = Participant(engine, self.checkpointing, peers)
-        self._coordinator = coordinator = Coordinator(engine, peers, participant, announcer)
-        self.parts = Parts(engine, peers, announcer, participant)
-        self.front = Forwarder(engine, peers, self.parts, participant, coordinator)
-        self.checkpoints = ClusterCheckpointing(self.checkpointing, peers, coordinator)
+        self._broadcaster = broadcaster = RoundBroadcaster(engine, peers)
+        self.participant = participant = Participant(engine, self.checkpoint_manager, peers)
+        self._coordinator = coordinator = Coordinator(engine, peers, participant, broadcaster)
+        self.parts = PartRunner(engine, peers, broadcaster, participant)
+        self.executor = Forwarder(engine, peers, self.parts, participant, coordinator)
+        self.checkpoints = ClusterCheckpointManager(self.checkpoint_manager, peers, coordinator)
 
     def check_recovered(self) -> None:
         if not self._recovered:
             raise still_loading()
 
-    def stop_waiting(self) -> None:
-        super().stop_waiting()
-        self.front.stopping.set()
+    def release_waiters(self) -> None:
+        super().release_waiters()
+        self.executor.stopping.set()
 
     async def stop(self, running: asyncio.Task[None]) -> None:
         await self.participant.stop()
@@ -79,8 +79,8 @@ class ClusterService(Service):
 
     def _background(self) -> list[Coroutine[Any, Any, None]]:
         if not self.peers.is_lead:
-            return [*super()._background(), self.participant.keep_asking()]
-        own = [self._announcer.keep_watch(), self._coordinator.keep_finishing()]
+            return [*super()._background(), self.participant.poll_lead()]
+        own = [self._broadcaster.resend_and_ping(), self._coordinator.finish_open_transactions()]
         return super()._background() + own
 
 

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from ..settings import Limits
 from ..tables.operation import INTERNAL_OPERATIONS, OPERATIONS, Operation
 from ..tables.refusals import Refusal, invalid, quoted
-from .limits import past
+from .limits import over_limit
 
 
 class Call(NamedTuple):
@@ -14,7 +14,7 @@ class Call(NamedTuple):
     operation: Operation[Any]
 
 
-def placed(refusal: Refusal, table: str, op: str, number: int | None = None) -> Refusal:
+def with_location(refusal: Refusal, table: str, op: str, number: int | None = None) -> Refusal:
     """The refusal, saying where it happened."""
     place = f"table {quoted(table)}, {op}"
     place = place if number is None else f"ops[{number}], {place}"
@@ -40,7 +40,7 @@ def parse_call(
     try:
         return Call(table, known[op].parse(fields))
     except Refusal as refusal:
-        raise placed(refusal, table, op, number) from None
+        raise with_location(refusal, table, op, number) from None
 
 
 def parse_batch(message: dict[str, Any], limits: Limits) -> list[Call]:
@@ -66,7 +66,7 @@ def _entries(message: dict[str, Any], limits: Limits | None) -> list[tuple[str, 
     if not isinstance(ops, list) or len(message) > 1:
         raise invalid('a batch has one field, `ops`: a list such as [{"table": …, "op": …}]')
     if limits and len(ops) > limits.max_batch_ops:
-        raise past(limits, "max_batch_ops")
+        raise over_limit(limits, "max_batch_ops")
     for number, entry in enumerate(ops):
         if not isinstance(entry, dict) or not isinstance(entry.get("table"), str):
             raise invalid(f"ops[{number}]: give an object with `table`, `op` and the op's fields")

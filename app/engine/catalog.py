@@ -6,22 +6,23 @@ from typing import Annotated, Any
 import orjson
 from pydantic import Field, SerializeAsAny, ValidationError
 
-from paramserver._layout import Share
+from paramserver.protocol.layout import Share
 
 from ..settings import Limits
-from ..tables.base import KINDS, Plan, Result, Site, Table, TableConfig
+from ..tables.base import KINDS, Table, TableConfig, TableContext
 from ..tables.differences import differences
 from ..tables.model import explain
 from ..tables.operation import Operation, internal
+from ..tables.plan import Plan, Result
 from ..tables.refusals import Refusal, invalid, quoted
-from .limits import past
+from .limits import over_limit
 from .transactions import Transactions
 
 
 class Catalog:
     def __init__(self, limits: Limits, share: Share) -> None:
         self.tables: dict[str, Table[Any]] = {}
-        self.site = Site(self.tables, share)
+        self.context = TableContext(self.tables, share)
         self.limits = limits
         self.transactions = Transactions()
         self.is_replaying = False  # What was once acknowledged is not refused then.
@@ -48,10 +49,10 @@ class Catalog:
         if self.is_replaying:
             return
         if len(self.tables) >= self.limits.max_tables:
-            raise past(self.limits, "max_tables")
+            raise over_limit(self.limits, "max_tables")
         if getattr(config, "dim", 0) > self.limits.max_dim:
-            raise past(self.limits, "max_dim")
-        needed, limit = config.bytes_needed(self.site.share), self.limits.max_memory
+            raise over_limit(self.limits, "max_dim")
+        needed, limit = config.bytes_needed(self.context.share), self.limits.max_memory
         if needed > limit:
             raise Refusal(
                 "table_too_large",
@@ -102,7 +103,7 @@ class Create(Operation[Catalog]):
 
     def most_growth(self, catalog: Catalog) -> int:
         is_new = self.config.name not in catalog.tables
-        return is_new * (self.config.bytes_needed(catalog.site.share) + self.config.overhead())
+        return is_new * (self.config.bytes_needed(catalog.context.share) + self.config.overhead())
 
     def news(self, result: Result) -> str | None:
         return f"was created, of the kind {self.config.kind}" if result["created"] else None
@@ -111,7 +112,7 @@ class Create(Operation[Catalog]):
         name = self.config.name
         created = name not in catalog.tables
         if created:
-            catalog.tables[name] = self.config.build(self.epoch, catalog.site)
+            catalog.tables[name] = self.config.build(self.epoch, catalog.context)
         table = catalog.tables[name]
         if self.rejoins and table.epoch != self.epoch:
             table.branch(self.epoch)
@@ -132,9 +133,9 @@ class Drop(Operation[Catalog]):
     name: str
 
     def check(self, catalog: Catalog) -> None:
-        followers = ", ".join(table.name for table in catalog[self.name].followers())
-        if followers:
-            raise Refusal("table_in_use", f"other tables name it; first drop {followers}")
+        dependents = ", ".join(table.name for table in catalog[self.name].dependents())
+        if dependents:
+            raise Refusal("table_in_use", f"other tables name it; first drop {dependents}")
 
     def news(self, result: Result) -> str:
         return "was dropped"

@@ -11,21 +11,24 @@ from contextlib import asynccontextmanager, contextmanager, suppress
 from functools import partial
 from typing import Any, NamedTuple
 
+from paramserver.protocol.keys import RetryKey
+
 from ..resources import usable_cpus
 from ..settings import Settings
-from ..storage import images
-from ..tables.base import Plan, Result, Table
+from ..storage import snapshots
+from ..tables.base import Table
 from ..tables.operation import Operation
+from ..tables.plan import Plan, Result
 from ..tables.refusals import Refusal
 from ..threads import started_pool
 from . import address_space
-from .calls import Call, placed
+from .calls import Call, with_location
 from .catalog import Catalog
-from .checks import Checks
-from .durability import Durability, Flush
+from .idempotency import IdempotencyCache, KeyRecord, shape_of
+from .log_writer import Flush, LogWriter
 from .memory import Memory
-from .retries import Memo, Retries, RetryKey, shape_of
 from .scheduler import THREAD_COST, Scheduler
+from .validation import Validator
 
 logger = logging.getLogger("paramserver")
 
@@ -37,7 +40,7 @@ def still_loading() -> Refusal:
     return Refusal("not_ready", "the server is loading its tables; try again shortly")
 
 
-class Outcome(NamedTuple):
+class Execution(NamedTuple):
     results: list[Result]
     replayed: bool = False
 
@@ -46,14 +49,14 @@ class Engine:
     def __init__(self, settings: Settings) -> None:
         self.share, self.limits = settings.share, settings
         self.catalog = Catalog(settings, settings.share)
-        self.checks = Checks(self.catalog)
-        self.retries = Retries(settings)
-        self.memory = Memory(self.catalog, self.retries)
+        self.validator = Validator(self.catalog)
+        self.idempotency = IdempotencyCache(settings)
+        self.memory = Memory(self.catalog, self.idempotency)
         self.scheduler = Scheduler()
-        self.durability = Durability(settings.fsync == "always")
+        self.log_writer = LogWriter(settings.fsync == "always")
         self.ready = False
         self._stopping = False
-        self._turn = asyncio.Lock()
+        self._write_lock = asyncio.Lock()
         self._pauses = 0  # under way, or waiting their turn
         self._next_warning = 0.0
 
@@ -62,7 +65,7 @@ class Engine:
         """Recover inside. First it starts every thread that writes, syncs and snapshots need."""
         try:
             self.scheduler.start()
-            images.threads()
+            snapshots.threads()
             blocking = started_pool(min(32, usable_cpus() + 4), "storage")
             asyncio.get_running_loop().set_default_executor(blocking)
             yield
@@ -84,7 +87,7 @@ class Engine:
 
     async def execute(
         self, calls: Sequence[Call], key: RetryKey | None = None, max_values: int = sys.maxsize
-    ) -> Outcome:
+    ) -> Execution:
         """Run `calls` in order, as one atomic step. If any is refused, none is applied.
 
         `max_values` bounds what they may read for their replies.
@@ -93,16 +96,16 @@ class Engine:
         if all(call.operation.repeatable for call in writes):
             key = None
         if writes and self._pauses:
-            async with self._turn:  # Waiting in line keeps pauses from starving writes.
+            async with self._write_lock:  # Waiting in line keeps pauses from starving writes.
                 pass
         self.check_ready()
         if not writes or self.memory.surely_fits(writes, key):
             begun = await self._begin(calls, writes, key, max_values)
         else:
             # At the limit every write comes this way, so excusing it would stop barriers' clocks.
-            async with self.writes_paused(excused=False):
-                self.rehearse(calls, key, max_values)
-                is_repeat = key is not None and self.retries.knows(key)
+            async with self.writes_paused(extend_deadlines=False):
+                self.dry_run(calls, key, max_values)
+                is_repeat = key is not None and self.idempotency.knows(key)
                 measure = partial(self.memory.refusal, writes, key)
                 if not is_repeat and (
                     refusal := await self.scheduler.compute(measure, THREAD_COST)
@@ -110,45 +113,45 @@ class Engine:
                     raise self._out_of_memory(refusal, writes)
                 begun = await self._begin(calls, writes, key, max_values)
 
-        if isinstance(begun, Memo):
+        if isinstance(begun, KeyRecord):
             outcome = await self._repeat(begun, calls, max_values)
         else:
             plans, done = begun
-            outcome = Outcome(done.result() if done.done() else await asyncio.shield(done))
+            outcome = Execution(done.result() if done.done() else await asyncio.shield(done))
             if len(plans) == 1 and plans[0].release is not None:
                 outcome.results[0] |= await self._released(plans[0].release)
         if writes or any(type(call.operation) is Flush for call in calls):
             await self.conclude(calls, outcome)
         return outcome
 
-    async def conclude(self, calls: Sequence[Call], outcome: Outcome) -> None:
+    async def conclude(self, calls: Sequence[Call], outcome: Execution) -> None:
         """Log what calls that write or flush have done, and force it to disk if need be."""
         for call, result in zip(calls, outcome.results, strict=True):
             if (news := call.operation.news(result)) and not outcome.replayed:
                 logger.info("table %r %s", call.table, news)
         flushes = [n for n, call in enumerate(calls) if type(call.operation) is Flush]
-        if flushes or self.durability.always_sync:
-            await self.durability.sync()
+        if flushes or self.log_writer.always_sync:
+            await self.log_writer.sync()
             for number in flushes:
-                outcome.results[number]["durable"] = self.durability.log is not None
+                outcome.results[number]["durable"] = self.log_writer.log is not None
 
-    def rehearse(self, calls: Sequence[Call], key: RetryKey | None, max_values: int) -> None:
+    def dry_run(self, calls: Sequence[Call], key: RetryKey | None, max_values: int) -> None:
         """Refuse what `execute` would refuse now, and change nothing."""
         self.check_ready()
         writes = [call for call in calls if call.operation.writes]
-        if key is not None and writes and self.retries.find(key, _shape(writes)):
+        if key is not None and writes and self.idempotency.find(key, _shape(writes)):
             calls = [call for call in calls if not call.operation.writes]
-        self.checks.check(calls, max_values)
+        self.validator.check(calls, max_values)
 
     async def commit(
         self, calls: Sequence[Call], key: RetryKey | None, max_values: int = sys.maxsize
     ) -> tuple[list[Plan], asyncio.Future[list[Result]]]:
         """Check, log and queue, without yielding. So every shard sees writes in the log's order."""
-        checked = self.checks.check(calls, max_values)
+        checked = self.validator.check(calls, max_values)
         writes = [call for call in calls if call.operation.writes]
         # A repeat needs no record, so a full disk cannot deny what has already happened.
         if any(operation.writes and not operation.is_repeat(to) for operation, to in checked):
-            self.durability.append(writes, key)
+            self.log_writer.append(writes, key)
         on_fault = self._stop_if_logged if writes else _ignore
         try:
             plans = [_plan(*pair) for pair in checked]
@@ -157,37 +160,37 @@ class Engine:
             raise
         done = await self.scheduler.submit(plans, on_fault)
         if key is not None:
-            memo = Memo(key.number, _shape(writes), done)
-            self._keep_write_results(key, memo, done, [call.operation.writes for call in calls])
-            self.retries.remember(key.client, memo)
+            record = KeyRecord(key.number, _shape(writes), done)
+            self._keep_write_results(key, record, done, [call.operation.writes for call in calls])
+            self.idempotency.remember(key.client, record)
         return plans, done
 
     @asynccontextmanager
-    async def writes_paused(self, excused: bool = True) -> AsyncIterator[None]:
+    async def writes_paused(self, extend_deadlines: bool = True) -> AsyncIterator[None]:
         """Inside, no table changes. Reads go on."""
         self._pauses += 1
         try:
-            async with self._turn:
+            async with self._write_lock:
                 start = time.monotonic()
                 await self.scheduler.drain()
                 try:
                     yield
                 finally:
-                    for table in self.catalog.tables.values() if excused else ():
-                        table.excuse(time.monotonic() - start)
+                    for table in self.catalog.tables.values() if extend_deadlines else ():
+                        table.extend_deadlines(time.monotonic() - start)
         finally:
             self._pauses -= 1
 
-    async def keep_time(self) -> None:
+    async def run_timers(self) -> None:
         """Run the writes that tables ask for as time passes: timeouts, and expiry."""
         while True:
             await asyncio.sleep(_TICK_SECONDS)
             self.memory.watch()
-            async with self._turn:  # in line, like any write
+            async with self._write_lock:  # in line, like any write
                 if self.ready:
-                    await self._run_what_is_due()
+                    await self._run_timed_operations()
 
-    def stop_waiting(self) -> None:
+    def release_waiters(self) -> None:
         """Send away those who wait at barriers, now and from now on, so that requests drain."""
         self._stopping = True
         for table in self.catalog.tables.values():
@@ -195,16 +198,16 @@ class Engine:
 
     async def _begin(
         self, calls: Sequence[Call], writes: Sequence[Call], key: RetryKey | None, max_values: int
-    ) -> Memo | tuple[list[Plan], asyncio.Future[list[Result]]]:
+    ) -> KeyRecord | tuple[list[Plan], asyncio.Future[list[Result]]]:
         if key is not None:
-            if memo := self.retries.find(key, _shape(writes)):
-                return memo
-            self.retries.check_room(key)
+            if record := self.idempotency.find(key, _shape(writes)):
+                return record
+            self.idempotency.check_room(key)
         return await self.commit(calls, key, max_values)
 
     def _stop_if_logged(self, error: Exception) -> None:
         """A write is half applied. Only replaying the log can mend that, so nothing may see it."""
-        if (log := self.durability.log) is None:
+        if (log := self.log_writer.log) is None:
             return
         try:
             remedy = address_space.remedy() if isinstance(error, MemoryError) else "mend the cause"
@@ -221,12 +224,16 @@ class Engine:
             os._exit(1)  # An orderly stop would first answer the requests under way.
 
     def _keep_write_results(
-        self, key: RetryKey, memo: Memo, done: asyncio.Future[list[Result]], wrote: list[bool]
+        self,
+        key: RetryKey,
+        record: KeyRecord,
+        done: asyncio.Future[list[Result]],
+        wrote: list[bool],
     ) -> None:
         def keep(_: object) -> None:
             if not done.cancelled() and done.exception() is None:
-                memo.results = list(itertools.compress(done.result(), wrote))
-                self.memory.note_results(key, memo.results)
+                record.results = list(itertools.compress(done.result(), wrote))
+                self.memory.note_results(key, record.results)
 
         if done.done():
             keep(done)
@@ -238,11 +245,11 @@ class Engine:
             self._next_warning = time.monotonic() + _WARNING_SECONDS
             logger.warning("refusing writes: %s", refusal.detail)
         name, operation = max(writes, key=self.memory.most_growth)
-        return placed(refusal, name, operation.op)
+        return with_location(refusal, name, operation.op)
 
-    async def _run_what_is_due(self) -> None:
+    async def _run_timed_operations(self) -> None:
         for table in self.catalog.tables.values():
-            if (operation := table.due(time.monotonic())) is not None:
+            if (operation := table.timed_operation(time.monotonic())) is not None:
                 try:
                     await self.commit([Call(table.name, operation)], None)
                 except Refusal as refusal:
@@ -256,17 +263,17 @@ class Engine:
             raise Refusal(outcome.code, outcome.detail, **outcome.facts)  # one for each caller
         return outcome
 
-    async def _repeat(self, memo: Memo, calls: Sequence[Call], max_values: int) -> Outcome:
+    async def _repeat(self, record: KeyRecord, calls: Sequence[Call], max_values: int) -> Execution:
         """The first attempt's write results, among fresh reads."""
-        if isinstance(running := memo.results, asyncio.Future):
+        if isinstance(running := record.results, asyncio.Future):
             await asyncio.wait([running])  # which ends after the memo has taken its results
             running.result()
-        assert isinstance(memo.results, list)
+        assert isinstance(record.results, list)
         reads = [call for call in calls if not call.operation.writes]
-        first = iter(memo.results)
+        first = iter(record.results)
         fresh = iter((await self.execute(reads, None, max_values)).results)
         results = [next(first if call.operation.writes else fresh) for call in calls]
-        return Outcome(results, replayed=True)
+        return Execution(results, replayed=True)
 
 
 def _shape(writes: Sequence[Call]) -> str:

@@ -5,8 +5,10 @@ from collections.abc import Sequence
 
 import orjson
 
-from ..tables.base import Result
-from .retries import Retries, RetryKey
+from paramserver.protocol.keys import RetryKey
+
+from ..tables.plan import Result
+from .idempotency import IdempotencyCache
 
 RESULT_BYTES = 256
 _BYTES_A_CHARACTER = 6  # as Python objects, against as JSON
@@ -15,8 +17,8 @@ _BYTES_A_CHARACTER = 6  # as Python objects, against as JSON
 class KeptResults:
     """Counts batches, and descriptions of tables. --max-clients bounds the small remainder."""
 
-    def __init__(self, retries: Retries) -> None:
-        self._retries = retries
+    def __init__(self, idempotency: IdempotencyCache) -> None:
+        self._idempotency = idempotency
         self._sizes: OrderedDict[str, tuple[int, int]] = OrderedDict()  # key's number, and bytes
         self.nbytes = 0
 
@@ -42,14 +44,14 @@ class KeptResults:
     def recount(self) -> None:
         self._sizes.clear()
         self.nbytes = 0
-        for client, number, _, results, *_ in self._retries.dump():
+        for client, number, _, results, *_ in self._idempotency.dump():
             self.note(RetryKey(client, number), results)
 
     def _drop_forgotten(self) -> None:
         """Clients are forgotten oldest first."""
         while len(self._sizes) > 1:
             client, (number, size) = next(iter(self._sizes.items()))
-            if self._retries.knows(RetryKey(client, number)):
+            if self._idempotency.knows(RetryKey(client, number)):
                 return
             del self._sizes[client]
             self.nbytes -= size

@@ -30,7 +30,7 @@ _LIMITS = {
 }
 
 
-def past(limits: Limits, name: str) -> Refusal:
+def over_limit(limits: Limits, name: str) -> Refusal:
     code, what, remedy = _LIMITS[name]
     limit, flag = getattr(limits, name), f"--{name.replace('_', '-')}"
     detail = f"{what} over the limit of {limit:,}; {remedy}, or raise the server's {flag}"

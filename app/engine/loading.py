@@ -5,15 +5,17 @@ from typing import Any
 
 import xxhash
 
-from ..storage import images
+from paramserver.protocol.keys import RetryKey
+
+from ..storage import snapshots
 from ..storage.checkpoints import summary
-from ..storage.images import Saved
 from ..storage.log import Log
+from ..storage.snapshots import SnapshotSet
 from ..tables.base import Table
 from ..tables.refusals import Refusal
 from .engine import Engine
-from .keeper import Keeper
-from .retries import Memo, RetryKey, shape_of
+from .idempotency import KeyRecord, shape_of
+from .persistence import Persistence
 from .storage_calls import in_thread, storage_errors
 from .transactions import Transactions
 
@@ -27,14 +29,14 @@ class Load:
     def __init__(
         self,
         engine: Engine,
-        keeper: Keeper | None,
+        persistence: Persistence | None,
         name: str,
-        saved: Saved,
+        saved: SnapshotSet,
         epoch: str,
         key: RetryKey | None,
     ) -> None:
         """Servers that are given the same `epoch` agree on each table's."""
-        self._engine, self._keeper = engine, keeper
+        self._engine, self._persistence = engine, persistence
         self._saved, self._epoch, self._key = saved, epoch, key
         self.result = summary(name, saved.top.manifest)
         self._shape = shape_of("load", name)
@@ -46,12 +48,12 @@ class Load:
         """Do all that can fail for want of memory, disk or sound files."""
         self._afterwards = afterwards
         # This reads the shares' manifests, which must not happen on the event loop.
-        await in_thread(images.bytes_needed, self._saved, self._engine.share)
+        await in_thread(snapshots.bytes_needed, self._saved, self._engine.share)
         self._check_fit()
         if sum(table.stats()["bytes"] for table in self._old()) > _SMALL_ENOUGH_TO_KEEP:
             # There may be no memory for both, so make sure of the files, then free the old first.
-            await in_thread(images.verify, self._saved, self._engine.share)
-            if self._keeper is None:  # Nothing could bring them back.
+            await in_thread(snapshots.verify, self._saved, self._engine.share)
+            if self._persistence is None:  # Nothing could bring them back.
                 return
             self._free_old()
         try:
@@ -66,12 +68,12 @@ class Load:
             if self._tables is None:
                 self._free_old()
                 await self._build()
-            if self._keeper is not None and self._log is not None:
+            if self._persistence is not None and self._log is not None:
                 with storage_errors():
-                    await self._keeper.advance(self._log)
+                    await self._persistence.advance(self._log)
         except Refusal as refusal:
             await self.discard()
-            if self._keeper is None:
+            if self._persistence is None:
                 detail = f"the old tables are gone, and the load broke off: {refusal.detail}"
                 raise Refusal("storage_unavailable", detail) from None
             raise
@@ -81,18 +83,18 @@ class Load:
         engine.catalog.tables.update(self._tables)
         engine.catalog.transactions = self._afterwards
         engine.memory.forget()
-        if self._key and not engine.retries.knows(self._key):
-            memo = Memo(self._key.number, self._shape, [self.result])
-            engine.retries.remember(self._key.client, memo)
+        if self._key and not engine.idempotency.knows(self._key):
+            record = KeyRecord(self._key.number, self._shape, [self.result])
+            engine.idempotency.remember(self._key.client, record)
         engine.ready = engine.ready or (self._old_are_freed and self._was_ready)
 
     async def discard(self) -> None:
         self._tables = None
-        if self._keeper is not None and self._log is not None:
-            await self._keeper.discard(self._log)
+        if self._persistence is not None and self._log is not None:
+            await self._persistence.discard(self._log)
         if self._old_are_freed:
-            if self._keeper is not None:
-                await self._keeper.recover()  # If this fails too, the server stays not ready.
+            if self._persistence is not None:
+                await self._persistence.recover()  # If this fails too, the server stays not ready.
             self._engine.ready = self._was_ready
 
     def _old(self) -> list[Table[Any]]:
@@ -106,16 +108,16 @@ class Load:
 
     async def _build(self) -> None:
         engine, key = self._engine, self._key
-        tables = await in_thread(images.load, self._saved, engine.catalog.site)
+        tables = await in_thread(snapshots.load, self._saved, engine.catalog.context)
         for table in tables.values():
             table.branch(xxhash.xxh64_hexdigest(f"{self._epoch}/{table.name}".encode()))
-        if self._keeper is not None:
-            is_new = key and not engine.retries.knows(key)
+        if self._persistence is not None:
+            is_new = key and not engine.idempotency.knows(key)
             keys = [[*key, self._shape, [self.result], time.time()]] if key and is_new else []
             # The checkpoint may be deleted later, so the data directory needs its own copy.
             with storage_errors():
                 everything = engine.catalog.tables | tables
-                self._log = await self._keeper.stage(everything, self._afterwards, *keys)
+                self._log = await self._persistence.stage(everything, self._afterwards, *keys)
         self._tables = tables
 
     def _check_fit(self) -> None:

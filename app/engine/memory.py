@@ -4,17 +4,20 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from ..storage import images
-from ..storage.images import Saved
-from ..tables.base import Result, Table
+from paramserver.protocol.keys import RetryKey
+
+from ..storage import snapshots
+from ..storage.snapshots import SnapshotSet
+from ..tables.base import Table
 from ..tables.operation import Claims, Growth
+from ..tables.plan import Result
 from ..tables.refusals import Refusal
 from . import address_space
 from .calls import Call
 from .catalog import Catalog, Create, Patch
+from .idempotency import IdempotencyCache
 from .kept_results import KeptResults
-from .limits import past
-from .retries import Retries, RetryKey
+from .limits import over_limit
 
 # Address space that tables may not take. Snapshots and recovery pass their files through it.
 _HEADROOM = 128 << 20
@@ -25,9 +28,9 @@ _POUR_COPIES = 3  # of the held pushes, while they are added up
 class Memory:
     """Counts down from the room last measured, taking every id that is written for a new row."""
 
-    def __init__(self, catalog: Catalog, retries: Retries) -> None:
+    def __init__(self, catalog: Catalog, idempotency: IdempotencyCache) -> None:
         self._catalog = catalog
-        self._results = KeptResults(retries)
+        self._results = KeptResults(idempotency)
         self._spare = 0
         self._spare_addresses: int | None = 0  # None while the system sets no limit
         self._addresses_set_aside = 0
@@ -79,14 +82,14 @@ class Memory:
         each = [call.operation.growth(self._target(call), claims) for call in writes]
         growth = Growth.total([*each, Growth(upkeep=self._results_growth(writes, key))])
         if growth.new and kept + growth.new > limits.max_memory:
-            return past(limits, "max_memory")
+            return over_limit(limits, "max_memory")
         # An index that doubled, or a limit that was lowered, takes nothing from the reserve.
         ceiling = (self._full_at or limits.max_memory) + limits.held_reserve
         if growth.upkeep and kept + growth.new + growth.upkeep > ceiling:
-            return past(limits, "max_memory")
+            return over_limit(limits, "max_memory")
         free = max(0, limits.max_memory - kept) + limits.held_reserve - held
         if (growth.new or growth.held) and growth.new + growth.held > free:
-            return past(limits, "held_reserve" if growth.held else "max_memory")
+            return over_limit(limits, "held_reserve" if growth.held else "max_memory")
         if room is None:
             return None
         needed = self._scratch(writes) + (1 + _POUR_COPIES) * growth.held
@@ -106,10 +109,10 @@ class Memory:
             free = max(0, room.free - self._addresses_set_aside)
             self._spare_addresses = min(self._spare_addresses or 0, free)
 
-    def check_load(self, checkpoint: Saved) -> None:
+    def check_load(self, checkpoint: SnapshotSet) -> None:
         """Refuse a checkpoint whose tables would not fit beside those that it leaves alone."""
         catalog, saved = self._catalog, checkpoint.top.manifest.tables
-        needed = images.bytes_needed(checkpoint, catalog.site.share)
+        needed = snapshots.bytes_needed(checkpoint, catalog.context.share)
         overhead = sum(checkpoint.config(name).overhead() for name in saved)
         staying = sum(table.nbytes() for name, table in catalog.tables.items() if name not in saved)
         # Earlier releases counted no overhead, and what they saved at the limit must load.

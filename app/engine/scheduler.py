@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
 
 from ..resources import usable_cpus
-from ..tables.base import Plan, Result, Step
+from ..tables.plan import Plan, Result, ShardTask
 from ..threads import started_pool
 
 T = TypeVar("T")
@@ -37,10 +37,10 @@ class Scheduler:
         loop = asyncio.get_running_loop()
         costs = [plan.cost for plan in plans]
         small = max(costs, default=0) < THREAD_COST and sum(costs) < _LONGEST_INLINE
-        if small and not any(step.shard.queued for plan in plans for step in plan.steps):
+        if small and not any(step.shard.queued for plan in plans for step in plan.tasks):
             done: asyncio.Future[list[Result]] = loop.create_future()
             for plan in plans:
-                for step in plan.steps:
+                for step in plan.tasks:
                     async with step.shard.lock:  # free, so it does not yield
                         try:
                             step.run()
@@ -53,7 +53,7 @@ class Scheduler:
         # Tasks start in the order they are made, and a lock serves its waiters in order.
         tasks: list[asyncio.Task[None]] = []
         for plan in plans:
-            for number, step in enumerate(plan.steps):
+            for number, step in enumerate(plan.tasks):
                 step.shard.queued += 1
                 after = tasks[-1] if plan.in_turn and number else None
                 tasks.append(loop.create_task(self._run(step, plan.cost, after, on_fault)))
@@ -73,7 +73,7 @@ class Scheduler:
         return await asyncio.get_running_loop().run_in_executor(self._threads, work)
 
     async def _run(
-        self, step: Step, cost: int, after: asyncio.Task[None] | None, on_fault: OnFault
+        self, step: ShardTask, cost: int, after: asyncio.Task[None] | None, on_fault: OnFault
     ) -> None:
         try:
             async with step.shard.lock:

@@ -5,25 +5,26 @@ import logging
 from collections.abc import Coroutine, Sequence
 from typing import Any, Protocol
 
+from paramserver.protocol.keys import RetryKey
+
 from ..settings import Settings
 from ..storage.checkpoints import CheckpointStore
 from ..storage.data_dir import DataDir
-from ..tables.base import Result
+from ..tables.plan import Result
 from .calls import Call
-from .checkpointing import Checkpointing
-from .engine import Engine, Outcome
-from .keeper import Keeper
-from .retries import RetryKey
+from .engine import Engine, Execution
+from .persistence import Persistence
+from .saving import CheckpointManager
 
 logger = logging.getLogger("paramserver")
 
 
-class Front(Protocol):
+class Executor(Protocol):
     """Answers whole requests: the engine itself, or in a cluster what divides them."""
 
     async def execute(
         self, calls: Sequence[Call], key: RetryKey | None, max_values: int
-    ) -> Outcome: ...
+    ) -> Execution: ...
     async def describe(self, name: str) -> Result: ...
     async def listing(self) -> list[Result]: ...
 
@@ -43,30 +44,30 @@ class Service:
         self.engine = Engine(settings)
         self._checkpoint_to_restore = settings.restore
         self._location_is_untried = settings.checkpoint_dir is not None
-        self._keeper = None
+        self._persistence = None
         if settings.data_dir is not None:
             directory = DataDir(settings.data_dir, settings.share)
-            self._keeper = Keeper(self.engine, directory, settings.snapshot_after)
+            self._persistence = Persistence(self.engine, directory, settings.snapshot_after)
         location = settings.checkpoint_location
         store = CheckpointStore(location, settings.keep_checkpoints) if location else None
-        self.checkpointing = Checkpointing(self.engine, store, self._keeper)
-        self.front: Front = self.engine
-        self.checkpoints: Checkpoints = self.checkpointing
+        self.checkpoint_manager = CheckpointManager(self.engine, store, self._persistence)
+        self.executor: Executor = self.engine
+        self.checkpoints: Checkpoints = self.checkpoint_manager
         self.started = asyncio.Event()
         self._recovered = False
 
     async def run(self) -> None:
         """Recover, then do the background work until cancelled."""
         with self.engine.starting():
-            if self._keeper:
-                await self._keeper.recover()
+            if self._persistence:
+                await self._persistence.recover()
         self._recovered = True
         await self._check_peers()
         # A server that has tables must come back even while its bucket is down.
         if self._location_is_untried and not self.engine.catalog.tables:
-            await self.checkpointing.try_location(must_work=True)
+            await self.checkpoint_manager.try_location(must_work=True)
             self._location_is_untried = False
-        if self._checkpoint_to_restore and (not self._keeper or self._keeper.is_new):
+        if self._checkpoint_to_restore and (not self._persistence or self._persistence.is_new):
             await self._restore(self._checkpoint_to_restore)
         elif self._checkpoint_to_restore:
             logger.warning("--restore is ignored, since the data directory is not empty")
@@ -74,9 +75,9 @@ class Service:
         self.started.set()
         await asyncio.gather(*self._background())
 
-    def stop_waiting(self) -> None:
+    def release_waiters(self) -> None:
         """Send away the callers that could wait for ever, so that requests drain."""
-        self.engine.stop_waiting()
+        self.engine.release_waiters()
 
     async def stop(self, running: asyncio.Task[None]) -> None:
         if not self.started.is_set():
@@ -85,19 +86,19 @@ class Service:
         async with self.engine.writes_paused():
             self.engine.ready = False
             running.cancel()
-            if self._keeper:
-                await self._keeper.close()
+            if self._persistence:
+                await self._persistence.close()
 
     async def _check_peers(self) -> None:
         return None
 
     async def _restore(self, name: str) -> None:
-        await self.checkpointing.load(name, None)
+        await self.checkpoint_manager.load(name, None)
 
     def _background(self) -> list[Coroutine[Any, Any, None]]:
-        work = [self.engine.keep_time(), self.checkpointing.start()]
+        work = [self.engine.run_timers(), self.checkpoint_manager.start()]
         if self._location_is_untried:
-            work.append(self.checkpointing.try_location(must_work=False))
-        if self._keeper:
-            work += [self._keeper.keep_syncing(), self._keeper.keep_snapshotting()]
+            work.append(self.checkpoint_manager.try_location(must_work=False))
+        if self._persistence:
+            work += [self._persistence.sync_periodically(), self._persistence.snapshot_when_due()]
         return work

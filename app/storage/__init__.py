@@ -1,4 +1,4 @@
-"""Files: the log, snapshots, checkpoints, imports and exports. docs/formats.md describes them."""
+"""Files: the log, snapshots and checkpoints. docs/formats.md describes them."""
 
 FORMAT = 2
 

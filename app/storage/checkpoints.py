@@ -5,13 +5,13 @@ import re
 from itertools import takewhile
 from typing import Any
 
-from paramserver._layout import Share
+from paramserver.protocol.layout import Share
 
 from ..tables.refusals import Refusal, invalid, mixed_state
-from . import Damaged, data_dir, images, manifest
+from . import Damaged, data_dir, manifest, snapshots
 from .folder import Folder
-from .images import Image, Saved, Tables
-from .manifest import Base, Manifest, SavedShare, SavedTable
+from .manifest import BaseReference, Manifest, SavedShare, SavedTable
+from .snapshots import Snapshot, SnapshotSet, Tables
 
 _SHARE = "server-{}"
 
@@ -23,13 +23,13 @@ class CheckpointStore:
         # Checkpoints never change, and without this each save would read every manifest again.
         self._summaries: dict[str, dict[str, Any]] = {}
 
-    def find(self, name: str) -> Image | None:
-        image = (
+    def find(self, name: str) -> Snapshot | None:
+        snapshot = (
             None if data_dir.is_reserved(name) and self._is_data_dir() else _find(self._root / name)
         )
-        if image is not None:
-            self._summaries[name] = summary(name, image.manifest)
-        return image
+        if snapshot is not None:
+            self._summaries[name] = summary(name, snapshot.manifest)
+        return snapshot
 
     def probe(self) -> None:
         self._root.probe()
@@ -38,23 +38,25 @@ class CheckpointStore:
         if data_dir.is_reserved(name) and self._is_data_dir():
             raise invalid(f"name: checkpoints are in the data directory, which needs {name!r}")
 
-    def chain(self, name: str) -> list[Image]:
+    def chain(self, name: str) -> list[Snapshot]:
         """A checkpoint, then its base, that one's base, and so on."""
-        image = self.find(name)
-        if image is None:
+        snapshot = self.find(name)
+        if snapshot is None:
             raise _not_found(name)
-        chain = [image]
+        chain = [snapshot]
         while (base := chain[-1].manifest.base) is not None:
-            image = self.find(base.name)
-            if image is None or image.manifest.id != base.id:
-                fault = "is missing" if image is None else "is of another checkpoint by that name"
+            snapshot = self.find(base.name)
+            if snapshot is None or snapshot.manifest.id != base.id:
+                fault = (
+                    "is missing" if snapshot is None else "is of another checkpoint by that name"
+                )
                 raise Damaged(f"{base.name}/{manifest.NAME} {fault}, and {name!r} builds on it")
-            chain.append(image)
+            chain.append(snapshot)
         return chain
 
-    def open(self, name: str) -> Saved:
+    def open(self, name: str) -> SnapshotSet:
         chain = self.chain(name)
-        return Saved(chain[0], functools.cache(functools.partial(_chain_of, chain)))
+        return SnapshotSet(chain[0], functools.cache(functools.partial(_chain_of, chain)))
 
     def save(
         self, name: str, tables: Tables, base: str | None, share: Share, **header: Any
@@ -63,27 +65,27 @@ class CheckpointStore:
         previous, folder = None, self._root / name
         if base is not None:
             top = self._base(base)
-            header["base"] = Base(name=base, id=top.manifest.id)
+            header["base"] = BaseReference(name=base, id=top.manifest.id)
             if top.manifest.servers == share.servers:
                 previous = _chain_of([top], share.rank)[0].manifest
         if share.servers > 1:
             folder /= _SHARE.format(share.rank)
-        images.remove(folder)  # what a save that was cut short may have left
-        return images.write(folder, tables, previous, with_open_round=False, **header)
+        snapshots.remove(folder)  # what a save that was cut short may have left
+        return snapshots.write(folder, tables, previous, with_open_round=False, **header)
 
     def publish(self, name: str, ids: list[str], **header: Any) -> Manifest:
         """Make one checkpoint of the images with these ids, by rank."""
         shares = []
         for rank, id_ in enumerate(ids):
-            image = _find(self._root / name / _SHARE.format(rank))
-            if image is None or image.manifest.id != id_:
+            snapshot = _find(self._root / name / _SHARE.format(rank))
+            if snapshot is None or snapshot.manifest.id != id_:
                 raise Refusal(
                     "no_checkpoint_dir",
                     f"what server {rank} saved cannot be seen from server 0; give all servers "
                     "one --checkpoint-dir, on a shared disk or in a bucket",
                 )
-            shares.append(image.manifest)
-            for table in shares[0].tables.keys() ^ image.manifest.tables.keys():
+            shares.append(snapshot.manifest)
+            for table in shares[0].tables.keys() ^ snapshot.manifest.tables.keys():
                 detail = f"table {table!r} is not on all servers; repeat its create, or drop it"
                 raise Refusal("table_not_found", detail)
         for table in shares[0].tables:
@@ -106,7 +108,7 @@ class CheckpointStore:
         if rank is None:
             _remove(folder)
         else:
-            images.remove(folder / _SHARE.format(rank))
+            snapshots.remove(folder / _SHARE.format(rank))
             folder.remove([])
 
     def delete(self, name: str) -> None:
@@ -143,17 +145,17 @@ class CheckpointStore:
     def _summary(self, name: str) -> dict[str, Any] | None:
         if (known := self._summaries.get(name)) is not None:
             return known
-        image = self.find(name)
-        return image and summary(name, image.manifest)
+        snapshot = self.find(name)
+        return snapshot and summary(name, snapshot.manifest)
 
-    def _base(self, name: str) -> Image:
+    def _base(self, name: str) -> Snapshot:
         """A checkpoint to build on. Its own bases are read only if one seems to be missing."""
-        image, present = self.find(name), set(self._names())
+        snapshot, present = self.find(name), set(self._names())
         link: str | None = name
         while link in present and (entry := self._summary(link)):
             present.remove(link)
             link = entry["base"]
-        return image if image is not None and link is None else self.chain(name)[0]
+        return snapshot if snapshot is not None and link is None else self.chain(name)[0]
 
     def _surplus(self, listing: list[dict[str, Any]]) -> list[str]:
         assert self._keep is not None
@@ -192,9 +194,9 @@ def summary(name: str, saved: Manifest) -> dict[str, Any]:
     }
 
 
-def _find(folder: Folder) -> Image | None:
+def _find(folder: Folder) -> Snapshot | None:
     try:
-        return Image.open(folder)
+        return Snapshot.open(folder)
     except FileNotFoundError:
         return None
 
@@ -205,27 +207,27 @@ def _in_all(table: str, shares: list[Manifest]) -> SavedTable:
     return each[0].model_copy(update=sums | {"files": []})
 
 
-def _chain_of(chain: list[Image], rank: int) -> list[Image]:
+def _chain_of(chain: list[Snapshot], rank: int) -> list[Snapshot]:
     """A rank's own images. After a change in the number of servers, all was saved whole."""
     servers = chain[0].manifest.servers
     alike = takewhile(lambda top: top.manifest.servers == servers, chain)
     return [_share_of(top, rank) if servers > 1 else top for top in alike]
 
 
-def _share_of(top: Image, rank: int) -> Image:
+def _share_of(top: Snapshot, rank: int) -> Snapshot:
     folder = top.folder / _SHARE.format(rank)
-    image = _find(folder)
-    if image is None or image.manifest.id != top.manifest.shares[rank].id:
-        fault = "is missing" if image is None else "is of another checkpoint"
+    snapshot = _find(folder)
+    if snapshot is None or snapshot.manifest.id != top.manifest.shares[rank].id:
+        fault = "is missing" if snapshot is None else "is of another checkpoint"
         raise Damaged(f"{folder.label(manifest.NAME)} {fault}")
-    return image
+    return snapshot
 
 
 def _remove(folder: Folder) -> None:
-    images.remove(folder)
+    snapshots.remove(folder)
     for name in folder.names():
         if re.fullmatch(_SHARE.format("[0-9]+"), name):
-            images.remove(folder / name)
+            snapshots.remove(folder / name)
     folder.remove([])
 
 

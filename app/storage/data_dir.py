@@ -9,12 +9,12 @@ from typing import Any
 import filelock
 import orjson
 
-from paramserver._layout import Share
+from paramserver.protocol.layout import Share
 
-from . import FORMAT, Damaged, images, manifest
+from . import FORMAT, Damaged, manifest, snapshots
 from .folder import Folder
-from .images import Image, Tables
 from .log import Log, record_size
+from .snapshots import Snapshot, Tables
 
 CURRENT = "current.json"
 _LOG = "writes.log"
@@ -49,7 +49,7 @@ class DataDir:
             raise InUse(f"another server is using {path}; stop it, or choose another") from None
         self.generation = 0
 
-    def open(self) -> tuple[Image, Log]:
+    def open(self) -> tuple[Snapshot, Log]:
         if not (self.path / CURRENT).exists():
             # Only a first start that was cut short leaves a generation and no pointer to it.
             for old in self.path.glob(f"generation-*/{_LOG}"):
@@ -76,10 +76,10 @@ class DataDir:
         self.generation = generation
         folder = self._folder / _name(generation)
         try:
-            image = Image.open(folder)
+            snapshot = Snapshot.open(folder)
         except FileNotFoundError:
             raise Damaged(f"{folder.label(manifest.NAME)} is missing") from None
-        log = self._log(generation, image.manifest)
+        log = self._log(generation, snapshot.manifest)
         size, least = log.path.stat().st_size, pointer.get("log_bytes", 0)
         if type(least) is not int or size < least:
             log.close()
@@ -88,7 +88,7 @@ class DataDir:
                 "a checkpoint into an empty data directory, or give up the missing writes by "
                 f"setting log_bytes to 0 in {label}"
             )
-        return image, log
+        return snapshot, log
 
     def stage(self, tables: Tables, **header: Any) -> Log:
         """Write the next generation's snapshot, and start its log. It counts from `advance` on."""
@@ -97,7 +97,7 @@ class DataDir:
         self.discard_unfinished()
         try:
             folder.write(_LOG)
-            log = self._log(generation, images.write(folder, tables, None, True, **header))
+            log = self._log(generation, snapshots.write(folder, tables, None, True, **header))
             log.append(_FIRST_RECORD)
             log.sync()
         except BaseException:

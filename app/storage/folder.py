@@ -7,7 +7,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, Self
 
-from paramserver._wire import Buffer
+from paramserver.protocol.wire import Buffer
 
 from .filesystems import Filesystem, locate
 

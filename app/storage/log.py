@@ -10,7 +10,7 @@ from pathlib import Path
 
 import xxhash
 
-from paramserver import _wire
+from paramserver.protocol import wire
 
 from . import Damaged
 
@@ -22,8 +22,8 @@ _HEAD = struct.Struct("<8sQQQ")
 _HEADER_SIZE = _HEAD.size + 8
 
 
-def record_size(record: _wire.Message) -> int:
-    return _HEADER_SIZE + sum(map(len, _wire.encode(record)))
+def record_size(record: wire.Message) -> int:
+    return _HEADER_SIZE + sum(map(len, wire.encode(record)))
 
 
 class Log:
@@ -40,7 +40,7 @@ class Log:
         self.synced = 0
         self.fault: OSError | None = None  # once set, the file is not to be trusted
 
-    def read(self) -> Iterator[_wire.Message]:
+    def read(self) -> Iterator[wire.Message]:
         """Every record, before any is appended. A torn last one is then cut off."""
         end = os.fstat(self._file.fileno()).st_size
         with self.path.open("rb") as file:
@@ -48,22 +48,22 @@ class Log:
                 size, checksum = header
                 if self.size + _HEADER_SIZE + size > end:
                     break
-                payload = _wire.allocate(size)
+                payload = wire.allocate(size)
                 file.readinto(payload)
                 if xxhash.xxh3_64_intdigest(payload) != checksum:
                     break
                 self.size += _HEADER_SIZE + size
                 self.records += 1
-                yield _wire.decode(payload)
+                yield wire.decode(payload)
         if self.size < end:
             self._drop_tail(end)
         self._file.seek(self.size)
 
-    def append(self, record: _wire.Message) -> None:
+    def append(self, record: wire.Message) -> None:
         """Hand a record to the operating system, or raise OSError and leave the log as it was."""
         if self.fault is not None:
             raise OSError(*self.fault.args)
-        pieces, checksum = _wire.encode(record), xxhash.xxh3_64()
+        pieces, checksum = wire.encode(record), xxhash.xxh3_64()
         for piece in pieces:
             checksum.update(piece)
         size = sum(map(len, pieces))

@@ -18,7 +18,7 @@ _CHECKSUM = re.compile(rb'"checksum": "([0-9a-f]{16})"')
 _BLANK = "0" * 16
 
 
-class File(BaseModel):
+class PartFile(BaseModel):
     name: str = Field(pattern=f"^{PART_NAME}$")
     size: int
     xxh3: str
@@ -31,10 +31,10 @@ class SavedTable(BaseModel):
     rows: int
     bytes: int
     whole: bool  # Otherwise its files go on top of the base's.
-    files: list[File]
+    files: list[PartFile]
 
 
-class Base(BaseModel):
+class BaseReference(BaseModel):
     name: str
     id: str
 
@@ -47,7 +47,7 @@ class SavedShare(BaseModel):
 class Manifest(BaseModel):
     id: str
     created: str
-    base: Base | None = None
+    base: BaseReference | None = None
     meta: Any = None
     key: str | None = None  # the retry key of the request that saved it
     retries: list[list[Any]] = []

@@ -7,7 +7,7 @@ from collections import deque
 import numpy as np
 
 from .arrays import F32, U64
-from .base import Result
+from .plan import Result
 
 _SAMPLE_SECONDS = 0.1
 _IDS_A_SAMPLE, _IDS_KEPT, _VALUES_A_SAMPLE = 256, 16_384, 4096

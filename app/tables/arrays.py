@@ -9,8 +9,8 @@ import numpy as np
 from numpy.typing import NDArray
 from pydantic import PlainSerializer, PlainValidator, WithJsonSchema
 
-from paramserver._arrays import MAX_MAGNITUDE, first_unfit
-from paramserver._precision import HALVES, widened
+from paramserver.protocol.arrays import MAX_MAGNITUDE, first_unfit
+from paramserver.protocol.precision import HALVES, widened
 
 from .refusals import quoted
 

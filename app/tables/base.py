@@ -4,70 +4,34 @@ A table's own attributes change only on the event loop, at the moment a write is
 Its shards change later, in the steps of that write's plan, each under its shard's lock.
 """
 
-import asyncio
 from abc import abstractmethod
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, ClassVar, Generic, NamedTuple, TypeVar
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, ClassVar, Generic, NamedTuple, TypeVar
 
 import xxhash
 
-from paramserver._layout import LEAD, Share
+from paramserver.protocol.layout import LEAD, Share
 
 from .differences import refuse_changes
 from .model import Model, Name
+from .operation import Operation
+from .plan import Plan, Result
 from .refusals import Refusal
 from .registry import Registry
-
-if TYPE_CHECKING:
-    from .operation import Operation
-
-Result = dict[str, Any]
 
 PART_BYTES = 16 << 20
 _ANCESTORS = 16
 _TABLE_OVERHEAD = 4096
 
 
-class Shard:
-    """A part of a table's state, and the lock that guards it."""
-
-    def __init__(self) -> None:
-        self.lock = asyncio.Lock()
-        self.queued = 0
-
-
-class Step(NamedTuple):
-    shard: Shard
-    run: Callable[[], object]
-
-
-@dataclass(slots=True)
-class Plan:
-    """The work that an operation leaves to do once it is committed. It cannot be refused."""
-
-    steps: Sequence[Step] = ()
-    result: Callable[[], Result] = dict  # called after the steps
-    cost: int = 0  # roughly, the values touched; costly plans run in threads
-    result_cost: int = 0
-    in_turn: bool = False  # whether each step needs the one before it to have finished
-    # For a call that waits on other callers: its result, or why there will be none.
-    release: "asyncio.Future[Result | Refusal] | None" = None
-
-    @classmethod
-    def of_all(cls, plans: Sequence["Plan"]) -> "Plan":
-        steps = [step for plan in plans for step in plan.steps]
-        return cls(steps, cost=sum(plan.cost for plan in plans))
-
-
-class Site(NamedTuple):
+class TableContext(NamedTuple):
     """Where a table stands: among these tables, on this one of the servers."""
 
     tables: Mapping[str, "Table[Any]"]
     share: Share
 
 
-class Summary(NamedTuple):
+class SavedCounts(NamedTuple):
     """What a manifest says of one server's share of a table."""
 
     rows: int
@@ -81,7 +45,7 @@ class TableConfig(Model):
     examples: ClassVar[dict[str, dict[str, Any]]] = {}  # for OpenAPI, by the table's name
 
     @abstractmethod
-    def build(self, epoch: str, site: Site) -> "Table[Any]":
+    def build(self, epoch: str, context: TableContext) -> "Table[Any]":
         """The table, which is usable once its `reset` plan has run."""
 
     def references(self) -> dict[str, str]:
@@ -112,7 +76,7 @@ class TableConfig(Model):
         """The memory of its Python objects, whatever it holds."""
         return _TABLE_OVERHEAD
 
-    def bytes_to_load(self, share: Share, saved: Mapping[Share, "Summary"]) -> int:
+    def bytes_to_load(self, share: Share, saved: Mapping[Share, "SavedCounts"]) -> int:
         """The least that this share takes once loaded from what its `sources` saved."""
         return self.bytes_needed(share)
 
@@ -134,13 +98,13 @@ ConfigT = TypeVar("ConfigT", bound=TableConfig)
 
 
 class Table(Generic[ConfigT]):
-    def __init__(self, config: ConfigT, epoch: str, site: Site) -> None:
+    def __init__(self, config: ConfigT, epoch: str, context: TableContext) -> None:
         self.name = config.name
         self.config = config
         self.created_with = config
         self.epoch = epoch
         self.version = 0
-        self.tables, self.share = site
+        self.tables, self.share = context
         # For epochs that this one was loaded from, the version up to which they are its past.
         self.ancestry: dict[str, int] = {}
 
@@ -148,7 +112,7 @@ class Table(Generic[ConfigT]):
         """Put the table in its first state."""
         return Plan()
 
-    def followers(self) -> list["Table[Any]"]:
+    def dependents(self) -> list["Table[Any]"]:
         """The tables that name this one."""
         tables = self.tables.values()
         return [table for table in tables if self.name in table.config.references().values()]
@@ -166,11 +130,11 @@ class Table(Generic[ConfigT]):
         """This worker is starting the open round again, or is out of it."""
         return Plan()
 
-    def due(self, now: float) -> "Operation[Any] | None":
+    def timed_operation(self, now: float) -> Operation[Any] | None:
         """A write that the passing of time calls for. State depends on time in no other way."""
         return None
 
-    def excuse(self, seconds: float) -> None:
+    def extend_deadlines(self, seconds: float) -> None:
         """Writes were held back for this long, which must not count against any timeout."""
 
     def interrupt(self, refusal: Refusal) -> None:

@@ -3,7 +3,7 @@
 from typing import Literal
 
 from .barrier.table import Workers
-from .base import KINDS, Site
+from .base import KINDS, TableContext
 from .operation import public
 from .optimizers.sgd import Sum
 from .sparse import SparseConfig, SparseTable
@@ -18,8 +18,8 @@ class GeoConfig(SparseConfig):
     mode: Literal["async"] = "async"
     examples = {"averaged": {"dim": 2, "workers": 2}}
 
-    def build(self, epoch: str, site: Site) -> "GeoTable":
-        return GeoTable(self, epoch, site)
+    def build(self, epoch: str, context: TableContext) -> "GeoTable":
+        return GeoTable(self, epoch, context)
 
 
 class GeoTable(SparseTable):

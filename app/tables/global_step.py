@@ -5,12 +5,13 @@ from typing import Annotated, Literal
 
 from pydantic import Field, SerializeAsAny
 
-from paramserver._arrays import MAX_MAGNITUDE
+from paramserver.protocol.arrays import MAX_MAGNITUDE
 
-from .base import KINDS, Plan, Result, Site, Table, TableConfig
+from .base import KINDS, Table, TableConfig, TableContext
 from .differences import refuse_changes
 from .model import Index, Name
 from .operation import Operation, public
+from .plan import Plan, Result
 from .schedules import SCHEDULES, Schedule
 
 _LAST_STEP = 2**53
@@ -26,8 +27,8 @@ class GlobalStepConfig(TableConfig):
     def references(self) -> dict[str, str]:
         return {"barrier": self.barrier} if self.barrier else {}
 
-    def build(self, epoch: str, site: Site) -> "GlobalStepTable":
-        return GlobalStepTable(self, epoch, site)
+    def build(self, epoch: str, context: TableContext) -> "GlobalStepTable":
+        return GlobalStepTable(self, epoch, context)
 
 
 class GlobalStepTable(Table[GlobalStepConfig]):

@@ -6,7 +6,7 @@ from typing import Annotated, Any, Self
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationError, model_validator
 from pydantic.json_schema import WithJsonSchema
 
-from paramserver._arrays import MAX_MAGNITUDE
+from paramserver.protocol.arrays import MAX_MAGNITUDE
 
 from .refusals import Refusal, invalid, quoted
 

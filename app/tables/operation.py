@@ -5,8 +5,8 @@ from collections import Counter
 from collections.abc import Hashable, Iterable, Sequence
 from typing import Any, ClassVar, Generic, NamedTuple, Self, TypeVar
 
-from .base import Plan, Result
 from .model import Model
+from .plan import Plan, Result
 
 TargetT = TypeVar("TargetT")
 # What the earlier operations of a batch will take, under keys of their own choosing.

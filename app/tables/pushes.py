@@ -6,8 +6,8 @@ from pydantic import Field
 from pydantic.json_schema import SkipJsonSchema
 
 from .barrier import BarrierTable, JoinNumber, Worker
-from .base import Result
 from .model import Index, Model, NonNegative
+from .plan import Result
 from .refusals import invalid
 from .trainable import Trainable
 
@@ -34,7 +34,7 @@ class Push(Model):
 
     def commit(self, table: Trainable[Any], cost: int) -> int | None:
         """Count this push. Returns the worker to hold it for, or None to apply it now."""
-        table.offered = None
+        table.set_so_far = None
         if table.config.mode != "sync":
             return None
         worker = (self.worker or 0) if table.config.barrier else 0
@@ -45,7 +45,7 @@ class Push(Model):
         return worker
 
 
-class Offer(Model):
+class SetIfUnset(Model):
     """The fields that make setting weights an offer."""
 
     if_unset: bool = Field(False, description="Apply only to a table that was never written.")

@@ -5,8 +5,8 @@ from functools import partial
 from typing import Any
 
 from .activity import COUNTS
-from .base import Plan, Result, Step
 from .operation import Operation, public
+from .plan import Plan, Result, ShardTask
 from .refusals import Refusal
 from .trainable import Trainable
 
@@ -26,7 +26,7 @@ class Clear(Operation[Trainable[Any]]):
 
     def plan(self, table: Trainable[Any]) -> Plan:
         table.next_epoch()
-        table.offered = 0
+        table.set_so_far = 0
         table.held_pushes.clear()
         table.held_rates.clear()
         return table.reset()
@@ -58,7 +58,7 @@ class Pour(Operation[Trainable[Any]]):
 
 
 @public
-class Survey(Operation[Trainable[Any]]):
+class GetActivity(Operation[Trainable[Any]]):
     """Counts since the server started, and from samples the hot ids and the L2 norms.
 
     A norm is of the whole of a dense table, and of a typical row of a sparse one.
@@ -91,4 +91,4 @@ class Survey(Operation[Trainable[Any]]):
                 "weight_norm": weights,
             }
 
-        return Plan([Step(shard, partial(sample, shard)) for shard in table.shards], result)
+        return Plan([ShardTask(shard, partial(sample, shard)) for shard in table.shards], result)

@@ -7,12 +7,13 @@ import numpy as np
 from numpy.typing import NDArray
 from pydantic import Field, PlainValidator, ValidationInfo, WithJsonSchema, model_validator
 
-from paramserver._layout import Share, home_of
+from paramserver.protocol.layout import Share, home_of
 
 from .arrays import Integers, check_boundaries, check_rows, from_lists
-from .base import KINDS, Plan, Result, Site, Summary, Table, TableConfig
+from .base import KINDS, SavedCounts, Table, TableConfig, TableContext
 from .model import Index
 from .operation import Operation, public
+from .plan import Plan, Result
 from .refusals import Refusal, quoted
 
 DType = Literal["float32", "float64", "int32", "int64", "bool"]
@@ -69,19 +70,19 @@ class TensorConfig(TableConfig):
     def home(self, servers: int) -> int | None:
         return home_of(self.name, servers)
 
-    def bytes_to_load(self, share: Share, saved: Mapping[Share, Summary]) -> int:
+    def bytes_to_load(self, share: Share, saved: Mapping[Share, SavedCounts]) -> int:
         is_here = self.home(share.servers) == share.rank
         return is_here * sum(summary.nbytes for summary in saved.values())
 
-    def build(self, epoch: str, site: Site) -> "TensorTable":
-        return TensorTable(self, epoch, site)
+    def build(self, epoch: str, context: TableContext) -> "TensorTable":
+        return TensorTable(self, epoch, context)
 
 
 class TensorTable(Table[TensorConfig]):
     """A variable is replaced whole and never changed, so this table needs no shards."""
 
-    def __init__(self, config: TensorConfig, epoch: str, site: Site) -> None:
-        super().__init__(config, epoch, site)
+    def __init__(self, config: TensorConfig, epoch: str, context: TableContext) -> None:
+        super().__init__(config, epoch, context)
         self.variables: dict[str, Result] = {}
         self._nbytes = 0
 

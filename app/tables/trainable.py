@@ -9,12 +9,13 @@ from typing import Annotated, Any, Generic, Literal, Self, TypeVar
 from pydantic import Field, SerializeAsAny, model_validator
 
 from .activity import Activity
-from .base import Plan, Result, Shard, Site, Step, Table, TableConfig
+from .base import Table, TableConfig, TableContext
 from .differences import refuse_changes
 from .global_step import GlobalStepTable
 from .initializers import INITIALIZERS, Initializer
 from .model import Name
 from .optimizers import OPTIMIZERS, Optimizer
+from .plan import Plan, Result, Shard, ShardTask
 from .refusals import Refusal, invalid
 
 AnyInitializer = Annotated[SerializeAsAny[Initializer], INITIALIZERS.validator()]
@@ -85,10 +86,10 @@ ConfigT = TypeVar("ConfigT", bound=TrainableConfig)
 class Trainable(Table[ConfigT]):
     shards: Sequence[TrainableShard[Any]]
 
-    def __init__(self, config: ConfigT, epoch: str, site: Site) -> None:
-        super().__init__(config, epoch, site)
+    def __init__(self, config: ConfigT, epoch: str, context: TableContext) -> None:
+        super().__init__(config, epoch, context)
         # How much of an `if_unset` offer has been taken, or None after any other write.
-        self.offered: int | None = 0
+        self.set_so_far: int | None = 0
         self.held_pushes: Counter[int] = Counter()  # by worker
         self.held_rates: dict[int, float] = {}  # the `lr` that each worker's latest push gave
         self.held_cost = 0
@@ -105,7 +106,7 @@ class Trainable(Table[ConfigT]):
     @abstractmethod
     def apply_held(
         self, workers: Sequence[int], divisor: int | None, optimizer: Optimizer, factor: float
-    ) -> list[Step]:
+    ) -> list[ShardTask]:
         """One step with the sum over `divisor`, or if that is None over each id's own count."""
 
     def optimizer_at(self, lr: float | None) -> Optimizer:
@@ -119,11 +120,11 @@ class Trainable(Table[ConfigT]):
         assert isinstance(schedule, GlobalStepTable)
         return schedule.factor
 
-    def takes(self, if_unset: bool, start: int, count: int) -> bool:
+    def accepts_set(self, if_unset: bool, start: int, count: int) -> bool:
         """Whether to apply a set. An offer sent in parts is taken a part at a time, in order."""
-        if if_unset and self.offered != start:
+        if if_unset and self.set_so_far != start:
             return False
-        self.offered = start + count if if_unset else None
+        self.set_so_far = start + count if if_unset else None
         return True
 
     def close_round(self, workers: Sequence[int], factors: Mapping[str, float]) -> Plan:
@@ -144,7 +145,7 @@ class Trainable(Table[ConfigT]):
         self.held_rates.pop(worker, None)
         if not self.held_pushes.pop(worker, 0):
             return Plan()
-        return Plan([Step(shard, partial(shard.discard, worker)) for shard in self.shards])
+        return Plan([ShardTask(shard, partial(shard.discard, worker)) for shard in self.shards])
 
     def holder(self, worker: int | None) -> int:
         """Whom a sync table holds this worker's push for."""
@@ -169,11 +170,11 @@ class Trainable(Table[ConfigT]):
     def state(self, with_open_round: bool) -> Result:
         held: Result = {"held_pushes": self.held_pushes, "held_rates": self.held_rates}
         own = {name: sorted(each.items()) if with_open_round else [] for name, each in held.items()}
-        return super().state(with_open_round) | {"offered": self.offered, **own}
+        return super().state(with_open_round) | {"offered": self.set_so_far, **own}
 
     def restore(self, state: Result) -> None:
         super().restore(state)
-        self.offered, self.held_pushes = state["offered"], Counter(dict(state["held_pushes"]))
+        self.set_so_far, self.held_pushes = state["offered"], Counter(dict(state["held_pushes"]))
         self.held_rates = dict(state.get("held_rates", ()))
 
     def stats(self) -> Result:

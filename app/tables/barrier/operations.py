@@ -2,9 +2,9 @@
 
 from pydantic import Field
 
-from ..base import Plan
 from ..model import Index
 from ..operation import Claims, Growth, Operation, internal, public
+from ..plan import Plan
 from ..refusals import Refusal
 from .table import MEMBER_BYTES, BarrierTable, Decision, JoinNumber, Worker
 

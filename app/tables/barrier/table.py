@@ -10,12 +10,13 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, model_validator
 
-from paramserver._layout import LEAD
+from paramserver.protocol.layout import LEAD
 
-from ..base import KINDS, Plan, Result, Site, Table, TableConfig
+from ..base import KINDS, Table, TableConfig, TableContext
 from ..differences import refuse_changes
 from ..model import Count, Index, Model, Number
 from ..operation import Operation, internal
+from ..plan import Plan, Result
 from ..refusals import Refusal
 
 logger = logging.getLogger("paramserver")
@@ -51,8 +52,8 @@ class BarrierConfig(TableConfig):
     def overhead(self) -> int:
         return super().overhead() + MEMBER_BYTES * self.workers
 
-    def build(self, epoch: str, site: Site) -> "BarrierTable":
-        return BarrierTable(self, epoch, site)
+    def build(self, epoch: str, context: TableContext) -> "BarrierTable":
+        return BarrierTable(self, epoch, context)
 
 
 class Decision(Model):
@@ -73,8 +74,8 @@ Release = asyncio.Future[Result | Refusal]
 class BarrierTable(Table[BarrierConfig]):
     """In a cluster, the lead's decides. The others follow its decisions, and check pushes."""
 
-    def __init__(self, config: BarrierConfig, epoch: str, site: Site) -> None:
-        super().__init__(config, epoch, site)
+    def __init__(self, config: BarrierConfig, epoch: str, context: TableContext) -> None:
+        super().__init__(config, epoch, context)
         self.round = 0  # the open one
         # The round that each member is to finish next. Past `round`, the member has arrived.
         self.members = dict.fromkeys(range(config.workers), 0)
@@ -83,7 +84,7 @@ class BarrierTable(Table[BarrierConfig]):
         self.last_workers: list[int] = []  # sorted
         self.decided = 0  # the number of the latest decision
         # Replaying the lead's log makes these again, so none is lost before all have heard it.
-        self.unannounced: list[Decision] = []
+        self.unsent: list[Decision] = []
         # By worker, then by round and by whether the reply is to be brief.
         self._waiters: dict[int, dict[tuple[int, bool], Release]] = {}
         self._waiting_since: float | None = None
@@ -154,7 +155,7 @@ class BarrierTable(Table[BarrierConfig]):
             self._find_awaited()
         return Plan.of_all(plans)
 
-    def due(self, now: float) -> Operation[Any] | None:
+    def timed_operation(self, now: float) -> Operation[Any] | None:
         if self._waiting_since is None or now < self._waiting_since + self.config.timeout:
             return None
         missing, config = self.missing(), self.config
@@ -171,7 +172,7 @@ class BarrierTable(Table[BarrierConfig]):
         self.interrupt(Refusal("barrier_timeout", detail, missing=missing, round=self.round))
         return None
 
-    def excuse(self, seconds: float) -> None:
+    def extend_deadlines(self, seconds: float) -> None:
         if self._waiting_since is not None:
             self._waiting_since += seconds
 
@@ -190,8 +191,8 @@ class BarrierTable(Table[BarrierConfig]):
     def state(self, with_open_round: bool) -> Result:
         members = [[w, at if with_open_round else self.round] for w, at in self.members.items()]
         own: Result = {"round": self.round, "members": members, "last_workers": self.last_workers}
-        unannounced = [*self.unannounced] if with_open_round else []
-        own |= {"decided": self.decided, "unannounced": [d.model_dump() for d in unannounced]}
+        unsent = [*self.unsent] if with_open_round else []
+        own |= {"decided": self.decided, "unannounced": [d.model_dump() for d in unsent]}
         # A checkpoint keeps no joins, since the workers may have joined again before it is loaded.
         own["joins"] = sorted(self.joins.items()) if with_open_round else []
         return super().state(with_open_round) | own
@@ -202,7 +203,7 @@ class BarrierTable(Table[BarrierConfig]):
         self.members, self.decided = dict(state["members"]), state.get("decided", 0)
         self.joins = dict(state.get("joins", ()))
         self._find_awaited()
-        self.unannounced = [Decision.parse(decision) for decision in state.get("unannounced", ())]
+        self.unsent = [Decision.parse(decision) for decision in state.get("unannounced", ())]
 
     def branch(self, epoch: str) -> None:
         super().branch(epoch)
@@ -242,7 +243,7 @@ class BarrierTable(Table[BarrierConfig]):
         """Close the rounds that everyone has finished."""
         opened = self.round
         while self.members and not self._awaited:
-            named = {table.config.references().get("global_step") for table in self.followers()}
+            named = {table.config.references().get("global_step") for table in self.dependents()}
             steps: list[Any] = [self.tables[name] for name in named if name]
             factors = {step.name: step.factor for step in steps}
             plans.append(self._decide([], members=sorted(self.members), factors=factors))
@@ -266,7 +267,7 @@ class BarrierTable(Table[BarrierConfig]):
             number=self.decided + 1, round=self.round, discarded=discarded, **fields
         )
         if self.share.servers > 1:
-            self.unannounced.append(decision)
+            self.unsent.append(decision)
         return self._carry_out(decision)
 
     def _carry_out(self, decision: Decision) -> Plan:
@@ -281,11 +282,11 @@ class BarrierTable(Table[BarrierConfig]):
             self.round, self.last_workers = self.round + 1, decision.members
             self._find_awaited()
             closing = decision.members, decision.factors
-            plans += [table.close_round(*closing) for table in self.followers()]
+            plans += [table.close_round(*closing) for table in self.dependents()]
         return Plan.of_all(plans)
 
     def _discard_pushes(self, workers: Sequence[int]) -> list[Plan]:
-        return [table.discard_pushes(worker) for table in self.followers() for worker in workers]
+        return [table.discard_pushes(worker) for table in self.dependents() for worker in workers]
 
     def _done(self, round: int) -> list[int]:
         if round < self.round:

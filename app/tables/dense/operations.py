@@ -8,10 +8,10 @@ import numpy as np
 from pydantic import Field, model_validator
 
 from ..arrays import F32, I64, Floats, Integers, check_magnitudes, check_rows
-from ..base import Plan, Step
 from ..model import Count, Index, Number
 from ..operation import Claims, Growth, Operation, public
-from ..pushes import Offer, Push, applied
+from ..plan import Plan, ShardTask
+from ..pushes import Push, SetIfUnset, applied
 from ..refusals import invalid, misplaced
 from ..rows.sums import sum_rows
 from ..trainable import HELD_OVERHEAD, PUSHER_OVERHEAD
@@ -82,9 +82,9 @@ class PullDense(_OfEntry):
         entry, values = table.entry(self.name), np.empty(self.values_read(table), np.float32)
         start = entry.start + self.start
         table.activity.pulled()
-        steps = [Step(shard, partial(shard.read, start, values)) for shard in table.shards]
+        tasks = [ShardTask(shard, partial(shard.read, start, values)) for shard in table.shards]
         shaped = values.reshape(entry.shape) if self.count is None and not self.start else values
-        return Plan(steps, lambda: {"values": shaped}, cost=len(values) // 4)
+        return Plan(tasks, lambda: {"values": shaped}, cost=len(values) // 4)
 
 
 @public
@@ -176,7 +176,7 @@ class PushDense(Push, _OfEntry):
             else:
                 shard.hold(*shard.share(grads, positions), worker, copy)
 
-        return Plan([Step(shard, partial(push, shard)) for shard in table.shards], cost=cost)
+        return Plan([ShardTask(shard, partial(push, shard)) for shard in table.shards], cost=cost)
 
     def _gradient(self, table: DenseTable) -> tuple[F32, I64 | int]:
         """Flat, with the distinct positions that it is for, or the first of a run of them."""
@@ -204,7 +204,7 @@ class PushDense(Push, _OfEntry):
 
 
 @public
-class PushDenseParam(Offer, _OfEntry):
+class PushDenseParam(SetIfUnset, _OfEntry):
     """Set the weights, and keep the optimizer's state."""
 
     op = "push_dense_param"
@@ -232,7 +232,7 @@ class PushDenseParam(Offer, _OfEntry):
     def plan(self, table: DenseTable) -> Plan:
         origin, values = table.entry(self.name).start, self.values.reshape(-1)
         start, (first, count) = origin + (self.start or 0), self.whole or (self.start, len(values))
-        if not table.takes(self.if_unset, origin + (first or 0), count):
+        if not table.accepts_set(self.if_unset, origin + (first or 0), count):
             return Plan(result=partial(applied, False))
-        steps = [Step(shard, partial(shard.write, start, values)) for shard in table.shards]
-        return Plan(steps, partial(applied, True), cost=len(values) // 4)
+        tasks = [ShardTask(shard, partial(shard.write, start, values)) for shard in table.shards]
+        return Plan(tasks, partial(applied, True), cost=len(values) // 4)

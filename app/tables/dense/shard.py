@@ -8,9 +8,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..arrays import F32, I64
-from ..base import PART_BYTES, Result
+from ..base import PART_BYTES
 from ..initializers import Initializer
 from ..optimizers import Optimizer
+from ..plan import Result
 from ..trainable import BLOCK_VALUES, HELD_OVERHEAD, TrainableShard
 
 

@@ -8,13 +8,14 @@ from typing import Annotated, Any, Literal, NamedTuple, Self
 
 from pydantic import Field, model_validator
 
-from paramserver._layout import Share, home_of, overlap
+from paramserver.protocol.layout import Share, home_of, overlap
 
 from ..activity import mean_square
-from ..base import KINDS, Plan, Result, Site, Step
+from ..base import KINDS, TableContext
 from ..initializers import Constant
 from ..model import Count, Model
 from ..optimizers import Optimizer
+from ..plan import Plan, Result, ShardTask
 from ..refusals import invalid, quoted
 from ..trainable import AnyInitializer, Trainable, TrainableConfig
 from .shard import DenseShard
@@ -86,8 +87,8 @@ class DenseConfig(TrainableConfig):
         entries = len(self.shapes or ())
         return super().overhead() + _SHARD_OVERHEAD * shards + _ENTRY_OVERHEAD * entries
 
-    def build(self, epoch: str, site: Site) -> "DenseTable":
-        return DenseTable(self, epoch, site)
+    def build(self, epoch: str, context: TableContext) -> "DenseTable":
+        return DenseTable(self, epoch, context)
 
 
 class Entry(NamedTuple):
@@ -99,8 +100,8 @@ class Entry(NamedTuple):
 class DenseTable(Trainable[DenseConfig]):
     shards: list[DenseShard]
 
-    def __init__(self, config: DenseConfig, epoch: str, site: Site) -> None:
-        super().__init__(config, epoch, site)
+    def __init__(self, config: DenseConfig, epoch: str, context: TableContext) -> None:
+        super().__init__(config, epoch, context)
         self.size = config.length
         self._nbytes = config.bytes_needed(self.share)
         self.section = section = config.section(self.share)
@@ -125,9 +126,9 @@ class DenseTable(Trainable[DenseConfig]):
 
     def apply_held(
         self, workers: Sequence[int], divisor: int | None, optimizer: Optimizer, factor: float
-    ) -> list[Step]:
+    ) -> list[ShardTask]:
         work = (workers, divisor, optimizer, factor)
-        return [Step(shard, partial(shard.pour, *work)) for shard in self.shards]
+        return [ShardTask(shard, partial(shard.pour, *work)) for shard in self.shards]
 
     def mean_square(self, shard: DenseShard) -> float | None:
         return mean_square(shard.weights)
@@ -140,8 +141,10 @@ class DenseTable(Trainable[DenseConfig]):
 
     def reset(self) -> Plan:
         initializer = self.config.initializer
-        steps = [Step(shard, partial(shard.reset, self.name, initializer)) for shard in self.shards]
-        return Plan(steps, cost=4 * len(self.section))
+        tasks = [
+            ShardTask(shard, partial(shard.reset, self.name, initializer)) for shard in self.shards
+        ]
+        return Plan(tasks, cost=4 * len(self.section))
 
     def parts(self, since: int | None, with_open_round: bool) -> Iterator[Result]:
         for shard in self.shards:

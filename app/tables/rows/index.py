@@ -112,7 +112,7 @@ def _remove(slots: Slots, salt: int, layout: I64, rows: I64) -> None:
         slots[hole] = 0
 
 
-class Index:
+class HashIndex:
     """Holds row numbers below `capacity`. To grow, build a larger one."""
 
     def __init__(self, at_least: int = 0) -> None:

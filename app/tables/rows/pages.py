@@ -6,14 +6,14 @@ from contextlib import suppress
 import numpy as np
 from numpy.typing import NDArray
 
-from paramserver import _wire
+from paramserver.protocol import wire
 
 HUGE_PAGE = 2 << 20
 
 
 def aligned(count: int, width: int) -> NDArray[np.float32]:
     """Rows that start on a cache line, so that threads which fill them in share none."""
-    return np.ndarray((count, width), np.float32, _wire.allocate(4 * count * width))
+    return np.ndarray((count, width), np.float32, wire.allocate(4 * count * width))
 
 
 def zeroed(size: int) -> NDArray[np.uint8]:

@@ -44,7 +44,7 @@ class Column(NamedTuple):
         return np.dtype(self.dtype).itemsize * self.width
 
 
-class Slab(dict[str, NDArray[Any]]):
+class RowBatch(dict[str, NDArray[Any]]):
     """Some columns of some rows, outside their records: an array of (rows, width) for each.
 
     The arrays lie end to end in `words`, so change them in place.
@@ -100,19 +100,19 @@ def _move_column(
 
 @inlined
 def move(
-    where: Any, rows: I64, group: Any, spans: I64, slab: int, places: I64, store: bool
+    where: Any, rows: I64, group: Any, spans: I64, batch: int, places: I64, store: bool
 ) -> None:
     """Copy a group of rows that are in cache to their places in a slab, or with `store` back."""
     for column in range(len(spans)):
         offset, size = spans[column, 0], spans[column, 1]
         # A size known to the compiler becomes a few moves, in place of a call.
         if size == 64:
-            _move_column(where, rows, group, offset, 64, slab, places, store)
+            _move_column(where, rows, group, offset, 64, batch, places, store)
         elif size == 8:
-            _move_column(where, rows, group, offset, 8, slab, places, store)
+            _move_column(where, rows, group, offset, 8, batch, places, store)
         else:
-            _move_column(where, rows, group, offset, size, slab, places, store)
-        slab += len(rows) * size
+            _move_column(where, rows, group, offset, size, batch, places, store)
+        batch += len(rows) * size
 
 
 @inlined
@@ -174,32 +174,32 @@ class Records:
             self._selections[names] = np.array(spans, np.int64).reshape(-1, 2)
         return self._selections[names]
 
-    def slab(self, count: int, *names: str) -> Slab:
+    def batch(self, count: int, *names: str) -> RowBatch:
         """Uninitialized room for these columns of `count` rows."""
-        slab, start = Slab(), 0
+        batch, start = RowBatch(), 0
         size = sum([self._spans[name][1] for name in names])
-        slab.count, slab.spans = count, self.spans(*names)
-        slab.words = np.empty(count * size // 4, np.uint32)
+        batch.count, batch.spans = count, self.spans(*names)
+        batch.words = np.empty(count * size // 4, np.uint32)
         for name in names:
             dtype, width = self.columns[name]
-            slab[name] = np.ndarray((count, width), dtype, slab.words, start)
+            batch[name] = np.ndarray((count, width), dtype, batch.words, start)
             start += count * self._spans[name][1]
-        return slab
+        return batch
 
-    def read(self, rows: I64, *names: str) -> Slab:
-        slab = self.slab(len(rows), *names)
-        _transfer(self.layout, rows, slab.spans, slab.words, False)
-        return slab
+    def read(self, rows: I64, *names: str) -> RowBatch:
+        batch = self.batch(len(rows), *names)
+        _transfer(self.layout, rows, batch.spans, batch.words, False)
+        return batch
 
-    def write(self, rows: I64, slab: Slab) -> None:
+    def write(self, rows: I64, batch: RowBatch) -> None:
         """Store a slab in these rows, in order, so that the last of a repeated row wins."""
-        if len(rows) != slab.count:
-            raise ValueError(f"a slab of {slab.count} rows cannot go to {len(rows)}")
-        _transfer(self.layout, rows, slab.spans, slab.words, True)
+        if len(rows) != batch.count:
+            raise ValueError(f"a slab of {batch.count} rows cannot go to {len(rows)}")
+        _transfer(self.layout, rows, batch.spans, batch.words, True)
 
     def set(self, rows: I64, **values: Any) -> None:
         """Store columns, each broadcast to (rows, width)."""
-        slab = self.slab(len(rows), *values)
-        for name, array in slab.items():
+        batch = self.batch(len(rows), *values)
+        for name, array in batch.items():
             array[:] = values[name]
-        self.write(rows, slab)
+        self.write(rows, batch)

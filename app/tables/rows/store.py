@@ -8,9 +8,9 @@ from numpy.typing import NDArray
 
 from ..arrays import I64, U64
 from .compiled import i64, kernel, load, reads, writes
-from .growth import HEAD_START, Successor
-from .index import Index
-from .records import IN_ORDER, Column, Records, Slab, address, locator
+from .index import HashIndex
+from .records import IN_ORDER, Column, Records, RowBatch, address, locator
+from .rehash import HEAD_START, IncrementalRehash
 
 _SWEEP = 65_536
 _NONE = np.empty(0, np.int64)
@@ -34,8 +34,8 @@ class RowStore(Records):
 
     def __init__(self, columns: Mapping[str, Column]) -> None:
         super().__init__({"id": Column(np.uint64), "stamp": Column(np.int64), **columns})
-        self._index = Index()
-        self._next: Successor | None = None
+        self._index = HashIndex()
+        self._next: IncrementalRehash | None = None
         self.extent = 0  # No row at or above this was ever used.
         self._first_free = self._free_count = 0
 
@@ -50,11 +50,11 @@ class RowStore(Records):
     def next_mapping(self) -> int:
         return super().next_mapping() + (0 if self._next else 2 * self._index.nbytes)
 
-    def find(self, ids: U64, *names: str) -> tuple[I64, Slab, I64]:
+    def find(self, ids: U64, *names: str) -> tuple[I64, RowBatch, I64]:
         """Each id's row or -1, these columns of those that are found, and where the others are."""
-        slab = self.slab(len(ids), *names)
-        rows, missing = self._index.find(self.layout, ids, slab.spans, slab.words, IN_ORDER)
-        return rows, slab, np.flatnonzero(rows < 0) if missing else _NONE
+        batch = self.batch(len(ids), *names)
+        rows, missing = self._index.find(self.layout, ids, batch.spans, batch.words, IN_ORDER)
+        return rows, batch, np.flatnonzero(rows < 0) if missing else _NONE
 
     def find_into(self, ids: U64, name: str, out: NDArray[Any], places: I64) -> I64:
         """Put one column of each id's row at its place in `out`. Returns where unknown ids are."""
@@ -107,13 +107,13 @@ class RowStore(Records):
         """In step with the rows added, so that the next index is whole when this one is full."""
         capacity = self._index.capacity
         if self._next is None or extent > self._next.index.capacity:
-            self._next = Successor(max(extent, capacity + 1), self._live)
+            self._next = IncrementalRehash(max(extent, capacity + 1), self._live)
         share = (extent / capacity - HEAD_START) / (1 - HEAD_START)
         self._next.advance(min(share, 1), self.extent)
         if share >= 1:
             self._index, self._next = self._next.index, None
 
     def _live(self, rows: I64) -> tuple[U64, I64]:
-        slab = self.read(rows, "id", "stamp")
-        in_use = slab["stamp"][:, 0] > 0
-        return slab["id"][in_use, 0], rows[in_use]
+        batch = self.read(rows, "id", "stamp")
+        in_use = batch["stamp"][:, 0] > 0
+        return batch["id"][in_use, 0], rows[in_use]

@@ -13,7 +13,7 @@ from ..registry import Registry
 
 # By name, a column of (ids, 1).
 Tallies = Mapping[str, NDArray[Any]]
-Verdict = NDArray[np.bool_] | bool
+Mask = NDArray[np.bool_] | bool
 
 
 class Accessor(Model):
@@ -28,10 +28,10 @@ class Accessor(Model):
         """Whether `admits` can say no."""
         return False
 
-    def admits(self, tallies: Tallies) -> Verdict:
+    def admits(self, tallies: Tallies) -> Mask:
         return True
 
-    def keeps(self, tallies: Tallies) -> Verdict:
+    def keeps(self, tallies: Tallies) -> Mask:
         """Whether rows outlast a `shrink`."""
         return True
 
@@ -82,10 +82,10 @@ class Ctr(Accessor):
     def filters(self) -> bool:
         return self.admit_threshold is not None
 
-    def admits(self, tallies: Tallies) -> Verdict:
+    def admits(self, tallies: Tallies) -> Mask:
         return self.admit_threshold is None or self.score(tallies) >= self.admit_threshold
 
-    def keeps(self, tallies: Tallies) -> Verdict:
+    def keeps(self, tallies: Tallies) -> Mask:
         return self.score(tallies) >= self.delete_threshold
 
     def scaled(self, grads: F32, pushed: Tallies) -> F32:

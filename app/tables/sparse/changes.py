@@ -11,16 +11,16 @@ from typing import NamedTuple
 import numpy as np
 
 from ..arrays import I64, U64, Ids, Matrix
-from ..base import Plan, Result, Step
 from ..operation import public
-from .scan import Page, Paged, cursor_text, stale
+from ..plan import Plan, Result, ShardTask
+from .scan import PageBuilder, Paged, cursor_text, stale
 from .shard import SparseShard
 from .table import SparseTable
 
 LATEST = "latest"
 
 
-class Place(NamedTuple):
+class CursorPosition(NamedTuple):
     since: int = -1  # -1 in a first pass, which lists every row
     until: int = -1  # -1 until the pass has begun
     shard: int = 0
@@ -28,17 +28,19 @@ class Place(NamedTuple):
     row: int = 0
 
 
-class _Reading(Page):
-    def __init__(self, room: int, dim: int, start: Place) -> None:
+class _ChangesPage(PageBuilder):
+    def __init__(self, room: int, dim: int, start: CursorPosition) -> None:
         super().__init__(room, dim)
         self.start = start
-        self.stop: Place | None = None  # where the next page starts, if this pass has one
+        self.stop: CursorPosition | None = None  # where the next page starts, if this pass has one
         self.deleted: list[U64] = [np.empty(0, np.uint64)]
 
     def visit(self, number: int, shard: SparseShard) -> None:
         if self.stop is not None:
             return
-        place = self.start if number == self.start.shard else Place(*self.start[:2], number)
+        place = (
+            self.start if number == self.start.shard else CursorPosition(*self.start[:2], number)
+        )
         if place.since >= 0:
             if place.since < shard.deletions.floor:
                 # Forgotten since the cursor was checked. The next call is refused.
@@ -57,7 +59,7 @@ class _Reading(Page):
                 self.stop = place._replace(row=row)
                 return
 
-    def _written(self, shard: SparseShard, place: Place) -> Iterable[I64]:
+    def _written(self, shard: SparseShard, place: CursorPosition) -> Iterable[I64]:
         if place.since < shard.writes.floor:
             return shard.rows.sweep(place.row, max(0, place.since), max(4096, self.room + 1))
         rows = shard.writes.between(place.since, place.until)
@@ -84,37 +86,39 @@ class Changes(Paged):
         epoch = table.epoch
         if self.cursor not in (None, LATEST) and not str(self.cursor).startswith(epoch):
             # Cleared earlier in this batch. The next call is refused.
-            empty = Page(0, table.dim).arrays()
+            empty = PageBuilder(0, table.dim).arrays()
             rest = {"deleted": empty["ids"], "cursor": self.cursor, "more": True}
             return Plan(result=lambda: empty | rest)
         start = self._place(table)
         if start.until < 0:
             start = start._replace(until=table.version)
-        reading = _Reading(self.page_size(table), table.dim, start)
+        reading = _ChangesPage(self.page_size(table), table.dim, start)
 
         def result() -> Result:
-            place = reading.stop or Place(since=start.until)
+            place = reading.stop or CursorPosition(since=start.until)
             return reading.arrays() | {
                 "deleted": np.concatenate(reading.deleted),
-                "cursor": cursor_text(epoch, table.arrangement, *(n + 1 for n in place)),
+                "cursor": cursor_text(epoch, table.row_order, *(n + 1 for n in place)),
                 "more": reading.stop is not None,
             }
 
         shards = list(enumerate(table.shards))[start.shard :]
-        steps = [Step(shard, partial(reading.visit, number, shard)) for number, shard in shards]
+        tasks = [
+            ShardTask(shard, partial(reading.visit, number, shard)) for number, shard in shards
+        ]
         cost = self.values_read(table)
-        return Plan(steps, result, cost, cost, in_turn=True)
+        return Plan(tasks, result, cost, cost, in_turn=True)
 
-    def _place(self, table: SparseTable) -> Place:
+    def _place(self, table: SparseTable) -> CursorPosition:
         if self.cursor is None:
-            return Place()
+            return CursorPosition()
         if self.cursor == LATEST:
-            return Place(since=table.version)
-        arrangement, numbers = self.read_cursor(table, len(Place._fields))
+            return CursorPosition(since=table.version)
+        row_order, numbers = self.read_cursor(table, len(CursorPosition._fields))
         since, until, *position = (number - 1 for number in numbers)
         if max(since, until) > table.version:
             raise stale("the server lost writes")
         # After a restart the rows lie elsewhere, so the pass starts over.
-        if arrangement != table.arrangement or min(position) < 0:
-            return Place(since, until)
-        return Place(since, until, *position)
+        if row_order != table.row_order or min(position) < 0:
+            return CursorPosition(since, until)
+        return CursorPosition(since, until, *position)

@@ -5,10 +5,10 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field, SerializeAsAny, field_validator
 
-from paramserver._layout import Share, overlap
+from paramserver.protocol.layout import Share, overlap
 
 from ..arrays import Id
-from ..base import KINDS, Site, Summary, Table
+from ..base import KINDS, SavedCounts, Table, TableContext
 from ..initializers import Uniform
 from ..trainable import AnyInitializer, TrainableConfig
 from .accessors import ACCESSORS, Accessor, Default
@@ -57,7 +57,7 @@ class SparseConfig(TrainableConfig):
     def overhead(self) -> int:
         return super().overhead() + _SHARD_OVERHEAD * self.shards
 
-    def bytes_to_load(self, share: Share, saved: Mapping[Share, Summary]) -> int:
+    def bytes_to_load(self, share: Share, saved: Mapping[Share, SavedCounts]) -> int:
         """By the count of rows, since the saved bytes include those of deleted ones."""
         from .shard import SparseShard  # which imports this module
 
@@ -67,7 +67,7 @@ class SparseConfig(TrainableConfig):
             total += size * len(overlap(origin.slots(), share.slots())) // len(origin.slots())
         return total
 
-    def build(self, epoch: str, site: Site) -> Table[Any]:
+    def build(self, epoch: str, context: TableContext) -> Table[Any]:
         from .table import SparseTable  # which imports this module
 
-        return SparseTable(self, epoch, site)
+        return SparseTable(self, epoch, context)

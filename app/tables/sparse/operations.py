@@ -7,11 +7,11 @@ import numpy as np
 from pydantic import Field, model_validator
 
 from ..arrays import F32, I64, U64, Ids, Matrix, Vector, check_magnitudes
-from ..base import Plan, Result
 from ..model import Index
 from ..operation import Claims, Growth, Operation, public
 from ..optimizers.base import STEP_COUNT, State
-from ..pushes import Offer, Push, applied
+from ..plan import Plan, Result
+from ..pushes import Push, SetIfUnset, applied
 from ..refusals import invalid
 from ..rows.pages import aligned
 from .bags import Bags
@@ -73,10 +73,10 @@ class PullSparse(Bags, _OnIds):
         rows = aligned(len(self.ids), table.dim)
         if padding_id is not None:
             rows.fill(0)
-        steps = table.steps(self.ids, partial(SparseShard.pull, out=rows, training=self.training))
+        tasks = table.tasks(self.ids, partial(SparseShard.pull, out=rows, training=self.training))
         cost = (self.values_read(table) + 8 * len(self.ids)) // 2
         pooling = 0 if self.offsets is None else cost
-        return Plan(steps, lambda: {"values": self.pool(rows, padding_id)}, cost, pooling)
+        return Plan(tasks, lambda: {"values": self.pool(rows, padding_id)}, cost, pooling)
 
 
 @public
@@ -118,7 +118,7 @@ class PushSparse(Push, Bags, _Creating):
 
     def plan(self, table: SparseTable) -> Plan:
         cost = len(self.ids) * (table.dim + 8)
-        worker, now, config = self.commit(table, cost), table.now(self.lr), table.config
+        worker, write, config = self.commit(table, cost), table.write_context(self.lr), table.config
         table.activity.pushed(self.grads, self.ids)
         bags, scales = self.spread(config.padding_id)
         names = config.tallies() + (("count",) if config.reduce == "mean_per_id" else ())
@@ -132,11 +132,11 @@ class PushSparse(Push, Bags, _Creating):
             own_tallies = {name: values[sources] for name, values in tallies.items()}
             pushed = merge(ids, self.grads, sources, own_scales, own_tallies)
             if worker is None:
-                shard.step(pushed, now)
+                shard.step(pushed, write)
             else:
                 shard.hold(pushed, worker)
 
-        return Plan(table.steps(self.ids, push), cost=cost)
+        return Plan(table.tasks(self.ids, push), cost=cost)
 
     def _occurrences(self, tally: str) -> F32:
         if tally == "clicks" or self.counts is None:
@@ -149,7 +149,7 @@ class PushSparse(Push, Bags, _Creating):
 
 
 @public
-class PushSparseParam(Offer, _Creating):
+class PushSparseParam(SetIfUnset, _Creating):
     """Set rows, and by default keep the optimizer's state. The last of a repeated id wins."""
 
     op = "push_sparse_param"
@@ -191,13 +191,16 @@ class PushSparseParam(Offer, _Creating):
         return state
 
     def plan(self, table: SparseTable) -> Plan:
-        if not table.takes(self.if_unset, *self.whole or (self.start, len(self.ids))):
+        if not table.accepts_set(self.if_unset, *self.whole or (self.start, len(self.ids))):
             return Plan(result=partial(applied, False))
         assign = partial(
-            SparseShard.assign, values=self.values, state=self._slots(table), now=table.now()
+            SparseShard.assign,
+            values=self.values,
+            state=self._slots(table),
+            write=table.write_context(),
         )
-        steps = table.steps(self.ids, assign)
-        return Plan(steps, partial(applied, True), cost=len(self.ids) * (table.dim + 8))
+        tasks = table.tasks(self.ids, assign)
+        return Plan(tasks, partial(applied, True), cost=len(self.ids) * (table.dim + 8))
 
 
 @public
@@ -214,9 +217,9 @@ class Delete(_OnIds):
 
     def plan(self, table: SparseTable) -> Plan:
         counts: list[int] = []
-        now = table.now()
-        steps = table.steps(self.ids, lambda shard, ids, _: counts.append(shard.delete(ids, now)))
-        return Plan(steps, lambda: {"deleted": sum(counts)}, cost=16 * len(self.ids))
+        write = table.write_context()
+        tasks = table.tasks(self.ids, lambda shard, ids, _: counts.append(shard.delete(ids, write)))
+        return Plan(tasks, lambda: {"deleted": sum(counts)}, cost=16 * len(self.ids))
 
 
 @public
@@ -231,9 +234,9 @@ class Shrink(Operation[SparseTable]):
     def plan(self, table: SparseTable) -> Plan:
         counts: list[int] = []
         table.shrinks += 1
-        now = table.now()
-        steps = table.on_every_shard(lambda shard: counts.append(shard.shrink(now)))
-        return Plan(steps, lambda: {"deleted": sum(counts)}, cost=8 * table.row_count())
+        write = table.write_context()
+        tasks = table.on_every_shard(lambda shard: counts.append(shard.shrink(write)))
+        return Plan(tasks, lambda: {"deleted": sum(counts)}, cost=8 * table.row_count())
 
 
 @public
@@ -248,13 +251,13 @@ class Inspect(_OnIds):
         return len(self.ids) * table.shards[0].rows.record_size // 4
 
     def plan(self, table: SparseTable) -> Plan:
-        now, slots = table.now(), table.config.optimizer.slots()
+        write, slots = table.write_context(), table.config.optimizer.slots()
 
         def facts(shard: SparseShard, rows: I64, places: I64) -> dict[str, Any]:
-            slab = shard.rows.read(rows, "stamp", *shard.usage.columns, "weights", *slots)
-            state = {f"state_{name}": slab[name] for name in slots}
-            usage = shard.usage.describe(slab, now) | {"age": now.stamp - slab["stamp"][:, 0]}
-            return {"places": places, "values": slab["weights"], **state, **usage}
+            batch = shard.rows.read(rows, "stamp", *shard.usage.columns, "weights", *slots)
+            state = {f"state_{name}": batch[name] for name in slots}
+            usage = shard.usage.describe(batch, write) | {"age": write.stamp - batch["stamp"][:, 0]}
+            return {"places": places, "values": batch["weights"], **state, **usage}
 
         def inspect(shard: SparseShard, ids: U64, places: I64) -> None:
             rows, _, _ = shard.rows.find(ids)
@@ -269,4 +272,4 @@ class Inspect(_OnIds):
         none = np.empty(0, np.int64)
         parts = [facts(table.shards[0], none, none)]
         cost = self.values_read(table)
-        return Plan(table.steps(self.ids, inspect), result, cost, cost)
+        return Plan(table.tasks(self.ids, inspect), result, cost, cost)

@@ -6,36 +6,36 @@ from ..arrays import I64, U64
 from ..rows.recency import Recency
 from ..rows.store import RowStore
 from .gradients import Gradients
-from .usage import Moment, Usage
+from .usage import Usage, WriteContext
 
 
-class Pending:
+class PendingIds:
     def __init__(self, usage: Usage) -> None:
         self._usage = usage
         self.rows = RowStore(usage.columns)
         self._recency = Recency(self.rows)
         self.forgotten = 0  # for want of room
 
-    def admit(self, pushed: Gradients, unknown: I64, now: Moment, room: int) -> Gradients:
+    def admit(self, pushed: Gradients, unknown: I64, write: WriteContext, room: int) -> Gradients:
         """Count the ids at the places `unknown`, and leave out those that must go on waiting.
 
         The ones that are admitted bring along all that was tallied for them.
         """
-        ids, config = pushed.ids[unknown], now.config
-        rows, slab, new = self.rows.find(ids, "stamp", *self._usage.columns)
-        rows[new] = self.rows.add(ids[new], now.stamp)
-        slab["stamp"].fill(now.stamp)
-        self._usage.start(slab, new)
+        ids, config = pushed.ids[unknown], write.config
+        rows, batch, new = self.rows.find(ids, "stamp", *self._usage.columns)
+        rows[new] = self.rows.add(ids[new], write.stamp)
+        batch["stamp"].fill(write.stamp)
+        self._usage.start(batch, new)
         self._usage.record(
-            slab, {name: sums[unknown] for name, sums in pushed.tallies.items()}, now
+            batch, {name: sums[unknown] for name, sums in pushed.tallies.items()}, write
         )
-        self.rows.write(rows, slab)
+        self.rows.write(rows, batch)
 
-        admitted = np.ones((len(ids), 1), bool) & config.accessor.admits(slab)
+        admitted = np.ones((len(ids), 1), bool) & config.accessor.admits(batch)
         if config.admission is not None:
-            counts = slab["count"], pushed.tallies["count"][unknown]
+            counts = batch["count"], pushed.tallies["count"][unknown]
             # Without these two, an id whose count was lost would draw the same again.
-            draw = now.shrinks + self.forgotten
+            draw = write.shrinks + self.forgotten
             admitted &= config.admission.admits(config.name, ids, *counts, draw)
         self.rows.remove(rows[admitted[:, 0]])
         if (excess := len(self.rows) - room) > 0:
@@ -43,7 +43,7 @@ class Pending:
             self.forgotten += excess
 
         for name in config.tallies():
-            pushed.tallies[name][unknown] = slab[name]
+            pushed.tallies[name][unknown] = batch[name]
         return pushed.take(np.delete(np.arange(len(pushed.ids)), unknown[~admitted[:, 0]]))
 
     def discard(self, ids: U64) -> None:

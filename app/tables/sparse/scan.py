@@ -8,9 +8,9 @@ import numpy as np
 from pydantic import Field
 
 from ..arrays import F32, I64, U64, Ids, Matrix
-from ..base import Plan, Result, Step
 from ..model import Count
 from ..operation import Operation, public
+from ..plan import Plan, Result, ShardTask
 from ..refusals import Refusal, invalid
 from .shard import SparseShard
 from .table import SparseTable
@@ -52,11 +52,11 @@ def stale(reason: str) -> Refusal:
     return Refusal("stale_cursor", f"{reason} since this cursor; start again without one")
 
 
-def cursor_text(epoch: str, arrangement: str, *numbers: int) -> str:
-    return "-".join([epoch, arrangement, *map(str, numbers)])
+def cursor_text(epoch: str, row_order: str, *numbers: int) -> str:
+    return "-".join([epoch, row_order, *map(str, numbers)])
 
 
-class Page:
+class PageBuilder:
     """Rows collected from one shard after another, until there is no more room."""
 
     def __init__(self, room: int, dim: int) -> None:
@@ -67,9 +67,9 @@ class Page:
     def take(self, shard: SparseShard, rows: I64) -> int | None:
         """Add the rows that fit. Returns the first that does not, if any."""
         taken, left = rows[: self.room], rows[self.room :]
-        slab = shard.rows.read(taken, "id", "weights")
-        self._ids.append(slab["id"].reshape(-1))
-        self._values.append(slab["weights"])
+        batch = shard.rows.read(taken, "id", "weights")
+        self._ids.append(batch["id"].reshape(-1))
+        self._values.append(batch["weights"])
         self.room -= len(taken)
         return int(left[0]) if len(left) else None
 
@@ -86,12 +86,12 @@ class Scan(Paged):
     example = {"limit": 100}
 
     def check(self, table: SparseTable) -> None:
-        if self.cursor is not None and self.read_cursor(table, 2)[0] != table.arrangement:
+        if self.cursor is not None and self.read_cursor(table, 2)[0] != table.row_order:
             raise stale("the server restarted")
 
     def plan(self, table: SparseTable) -> Plan:
         first_shard, first_row = self._start
-        page, epoch = Page(self.page_size(table), table.dim), table.epoch
+        page, epoch = PageBuilder(self.page_size(table), table.dim), table.epoch
         cursor = None
 
         def scan(number: int, shard: SparseShard) -> None:
@@ -101,12 +101,12 @@ class Scan(Paged):
                 if cursor is not None:
                     return
                 if (row := page.take(shard, rows)) is not None:
-                    cursor = cursor_text(epoch, table.arrangement, number, row)
+                    cursor = cursor_text(epoch, table.row_order, number, row)
 
         shards = list(enumerate(table.shards))[first_shard:]
-        steps = [Step(shard, partial(scan, number, shard)) for number, shard in shards]
+        tasks = [ShardTask(shard, partial(scan, number, shard)) for number, shard in shards]
         cost = self.values_read(table)
-        return Plan(steps, lambda: page.arrays() | {"cursor": cursor}, cost, cost, in_turn=True)
+        return Plan(tasks, lambda: page.arrays() | {"cursor": cursor}, cost, cost, in_turn=True)
 
     @property
     def _start(self) -> list[int]:

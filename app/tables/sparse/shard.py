@@ -9,14 +9,14 @@ from ..operation import Growth
 from ..optimizers import State
 from ..rows import deletions, journal, recency
 from ..rows.hashing import distinct
-from ..rows.records import Column, Slab
+from ..rows.records import Column, RowBatch
 from ..rows.store import RowStore
 from ..trainable import BLOCK_VALUES, HELD_OVERHEAD, TrainableShard
 from .accessors import Tallies
 from .config import SparseConfig
 from .gradients import Gradients, combine
-from .pending import Pending
-from .usage import Moment, Usage
+from .pending import PendingIds
+from .usage import Usage, WriteContext
 
 _MOST_HELD_APART = 16
 _LEAST_INDEX_BYTES, _INDEX_BYTES = 6, 12  # for each row, before and after the index doubles
@@ -40,7 +40,7 @@ class SparseShard(TrainableShard[list[Gradients]]):
         # The 8-byte columns come first, so that they are aligned in a slab.
         self._written = ("stamp", *self.usage.columns, "weights", *state)
         self._recency = recency.Recency(self.rows)
-        self.pending = Pending(self.usage)
+        self.pending = PendingIds(self.usage)
         self.writes, self.deletions = journal.Journal(), deletions.Deletions()
         self.take_held([])
         self.evicted = 0
@@ -114,20 +114,20 @@ class SparseShard(TrainableShard[list[Gradients]]):
         for block in self._blocks(len(unknown)):
             out[places[unknown[block]]] = self._first_values(ids[unknown[block]]) if training else 0
 
-    def step(self, pushed: Gradients, now: Moment) -> None:
+    def step(self, pushed: Gradients, write: WriteContext) -> None:
         """One update for each id that has a row or earns one."""
-        config = now.config
+        config = write.config
         if config.accessor.tallies:
             pushed = pushed._replace(grads=config.accessor.scaled(pushed.grads, pushed.tallies))
         if (room := config.max_pending()) and len(unknown := self.rows.find(pushed.ids)[2]):
-            pushed = self.pending.admit(pushed, unknown, now, self._share_of(room))
+            pushed = self.pending.admit(pushed, unknown, write, self._share_of(room))
         for block in self._blocks(len(pushed.ids)):
             ids, grads, tallies = pushed.take(block)
-            rows, slab = self._open(ids, tallies, now)
-            state = {name: slab[name] for name in self._slots}
-            now.optimizer.step(slab["weights"], grads, state, now.factor)
-            self.rows.write(rows, slab)
-        self.evict_excess(now)
+            rows, batch = self._open(ids, tallies, write)
+            state = {name: batch[name] for name in self._slots}
+            write.optimizer.step(batch["weights"], grads, state, write.factor)
+            self.rows.write(rows, batch)
+        self.evict_excess(write)
 
     def hold(self, pushed: Gradients, worker: int) -> None:
         held, size = self.held.get(worker, []), self.held_sizes.get(worker, 0)
@@ -138,81 +138,83 @@ class SparseShard(TrainableShard[list[Gradients]]):
         self.keep(worker, held, size + pushed.nbytes + HELD_OVERHEAD)
         self._unchecked.add(worker)
 
-    def pour(self, workers: Sequence[int], divisor: int | None, now: Moment) -> None:
+    def pour(self, workers: Sequence[int], divisor: int | None, write: WriteContext) -> None:
         if held := self.take_held(workers):
             total = combine([combine(pushes) for pushes in held])
             grads = np.divide(total.grads, divisor or total.tallies["count"], dtype=np.float32)
-            self.step(total._replace(grads=grads), now)
+            self.step(total._replace(grads=grads), write)
 
-    def assign(self, ids: U64, places: I64, values: F32, state: State, now: Moment) -> None:
+    def assign(self, ids: U64, places: I64, values: F32, state: State, write: WriteContext) -> None:
         """Set each id's row to the one at its place in `values`. The last of a repeated id wins."""
         for block in self._blocks(len(ids)):
             unique, groups = distinct(ids[block])
             last = np.zeros(len(unique), np.int64)
             np.maximum.at(last, groups, places[block])
             self.pending.discard(unique)
-            rows, slab = self._open(unique, {}, now)
+            rows, batch = self._open(unique, {}, write)
             for name, source in {"weights": values, **state}.items():
-                slab[name][:] = source.take(last, axis=0)
-            self.rows.write(rows, slab)
-        self.evict_excess(now)
+                batch[name][:] = source.take(last, axis=0)
+            self.rows.write(rows, batch)
+        self.evict_excess(write)
 
-    def delete(self, ids: U64, now: Moment) -> int:
+    def delete(self, ids: U64, write: WriteContext) -> int:
         unique, _ = distinct(ids)
         self.pending.discard(unique)
         rows, _, _ = self.rows.find(unique)
-        return self._remove(rows[rows >= 0], now)
+        return self._remove(rows[rows >= 0], write)
 
-    def shrink(self, now: Moment) -> int:
+    def shrink(self, write: WriteContext) -> int:
         """Drop the rows that have grown too old or score too little. Returns how many."""
 
         def doomed(store: RowStore) -> Iterator[I64]:
             for rows in store.sweep() if "shrinks" in self.usage.columns else ():
-                yield rows[~self.usage.outlasts_shrink(store.read(rows, *self.usage.columns), now)]
+                yield rows[
+                    ~self.usage.outlasts_shrink(store.read(rows, *self.usage.columns), write)
+                ]
 
         for rows in doomed(self.pending.rows):
             self.pending.rows.remove(rows)
-        return sum([self._evict(rows, now) for rows in doomed(self.rows)])
+        return sum([self._evict(rows, write) for rows in doomed(self.rows)])
 
-    def expire(self, before: float, now: Moment) -> None:
+    def expire(self, before: float, write: WriteContext) -> None:
         """Drop the rows that were last written before this time on the table's clock."""
         count = 256
         while True:
             rows = self._recency.oldest(count)
             expired = self.rows.read(rows, "clock")["clock"][:, 0] < before
-            if self._evict(rows[expired], now) < count:
+            if self._evict(rows[expired], write) < count:
                 return
             count *= 2
 
-    def evict_excess(self, now: Moment) -> None:
-        max_rows = now.config.eviction.max_rows
+    def evict_excess(self, write: WriteContext) -> None:
+        max_rows = write.config.eviction.max_rows
         if max_rows and (excess := len(self.rows) - self._share_of(max_rows)) > 0:
-            self._evict(self._recency.oldest(excess), now)
+            self._evict(self._recency.oldest(excess), write)
 
-    def _evict(self, rows: I64, now: Moment) -> int:
+    def _evict(self, rows: I64, write: WriteContext) -> int:
         self.evicted += len(rows)
-        return self._remove(rows, now)
+        return self._remove(rows, write)
 
-    def _remove(self, rows: I64, now: Moment) -> int:
+    def _remove(self, rows: I64, write: WriteContext) -> int:
         if len(rows):
-            self.deletions.add(now.stamp, self.rows.ids(rows), deletions.room_for(len(self.rows)))
+            self.deletions.add(write.stamp, self.rows.ids(rows), deletions.room_for(len(self.rows)))
             self.rows.remove(rows)
         return len(rows)
 
-    def _open(self, ids: U64, pushed: Tallies, now: Moment) -> tuple[I64, Slab]:
+    def _open(self, ids: U64, pushed: Tallies, write: WriteContext) -> tuple[I64, RowBatch]:
         """The rows of distinct ids, made if need be, and their contents, to be written back."""
-        rows, slab, unknown = self.rows.find(ids, *self._written)
+        rows, batch, unknown = self.rows.find(ids, *self._written)
         if len(unknown):
-            rows[unknown] = self.rows.add(ids[unknown], now.stamp)
-            slab["weights"][unknown] = self._first_values(ids[unknown])
+            rows[unknown] = self.rows.add(ids[unknown], write.stamp)
+            batch["weights"][unknown] = self._first_values(ids[unknown])
             for name, slot in self._slots.items():
-                slab[name][unknown] = slot.initial
-            self.usage.start(slab, unknown)
-        slab["stamp"].fill(now.stamp)
+                batch[name][unknown] = slot.initial
+            self.usage.start(batch, unknown)
+        batch["stamp"].fill(write.stamp)
         if self.usage.columns:
-            self.usage.record(slab, pushed, now)
-        self.writes.add(now.stamp, rows, self.rows.extent)
-        return rows, slab
+            self.usage.record(batch, pushed, write)
+        self.writes.add(write.stamp, rows, self.rows.extent)
+        return rows, batch
 
     def _pending_bytes(self) -> int:
         return self.pending.rows.record_size + _INDEX_BYTES + recency.BYTES_A_ROW

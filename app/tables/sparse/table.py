@@ -7,21 +7,22 @@ from typing import Any
 
 import numpy as np
 
-from paramserver._layout import Share
+from paramserver.protocol.layout import Share
 
 from ..activity import mean_square
 from ..arrays import I64, U64
-from ..base import Plan, Result, Site, Step
+from ..base import TableContext
 from ..operation import Claims, Growth, Operation, internal
 from ..optimizers import Optimizer
+from ..plan import Plan, Result, ShardTask
 from ..refusals import invalid, misplaced
 from ..rows.hashing import distinct, partition
 from ..rows.recency import SCRATCH_A_ROW
 from ..trainable import HELD_OVERHEAD, PUSHER_OVERHEAD, Trainable
-from . import saving
+from . import serialization
 from .config import SparseConfig
 from .shard import SparseShard
-from .usage import Moment, Usage
+from .usage import Usage, WriteContext
 
 _TICK_SLACK = 0.1
 _SAMPLED_VALUES = 8192
@@ -30,8 +31,8 @@ _SAMPLED_VALUES = 8192
 class SparseTable(Trainable[SparseConfig]):
     shards: list[SparseShard]
 
-    def __init__(self, config: SparseConfig, epoch: str, site: Site) -> None:
-        super().__init__(config, epoch, site)
+    def __init__(self, config: SparseConfig, epoch: str, context: TableContext) -> None:
+        super().__init__(config, epoch, context)
         self.dim = config.dim
         count, (rank, servers) = config.shard_count(), self.share
         self.shards = [SparseShard(config, rank * count + n, servers * count) for n in range(count)]
@@ -42,28 +43,30 @@ class SparseTable(Trainable[SparseConfig]):
             tallies = len(config.tallies()) + (config.reduce == "mean_per_id")
             self.held_id_bytes = 8 * (1 + tallies) + 4 * config.dim
             self.held_overhead = HELD_OVERHEAD * count + PUSHER_OVERHEAD
-        self._doomed: saving.Doomed | None = None  # while it is being loaded
+        self._deleted_later: serialization.DeletedLater | None = None  # while it is being loaded
         # Names this arrangement of rows in memory, which is what a cursor points into.
-        self.arrangement = secrets.token_hex(4)
+        self.row_order = secrets.token_hex(4)
         self.shrinks = 0
         # Seconds that the table has been served. It stands still while the server is down.
         self.clock = 0.0
         self._last_tick: float | None = None
 
-    def now(self, lr: float | None = None) -> Moment:
+    def write_context(self, lr: float | None = None) -> WriteContext:
         optimizer = self.optimizer_at(lr)
-        return Moment(self.config, self.version, optimizer, self.factor(), self.shrinks, self.clock)
+        return WriteContext(
+            self.config, self.version, optimizer, self.factor(), self.shrinks, self.clock
+        )
 
     def reset(self) -> Plan:
         return Plan(self.on_every_shard(SparseShard.reset), cost=self.row_count())
 
     def apply_held(
         self, workers: Sequence[int], divisor: int | None, optimizer: Optimizer, factor: float
-    ) -> list[Step]:
-        now = self.now()._replace(optimizer=optimizer, factor=factor)
-        return self.on_every_shard(lambda shard: shard.pour(workers, divisor, now))
+    ) -> list[ShardTask]:
+        write = self.write_context()._replace(optimizer=optimizer, factor=factor)
+        return self.on_every_shard(lambda shard: shard.pour(workers, divisor, write))
 
-    def due(self, now: float) -> Operation[Any] | None:
+    def timed_operation(self, now: float) -> Operation[Any] | None:
         ttl = self.config.eviction.ttl_seconds
         if ttl is None:
             return None
@@ -104,7 +107,7 @@ class SparseTable(Trainable[SparseConfig]):
 
     def restore(self, state: Result) -> None:
         super().restore(state)
-        self.shrinks, self.clock, self._doomed = state["shrinks"], state["clock"], None
+        self.shrinks, self.clock, self._deleted_later = state["shrinks"], state["clock"], None
         for shard, saved in zip(self.shards, state["shards"], strict=True):
             shard.evicted, shard.pending.forgotten = saved["evicted"], saved["forgotten"]
             shard.deletions.forget_until(saved["floor"])
@@ -122,13 +125,13 @@ class SparseTable(Trainable[SparseConfig]):
             shard.deletions.clear()
 
     def parts(self, since: int | None, with_open_round: bool) -> Iterator[Result]:
-        return saving.parts(self.shards, since, with_open_round)
+        return serialization.parts(self.shards, since, with_open_round)
 
     def preview(self, parts: Iterator[Result]) -> None:
-        self._doomed = saving.Doomed.among(parts)
+        self._deleted_later = serialization.DeletedLater.among(parts)
 
     def load(self, part: Result, origin: Share) -> None:
-        saving.load(self.shards, part, origin, self.share, self._doomed)
+        serialization.load(self.shards, part, origin, self.share, self._deleted_later)
 
     def knows_changes_since(self, version: int) -> bool:
         return all(shard.deletions.floor <= version for shard in self.shards)
@@ -167,7 +170,7 @@ class SparseTable(Trainable[SparseConfig]):
             parts.append(Growth(held=held * len(unique) * self.held_id_bytes))
             claims[shard] += new
 
-        for step in self.steps(ids, count):
+        for step in self.tasks(ids, count):
             step.run()
         return Growth.total([*parts, Growth(held=held * self.held_overhead)])
 
@@ -185,22 +188,22 @@ class SparseTable(Trainable[SparseConfig]):
         if not (owned := self.share.owns(ids)).all():
             raise misplaced(f"id {ids[owned.argmin()]}", *self.share)
 
-    def on_every_shard(self, work: Callable[[SparseShard], object]) -> list[Step]:
-        return [Step(shard, partial(work, shard)) for shard in self.shards]
+    def on_every_shard(self, work: Callable[[SparseShard], object]) -> list[ShardTask]:
+        return [ShardTask(shard, partial(work, shard)) for shard in self.shards]
 
-    def steps(self, ids: U64, work: Callable[[SparseShard, U64, I64], object]) -> list[Step]:
+    def tasks(self, ids: U64, work: Callable[[SparseShard, U64, I64], object]) -> list[ShardTask]:
         """`work` for each shard that has some of `ids`, given those and their places in `ids`.
 
         Padding goes to no shard.
         """
-        steps = []
+        tasks = []
         for shard, (own, places) in zip(self.shards, partition(ids, len(self.shards)), strict=True):
             if self.config.padding_id is not None:
                 kept = own != np.uint64(self.config.padding_id)
                 own, places = own[kept], places[kept]
             if len(own):
-                steps.append(Step(shard, partial(work, shard, own, places)))
-        return steps
+                tasks.append(ShardTask(shard, partial(work, shard, own, places)))
+        return tasks
 
 
 def _longest_tick(ttl: float) -> float:
@@ -219,7 +222,7 @@ class Tick(Operation[SparseTable]):
 
     def plan(self, table: SparseTable) -> Plan:
         table.clock += self.seconds
-        now, ttl = table.now(), table.config.eviction.ttl_seconds or 0
+        write, ttl = table.write_context(), table.config.eviction.ttl_seconds or 0
         # A row bears the time of the tick before its write, so allow for the length of a tick.
         before = table.clock - ttl - _longest_tick(ttl)
-        return Plan(table.on_every_shard(lambda s: s.expire(before, now)), cost=table.row_count())
+        return Plan(table.on_every_shard(lambda s: s.expire(before, write)), cost=table.row_count())

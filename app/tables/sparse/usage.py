@@ -7,12 +7,12 @@ from numpy.typing import NDArray
 
 from ..arrays import F64, I64
 from ..optimizers import Optimizer
-from ..rows.records import Column, Slab
+from ..rows.records import Column, RowBatch
 from .accessors import Tallies
 from .config import SparseConfig
 
 
-class Moment(NamedTuple):
+class WriteContext(NamedTuple):
     """The table as it was when an operation was committed."""
 
     config: SparseConfig
@@ -33,37 +33,37 @@ class Usage:
         if config.eviction.ttl_seconds:
             self.columns["clock"] = Column(np.float64)
 
-    def start(self, slab: Slab, new: I64) -> None:
+    def start(self, batch: RowBatch, new: I64) -> None:
         for name in self.columns:
-            slab[name][new] = 0
+            batch[name][new] = 0
 
-    def record(self, slab: Slab, pushed: Tallies, now: Moment) -> None:
-        for name, total in self.tallies(slab, now).items():
-            slab[name][:] = total + pushed.get(name, 0)
+    def record(self, batch: RowBatch, pushed: Tallies, write: WriteContext) -> None:
+        for name, total in self.tallies(batch, write).items():
+            batch[name][:] = total + pushed.get(name, 0)
         for name in self.columns.keys() & {"shrinks", "clock"}:
-            slab[name].fill(getattr(now, name))
+            batch[name].fill(getattr(write, name))
 
-    def tallies(self, slab: Slab, now: Moment) -> dict[str, F64]:
+    def tallies(self, batch: RowBatch, write: WriteContext) -> dict[str, F64]:
         """As they stand now, after the decay of the shrinks since they were stored."""
-        tallies = {name: slab[name] for name in now.config.tallies()}
-        accessor = now.config.accessor
+        tallies = {name: batch[name] for name in write.config.tallies()}
+        accessor = write.config.accessor
         if accessor.tallies:
-            left = accessor.retention() ** (now.shrinks - slab["shrinks"])
-            tallies |= {name: slab[name] * left for name in accessor.tallies}
+            left = accessor.retention() ** (write.shrinks - batch["shrinks"])
+            tallies |= {name: batch[name] * left for name in accessor.tallies}
         return tallies
 
-    def outlasts_shrink(self, slab: Slab, now: Moment) -> NDArray[np.bool_]:
-        kept = np.ones((slab.count, 1), bool)
-        kept &= now.config.accessor.keeps(self.tallies(slab, now))
-        if max_unseen := now.config.eviction.max_unseen:
-            kept &= now.shrinks - slab["shrinks"] < max_unseen
+    def outlasts_shrink(self, batch: RowBatch, write: WriteContext) -> NDArray[np.bool_]:
+        kept = np.ones((batch.count, 1), bool)
+        kept &= write.config.accessor.keeps(self.tallies(batch, write))
+        if max_unseen := write.config.eviction.max_unseen:
+            kept &= write.shrinks - batch["shrinks"] < max_unseen
         return kept.reshape(-1)
 
-    def describe(self, slab: Slab, now: Moment) -> dict[str, NDArray[Any]]:
-        facts: dict[str, NDArray[Any]] = self.tallies(slab, now)
-        facts |= now.config.accessor.derived(facts)
+    def describe(self, batch: RowBatch, write: WriteContext) -> dict[str, NDArray[Any]]:
+        facts: dict[str, NDArray[Any]] = self.tallies(batch, write)
+        facts |= write.config.accessor.derived(facts)
         if "shrinks" in self.columns:
-            facts["unseen"] = now.shrinks - slab["shrinks"]
+            facts["unseen"] = write.shrinks - batch["shrinks"]
         if "clock" in self.columns:
-            facts["idle_seconds"] = now.clock - slab["clock"]
+            facts["idle_seconds"] = write.clock - batch["clock"]
         return {name: values.reshape(-1) for name, values in facts.items()}

@@ -1,12 +1,17 @@
 """The Python client of paramserver. The names in `__all__` are its whole public surface."""
 
 from ._arrays import hash_ids
-from ._barrier import Barrier, Round
-from ._batch import Batch, Pending
 from ._client import AsyncClient, Client
 from ._communicators import Communicator, Parameters
-from ._dense import DenseTable
-from ._errors import (
+from ._local import local
+from ._tables.barrier import Barrier, Round
+from ._tables.base import Table
+from ._tables.batch import Batch, Pending
+from ._tables.dense import DenseTable
+from ._tables.global_step import GlobalStep, Progress
+from ._tables.sparse import Changes, Page, SparseTable
+from ._tables.tensor import TensorTable, Variable
+from .protocol.errors import (
     BarrierTimeout,
     CertificateError,
     Conflict,
@@ -19,11 +24,6 @@ from ._errors import (
     Unauthorized,
     Unavailable,
 )
-from ._global_step import GlobalStep, Progress
-from ._local import local
-from ._sparse import Changes, Page, SparseTable
-from ._table import Table
-from ._tensor import TensorTable, Variable
 
 __all__ = [
     "AsyncClient",

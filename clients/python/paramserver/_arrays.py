@@ -8,13 +8,8 @@ import numpy as np
 import xxhash
 from numpy.typing import ArrayLike, NDArray
 
-from ._errors import InvalidInput
-
-Ids = NDArray[np.uint64]
-Floats = NDArray[np.float32]
-
-# Squared, this still fits a float32.
-MAX_MAGNITUDE = 1e15
+from .protocol.arrays import Floats, Ids
+from .protocol.errors import InvalidInput
 
 
 def hash_ids(strings: Iterable[Any] | str, namespace: str = "") -> Ids:
@@ -79,12 +74,3 @@ def as_array(values: ArrayLike, name: str) -> NDArray[Any]:
         return np.asarray(values)
     except ValueError:
         raise InvalidInput(f"{name} is ragged: give every row the same length") from None
-
-
-def first_unfit(values: NDArray[np.floating[Any]]) -> tuple[int, ...] | None:
-    """The position of the first NaN, infinity or magnitude over the limit."""
-    # One quick pass clears nearly everything: no square is larger than the sum of them all.
-    if np.vdot(values, values) < MAX_MAGNITUDE**2 / 2:
-        return None
-    fits = np.abs(values) <= MAX_MAGNITUDE
-    return None if fits.all() else tuple(map(int, np.unravel_index(fits.argmin(), values.shape)))

@@ -6,20 +6,21 @@ from typing import Any, Literal
 
 import httpx
 
-from ._barrier import Barrier, open_barrier
-from ._batch import Batch
 from ._communicators import Background, Communicator, Geo, Stepwise
-from ._courier import A_DAY
-from ._dense import DenseTable
-from ._errors import InvalidInput
-from ._global_step import GlobalStep
-from ._modes import Awaiting, Blocking, Closing, Mode, call
-from ._precision import Precision
+from ._modes import Closing, Mode, call
 from ._session import Session
-from ._sparse import SparseTable
-from ._table import Table, create, path_of
-from ._tensor import TensorTable
-from ._wire import Message
+from ._tables.barrier import Barrier, open_barrier
+from ._tables.base import Table, create, path_of
+from ._tables.batch import Batch
+from ._tables.dense import DenseTable
+from ._tables.global_step import GlobalStep
+from ._tables.sparse import SparseTable
+from ._tables.tensor import TensorTable
+from .protocol.errors import InvalidInput
+from .protocol.precision import Precision
+from .protocol.wire import Message
+from .transport.io import Awaiting, Blocking
+from .transport.sender import CHECKPOINT_SECONDS
 
 _HANDLES: dict[str, type[Table[Any]]] = {
     "dense": DenseTable,
@@ -214,7 +215,9 @@ class _Calls(Closing[Mode]):
         return list((await self._session.request("GET", "/v1/tables"))["tables"])
 
     async def _slowly(self, method: str, path: str, fields: Message | None = None) -> Message:
-        return await self._session.request(method, path, fields, writes=True, extra_seconds=A_DAY)
+        return await self._session.request(
+            method, path, fields, writes=True, extra_seconds=CHECKPOINT_SECONDS
+        )
 
     async def _exit(self, failed: bool) -> None:
         await self._session.close()

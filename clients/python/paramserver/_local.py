@@ -3,18 +3,14 @@
 import importlib.util
 import os
 import re
-import socket
 import subprocess
-import sys
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
 from ._client import Client
-from ._errors import Error
-
-SERVER = [sys.executable, "-P", "-m", "paramserver.app"]
-_STOP_SECONDS = 30
+from .protocol.errors import Error
+from .transport.processes import SERVER, as_arguments, stop
 
 
 @contextmanager
@@ -56,30 +52,3 @@ def launch(command: str, token: str, flags: Mapping[str, object]) -> "subprocess
         # Ctrl-C is for the caller, who may still need the server to clean up.
         start_new_session=True,
     )
-
-
-def free_port(host: str = "127.0.0.1") -> int:
-    """A port that the system gives to no one else in the minute that a server may take to start."""
-    family = socket.AF_INET6 if ":" in host else socket.AF_INET
-    with socket.create_server((host, 0), family=family) as listener:
-        port: int = listener.getsockname()[1]
-        with socket.create_connection((host, port)):
-            listener.accept()[0].close()  # The end that closes first lingers in TIME_WAIT.
-    return port
-
-
-def as_arguments(flags: Mapping[str, object]) -> list[str]:
-    return [
-        f"--{name.replace('_', '-')}" + ("" if value is True else f"={value}")
-        for name, value in flags.items()
-        if value is not None and value is not False
-    ]
-
-
-def stop(server: "subprocess.Popen[bytes]") -> None:
-    with server:
-        server.terminate()
-        try:
-            server.wait(_STOP_SECONDS)
-        except subprocess.TimeoutExpired:
-            server.kill()

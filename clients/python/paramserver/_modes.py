@@ -1,132 +1,16 @@
-"""One core for the blocking client and the async one.
+"""One implementation for the blocking client and the async one.
 
-The core is written once, as coroutines that reach the network only through a `Mode`. `Blocking`
-never suspends, so a coroutine that uses it runs to its end in a single step, with no event loop.
+Each call is written once, as a coroutine that reaches the network only through its `Mode`.
 """
 
-import asyncio
 import functools
-import threading
-import time
-from collections.abc import Callable, Coroutine, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import aclosing, closing
-from pathlib import Path
-from typing import Any, Concatenate, Generic, ParamSpec, Protocol, Self, TypeVar, cast, overload
+from collections.abc import Callable, Coroutine
+from typing import Any, Concatenate, Generic, ParamSpec, Protocol, Self, TypeVar, overload
 
-import httpx
-
-from . import _wire
-from ._transport import ArrayTransport, AsyncArrayTransport, Pieces
+from .transport.io import Awaiting, Blocking
 
 P = ParamSpec("P")
 T = TypeVar("T")
-Outcome = tuple[httpx.Response, _wire.Buffer] | httpx.TransportError
-
-
-class Blocking:
-    def __init__(self, transport: httpx.BaseTransport | None, ca: str | Path | None) -> None:
-        self._transport = transport or ArrayTransport(ca)
-
-    @staticmethod
-    def drive(work: Coroutine[Any, Any, T]) -> T:
-        try:
-            work.send(None)
-        except StopIteration as finished:
-            result: T = finished.value
-            return result
-        raise RuntimeError("a blocking call tried to suspend")
-
-    @classmethod
-    def spawn(cls, work: Coroutine[Any, Any, None]) -> object:
-        thread = threading.Thread(target=cls.drive, args=[work], name="paramserver")
-        thread.start()
-        return thread
-
-    @staticmethod
-    async def wait(future: Future[T], timeout: float | None = None) -> T:
-        return future.result(timeout)
-
-    async def send(self, requests: Sequence[httpx.Request]) -> list[Outcome]:
-        """Have all of them in flight at once."""
-        if isinstance(self._transport, ArrayTransport):
-            return _overlapped(self._transport, requests)
-        if len(requests) == 1:
-            return [self._send(requests[0])]
-        with ThreadPoolExecutor(len(requests)) as threads:
-            return list(threads.map(self._send, requests))
-
-    def _send(self, request: httpx.Request) -> Outcome:
-        try:
-            with closing(self._transport.handle_request(request)) as response:
-                return response, _own(response.read())
-        except httpx.TransportError as error:
-            return error
-
-    async def sleep(self, seconds: float) -> None:
-        time.sleep(seconds)  # noqa: ASYNC251
-
-    async def close(self) -> None:
-        self._transport.close()
-
-
-class Awaiting:
-    def __init__(self, transport: httpx.AsyncBaseTransport | None, ca: str | Path | None) -> None:
-        self._transport = transport or AsyncArrayTransport(ca)
-
-    @staticmethod
-    def drive(work: Coroutine[Any, Any, T]) -> Coroutine[Any, Any, T]:
-        return work
-
-    @staticmethod
-    def spawn(work: Coroutine[Any, Any, None]) -> object:
-        return asyncio.create_task(work)
-
-    @staticmethod
-    async def wait(future: Future[T], timeout: float | None = None) -> T:
-        return await asyncio.wait_for(asyncio.shield(asyncio.wrap_future(future)), timeout)
-
-    async def send(self, requests: Sequence[httpx.Request]) -> list[Outcome]:
-        if len(requests) == 1:
-            return [await self._send(requests[0])]
-        return await asyncio.gather(*map(self._send, requests))
-
-    async def _send(self, request: httpx.Request) -> Outcome:
-        try:
-            response = await self._transport.handle_async_request(request)
-            if isinstance(response.stream, Pieces):
-                return response, response.stream.buffers[0]
-            async with aclosing(response):
-                return response, _own(await response.aread())
-        except httpx.TransportError as error:
-            return error
-
-    async def sleep(self, seconds: float) -> None:
-        await asyncio.sleep(seconds)
-
-    async def close(self) -> None:
-        await self._transport.aclose()
-
-
-def _overlapped(transport: ArrayTransport, requests: Sequence[httpx.Request]) -> list[Outcome]:
-    """Send every request, then read every reply, which needs no threads."""
-    exchanges = [transport.exchange(request) for request in requests]
-    outcomes: dict[int, Outcome] = {}
-    for _ in ("send", "read"):
-        for n, exchange in enumerate(exchanges):
-            try:
-                if response := next(exchange, None):
-                    outcomes[n] = response, cast(Pieces, response.stream).buffers[0]
-            except httpx.TransportError as error:
-                outcomes[n] = error
-    return [outcomes[n] for n in range(len(requests))]
-
-
-def _own(body: bytes) -> memoryview:
-    """A writable copy, since callers change the arrays they pull."""
-    return memoryview(bytearray(body))
-
-
 Mode = TypeVar("Mode", Blocking, Awaiting)
 Mode_co = TypeVar("Mode_co", covariant=True)
 

@@ -9,16 +9,17 @@ from pathlib import Path
 from typing import Any, Generic
 from urllib.parse import quote
 
-from ._courier import Courier, Letter, check_url, encoded, letters_to
-from ._errors import Error, InvalidInput, TooLarge, Unavailable
-from ._keys import Key, Keys
-from ._layout import Layout
 from ._modes import Mode
-from ._precision import HALVES, Precision, widen, with_narrow_gradients
-from ._routing import Divided
-from ._tokens import credentials
-from ._wire import SAFETENSORS, Message
-from ._writes import Answers, Write
+from .protocol.errors import Error, InvalidInput, TooLarge, Unavailable
+from .protocol.keys import RetryKey
+from .protocol.layout import Layout
+from .protocol.precision import HALVES, Precision, widen, with_narrow_gradients
+from .protocol.splitting import SplitRequest
+from .protocol.wire import SAFETENSORS, Message
+from .transport.key_pool import KeyPool
+from .transport.sender import PreparedRequest, RetryingSender, check_url, encoded, requests_to
+from .transport.tokens import credentials
+from .transport.writes import Answers, Write
 
 # How long Ctrl-C, a cancellation or `close` waits for a write that only some servers may have.
 _GRACE_SECONDS = 1.0
@@ -28,14 +29,14 @@ _GRACE_SECONDS = 1.0
 class _Process:
     """What a forked child must not share with its parent."""
 
-    courier: Courier
+    sender: RetryingSender
     pid: int = field(default_factory=os.getpid)
-    keys: Keys = field(default_factory=Keys)
+    keys: KeyPool = field(default_factory=KeyPool)
     interrupted: list[Write] = field(default_factory=list)
 
 
 @dataclass
-class Place:
+class Membership:
     """Where this worker is in a barrier's rounds."""
 
     epoch: str
@@ -69,7 +70,7 @@ class Session(Generic[Mode]):
         check_url(self.url)
         self.timeout = timeout
         self.worker = worker
-        self.places: dict[str, Place] = {}  # by barrier
+        self.places: dict[str, Membership] = {}  # by barrier
         self.layout: Layout | None = None  # of a cluster whose servers are called directly
         if precision not in ("float32", *HALVES):
             raise InvalidInput(f"precision must be float32, float16 or bfloat16, not {precision!r}")
@@ -89,7 +90,10 @@ class Session(Generic[Mode]):
     async def limits(self) -> Mapping[str, int]:
         """The server's limits. This is the first contact, so a wrong URL fails quickly."""
         if self._limits is None:
-            letters, deliver = [Letter(self.url, "GET", "/v1/info")], self._here().courier.deliver
+            letters, deliver = (
+                [PreparedRequest(self.url, "GET", "/v1/info")],
+                self._here().sender.deliver,
+            )
             answers = await deliver(letters, [], self._connect_timeout)
             is_busy = isinstance(answers[0], Unavailable) and answers[0].status is not None
             if is_busy and self.timeout > self._connect_timeout:
@@ -120,22 +124,24 @@ class Session(Generic[Mode]):
         if message and binary and self._half is not None:
             message = with_narrow_gradients(message, self._half)
         body = () if message is None else encoded(message, binary)
-        letter = Letter(self.url, method, path, body, binary)
+        letter = PreparedRequest(self.url, method, path, body, binary)
 
-        async def conclude(key: Key | None, answers: Answers) -> Message:
+        async def conclude(key: RetryKey | None, answers: Answers) -> Message:
             return _only(answers)
 
         return await self._exchange([letter], [0] if writes else [], conclude, extra_seconds)
 
-    async def request_parts(self, divided: Divided, writes: bool, extra_seconds: float) -> Message:
+    async def request_parts(
+        self, divided: SplitRequest, writes: bool, extra_seconds: float
+    ) -> Message:
         """`request`, with a part for each server, all under one retry key."""
         layout, ranks = self.layout, list(divided.messages)
         assert layout is not None
 
-        async def resend(messages: Mapping[int, Message], key: Key | None) -> Answers:
+        async def resend(messages: Mapping[int, Message], key: RetryKey | None) -> Answers:
             return await self._deliver(key, extra_seconds, self._parts(messages), self.timeout)
 
-        async def conclude(key: Key | None, answers: Answers) -> Message:
+        async def conclude(key: RetryKey | None, answers: Answers) -> Message:
             by_rank = dict(zip(ranks, answers, strict=True))
             await divided.repair(by_rank, key, self._epoch_of, resend)
             return divided.join(layout, by_rank)
@@ -163,23 +169,23 @@ class Session(Generic[Mode]):
             warning = f"an interrupted write may be on only some of the servers: {error}"
             warnings.warn(warning, RuntimeWarning, stacklevel=2)
         finally:
-            await self._here().courier.io.close()
+            await self._here().sender.io.close()
             self._process = None
 
     async def _epoch_of(self, table: str) -> str:
         return str((await self.request("GET", f"/v1/tables/{quote(table)}"))["stats"]["epoch"])
 
-    def _parts(self, messages: Mapping[int, Message]) -> list[Letter]:
+    def _parts(self, messages: Mapping[int, Message]) -> list[PreparedRequest]:
         assert self.layout is not None
         if (half := self._half) is not None:
             messages = {rank: with_narrow_gradients(own, half) for rank, own in messages.items()}
-        return letters_to(self.layout, "parts", messages)
+        return requests_to(self.layout, "parts", messages)
 
     async def _exchange(
         self,
-        letters: Sequence[Letter],
+        letters: Sequence[PreparedRequest],
         writers: Collection[int],
-        conclude: Callable[[Key | None, Answers], Awaitable[Message]],
+        conclude: Callable[[RetryKey | None, Answers], Awaitable[Message]],
         extra_seconds: float,
     ) -> Message:
         limit = (await self.limits())["max_body_size"]
@@ -194,7 +200,7 @@ class Session(Generic[Mode]):
             answers = await self._deliver(None, extra_seconds, letters, self.timeout)
             return await conclude(None, answers)
         here = self._here()
-        key, sleep = here.keys.take(), here.courier.io.sleep
+        key, sleep = here.keys.take(), here.sender.io.sleep
         deliver = partial(self._deliver, key, extra_seconds)
         write = Write(letters, writers, deliver, partial(conclude, key), sleep)
         try:
@@ -236,7 +242,11 @@ class Session(Generic[Mode]):
             )
 
     async def _deliver(
-        self, key: Key | None, extra_seconds: float, letters: Sequence[Letter], seconds: float
+        self,
+        key: RetryKey | None,
+        extra_seconds: float,
+        letters: Sequence[PreparedRequest],
+        seconds: float,
     ) -> Answers:
         headers = []
         if self._forwarded:  # So that a server names the one it waits for, before we give up.
@@ -246,7 +256,7 @@ class Session(Generic[Mode]):
             headers.append((b"accept", f"{SAFETENSORS}; precision={self._half}".encode()))
         if key:
             headers.append((b"idempotency-key", str(key).encode()))
-        answers = await self._here().courier.deliver(letters, headers, seconds, extra_seconds)
+        answers = await self._here().sender.deliver(letters, headers, seconds, extra_seconds)
         for answer in answers if is_half else ():
             if not isinstance(answer, Error):
                 widen(answer)
@@ -255,10 +265,10 @@ class Session(Generic[Mode]):
     def _here(self) -> _Process:
         process = self._process
         if process is None or process.pid != os.getpid():
-            courier = Courier(
+            sender = RetryingSender(
                 self.mode(self._transport, self._ca), self._credentials, self._connect_timeout
             )
-            process = self._process = _Process(courier)
+            process = self._process = _Process(sender)
         return process
 
 

@@ -17,7 +17,8 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from . import _local
 from ._client import Client
-from ._errors import Error, InvalidInput
+from .protocol.errors import Error, InvalidInput
+from .transport.processes import free_port, stop
 
 __all__ = ["Cluster", "start"]
 
@@ -87,7 +88,9 @@ def start(
     ]
     token = token or secrets.token_urlsafe(24)
 
-    keeper = ray.remote(num_cpus=0, max_restarts=-1, max_task_retries=3, max_concurrency=2)(_Keeper)
+    keeper = ray.remote(num_cpus=0, max_restarts=-1, max_task_retries=3, max_concurrency=2)(
+        _Supervisor
+    )
     keepers = []
     for rank, (place, (host, port, temporary)) in enumerate(zip(places, rooms, strict=True)):
         own = {"host": host, "port": port, "peers": ",".join(peers), "rank": rank}
@@ -117,10 +120,10 @@ def _nodes(wanted: Sequence[str] | None) -> list[str]:
 def _find_room(needs_folder: bool) -> tuple[str, int, str | None]:
     host = ray.util.get_node_ip_address()
     folder = tempfile.mkdtemp(prefix="paramserver-") if needs_folder else None
-    return host, _local.free_port(host), folder
+    return host, free_port(host), folder
 
 
-class _Keeper:
+class _Supervisor:
     """An actor that keeps one server running. The server ends when the actor does."""
 
     def __init__(self, token: str, flags: dict[str, object], temporary: str | None) -> None:
@@ -138,7 +141,7 @@ class _Keeper:
         with self._launching:
             self._stopping.set()
         if self._server is not None:
-            _local.stop(self._server)
+            stop(self._server)
         if self._temporary:
             shutil.rmtree(self._temporary, ignore_errors=True)
 

@@ -4,10 +4,10 @@ from collections import deque
 from concurrent.futures import Future
 from typing import Any
 
-from .._arrays import Floats
 from .._modes import Mode
 from .._session import Session
-from .._table import Op
+from .._tables.base import Op
+from ..protocol.arrays import Floats
 from .base import Handle
 from .relaying import Job, Relaying
 

@@ -8,15 +8,15 @@ from typing import Any, Generic
 
 import numpy as np
 
-from .._arrays import Floats
-from .._bags import check_bags
-from .._dense import DenseTable
-from .._errors import Error
 from .._modes import Closing, Mode, call
 from .._session import Session
-from .._sparse import SparseTable
-from .._table import Op, create
-from .._wire import Message
+from .._tables.base import Op, create
+from .._tables.dense import DenseTable
+from .._tables.sparse import SparseTable
+from ..protocol.arrays import Floats
+from ..protocol.bags import check_bags
+from ..protocol.errors import Error
+from ..protocol.wire import Message
 
 Handle = DenseTable[Any] | SparseTable[Any]
 

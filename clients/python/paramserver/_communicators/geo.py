@@ -4,15 +4,15 @@ from typing import Any
 
 import numpy as np
 
-from .._arrays import Floats, Ids
-from .._bags import Bags, check_bags, not_padding
-from .._dense import DenseTable
-from .._errors import Conflict, InvalidInput
 from .._modes import Mode
 from .._session import Session
-from .._sparse import SparseTable
-from .._table import Op
-from .._wire import Message
+from .._tables.base import Op
+from .._tables.dense import DenseTable
+from .._tables.sparse import SparseTable
+from ..protocol.arrays import Floats, Ids
+from ..protocol.bags import Bags, check_bags, not_padding
+from ..protocol.errors import Conflict, InvalidInput
+from ..protocol.wire import Message
 from .base import Communicator, Handle
 from .replica import Places, Replica, local_rule
 

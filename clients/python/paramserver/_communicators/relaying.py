@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from .._arrays import Floats, first_unfit
 from .._modes import Mode
-from .._table import Op, send_together
+from .._tables.base import Op, send_together
+from ..protocol.arrays import Floats, first_unfit
 from .base import Communicator, Handle
 
 _MOST_PREFETCHED = 256

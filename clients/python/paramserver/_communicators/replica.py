@@ -5,9 +5,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from .._arrays import Floats, Ids
-from .._errors import InvalidInput
-from .._wire import Message
+from ..protocol.arrays import Floats, Ids
+from ..protocol.errors import InvalidInput
+from ..protocol.wire import Message
 
 Places = NDArray[np.intp]
 

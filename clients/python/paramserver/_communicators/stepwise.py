@@ -3,13 +3,13 @@
 from concurrent.futures import Future
 from typing import Any
 
-from .._arrays import Floats
-from .._barrier import Barrier, open_barrier
-from .._errors import Error
 from .._modes import Mode
 from .._session import Session
-from .._table import Op
-from .._wire import Message
+from .._tables.barrier import Barrier, open_barrier
+from .._tables.base import Op
+from ..protocol.arrays import Floats
+from ..protocol.errors import Error
+from ..protocol.wire import Message
 from .base import Handle
 from .relaying import Job, Relaying
 

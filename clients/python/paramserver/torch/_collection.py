@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from .._errors import InvalidInput
+from ..protocol.errors import InvalidInput
 from . import _stepping
 from ._embeddings import Embedding, Feature, Lookup, by_table, look_up
 from ._rows import Rows, Source, share_relay

@@ -7,9 +7,9 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from .._bags import not_padding
-from .._errors import InvalidInput
-from .._modes import Blocking
+from ..protocol.bags import not_padding
+from ..protocol.errors import InvalidInput
+from ..transport.io import Blocking
 from . import _stepping
 from ._rows import Distinct, Rows, Source, ids_of
 

@@ -6,12 +6,12 @@ from typing import Any
 import torch
 from torch import nn
 
-from .._arrays import Floats
 from .._client import Client
 from .._communicators import Background, Communicator
-from .._errors import InvalidInput
-from .._modes import Blocking
-from .._table import Op
+from .._tables.base import Op
+from ..protocol.arrays import Floats
+from ..protocol.errors import InvalidInput
+from ..transport.io import Blocking
 from . import _stepping
 from ._embeddings import Lookup
 from ._rows import Rows, share_relay

@@ -8,12 +8,12 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from .._arrays import Floats, Ids
 from .._communicators import Communicator, Parameters, Stepwise
-from .._errors import InvalidInput
-from .._modes import Blocking
-from .._sparse import SparseTable
-from .._table import Op
+from .._tables.base import Op
+from .._tables.sparse import SparseTable
+from ..protocol.arrays import Floats, Ids
+from ..protocol.errors import InvalidInput
+from ..transport.io import Blocking
 
 Source = SparseTable[Any] | Parameters[Any]
 

@@ -3,12 +3,12 @@
 from collections.abc import Sequence
 from typing import Any
 
-from .._arrays import MAX_MAGNITUDE, first_unfit
 from .._communicators import Communicator
 from .._communicators.base import Handle
-from .._errors import InvalidInput
-from .._modes import Blocking
-from .._table import Op
+from .._tables.base import Op
+from ..protocol.arrays import MAX_MAGNITUDE, first_unfit
+from ..protocol.errors import InvalidInput
+from ..transport.io import Blocking
 from ._rows import Rows
 
 Pushes = Sequence[tuple[Handle, Op[None] | None]]

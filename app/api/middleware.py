@@ -1,0 +1,80 @@
+"""Where every request comes in."""
+
+import time
+from functools import partial
+
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from ..tables.refusals import Refusal
+from . import authentication
+from .authentication import Authenticator
+from .context import CONTEXT, RequestContext
+from .encoding import PiecesResponse
+from .handler import OperationHandler
+from .metrics import Metrics
+from .problems import problem
+from .routes import cluster, operations
+
+
+class Middleware:
+    """Checks access and limits, then answers operations itself and leaves all else to FastAPI.
+
+    FastAPI's routing and dependency solving cost more than a small pull does.
+    """
+
+    def __init__(
+        self,
+        app: ASGIApp,
+        authenticator: Authenticator,
+        handler: OperationHandler,
+        metrics: Metrics,
+    ) -> None:
+        self._app = app
+        self._authenticator = authenticator
+        self._exchanges = handler
+        self._limiter = handler.limiter
+        self._metrics = metrics
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] != "http" or authentication.is_open(scope["path"]):
+            await self._app(scope, receive, send)
+            return
+        request, start = RequestContext(scope, receive), time.perf_counter()
+        status, size = 500, 0
+
+        async def observed(event: Message) -> None:
+            nonlocal status, size
+            status, size = event.get("status", status), size + len(event.get("body", b""))
+            await send(event)
+
+        try:
+            handler = await self._handler(scope, request)
+            if isinstance(handler, PiecesResponse) and handler.sent_by(request.hooks):
+                status, size = handler.status_code, handler.size
+            else:
+                await handler(scope, receive, observed)
+        finally:
+            self._limiter.leave(request)
+            self._metrics.observe(request, status, size, time.perf_counter() - start)
+
+    async def _handler(self, scope: Scope, request: RequestContext) -> ASGIApp:
+        method, path = scope["method"], scope["path"]
+        try:
+            request.may_write = self._authenticator.may_write(method, path, request.headers)
+            request.is_control = cluster.is_control(path)
+            if path != "/metrics":  # which matters most when the server is overloaded
+                self._limiter.enter(request)
+            if "prefer" in request.headers:
+                cluster.note_wait_seconds(request)
+            if method == "POST" and (answer := operations.dispatch(self._exchanges, request, path)):
+                return await answer
+        except Refusal as refusal:
+            self._metrics.observe_refusal(refusal)
+            return problem(refusal)
+        return partial(self._to_fastapi, request)
+
+    async def _to_fastapi(
+        self, request: RequestContext, scope: Scope, receive: Receive, send: Send
+    ) -> None:
+        # In a copy: `request` refers to the scope, and a cycle would keep its arrays in memory.
+        await self._app({**scope, CONTEXT: request}, receive, send)

@@ -1,0 +1,36 @@
+"""The dashboard and /docs. They hold no data: their scripts ask the API, with the viewer's token.
+
+Every URL in them is relative, so they work behind a proxy's path prefix.
+"""
+
+from pathlib import Path
+
+from fastapi import FastAPI, Response
+from fastapi.openapi.docs import get_swagger_ui_html
+from fastapi.responses import FileResponse
+from fastapi.staticfiles import StaticFiles
+
+_FOLDER = Path(__file__).parents[1] / "dashboard"
+_POLICY = (
+    "default-src 'self'; img-src data:; base-uri 'none'; form-action 'none'; frame-ancestors 'none'"
+)
+
+
+def add_routes(app: FastAPI) -> None:
+    @app.get("/", include_in_schema=False)
+    async def dashboard() -> Response:
+        return FileResponse(_FOLDER / "index.html", headers={"Content-Security-Policy": _POLICY})
+
+    @app.get("/docs", include_in_schema=False)
+    async def docs() -> Response:
+        return get_swagger_ui_html(
+            title=f"{app.title} - Swagger UI",
+            openapi_url="openapi.json",
+            swagger_js_url="static/swagger-ui-bundle.js",
+            swagger_css_url="static/swagger-ui.css",
+            swagger_favicon_url="static/favicon.png",
+            # Otherwise the page sends this server's address to a validator on the internet.
+            swagger_ui_parameters={"validatorUrl": None},
+        )
+
+    app.mount("/dashboard", StaticFiles(directory=_FOLDER))

@@ -1,0 +1,47 @@
+"""Routes about the server itself."""
+
+from typing import Any
+
+from fastapi import FastAPI, Response
+from fastapi.responses import PlainTextResponse
+from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
+
+from paramserver.protocol.layout import Layout
+
+from ...engine import Engine
+from ...settings import Limits, Settings
+from ...tables.base import KINDS
+from ...tables.optimizers import OPTIMIZERS
+from ..metrics import Metrics
+
+
+def add_routes(app: FastAPI, engine: Engine, settings: Settings, metrics: Metrics) -> None:
+    @app.get("/healthz", tags=["service"])
+    async def alive() -> dict[str, str]:
+        """The process answers."""
+        return {"status": "ok"}
+
+    @app.get("/readyz", tags=["service"])
+    async def ready() -> dict[str, str]:
+        """The server has recovered its tables, and takes requests."""
+        engine.check_ready()
+        return {"status": "ready"}
+
+    @app.get("/v1/info", tags=["service"])
+    async def info() -> dict[str, Any]:
+        """The version, the limits, and what tables can be made of."""
+        return {
+            "version": app.version,
+            "limits": settings.model_dump(include=set(Limits.model_fields)),
+            "peers": settings.peers,
+            "rank": settings.share.rank,
+            "layout": Layout(settings.peers).digest,
+            "durable": settings.data_dir is not None,
+            "kinds": sorted(KINDS.classes),
+            "optimizers": sorted(OPTIMIZERS.classes),
+        }
+
+    @app.get("/metrics", tags=["service"], response_class=PlainTextResponse)
+    async def scrape() -> Response:
+        """This server's figures, for Prometheus."""
+        return Response(generate_latest(metrics.registry), media_type=CONTENT_TYPE_LATEST)

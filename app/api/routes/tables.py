@@ -1,0 +1,58 @@
+"""Routes that create, list, describe, change and drop tables."""
+
+from collections.abc import Callable
+
+from fastapi import FastAPI, Request, Response
+
+from paramserver.protocol.wire import Message
+
+from ...engine import Call
+from ...engine.calls import with_location
+from ...engine.catalog import Create, Drop, Patch, parse_config
+from ...tables.refusals import Refusal
+from .. import openapi
+from ..context import RequestContext
+from ..handler import OperationHandler
+
+
+def _parse_create(message: Message) -> list[Call]:
+    try:
+        config = parse_config(message)
+    except Refusal as refusal:
+        name = message.get("name")
+        raise (
+            with_location(refusal, name, "create") if isinstance(name, str) else refusal
+        ) from None
+    return [Call(config.name, Create.model_construct(config=config))]
+
+
+def add_routes(app: FastAPI, handler: OperationHandler) -> None:
+    executor = handler.service.executor
+
+    async def run(request: Request, parse: Callable[[Message], list[Call]]) -> Response:
+        return await handler.run(RequestContext.of(request), parse)
+
+    @app.post("/v1/tables", tags=["tables"], status_code=201, openapi_extra=openapi.of_create())
+    async def create_table(request: Request) -> Response:
+        """Create a table. If it was created with the same config, the answer is 200."""
+        return await run(request, _parse_create)
+
+    @app.get("/v1/tables", tags=["tables"])
+    async def list_tables() -> Message:
+        """Every table's config and stats."""
+        return {"tables": await executor.listing()}
+
+    @app.get("/v1/tables/{name}", tags=["tables"])
+    async def describe_table(name: str) -> Message:
+        """A table's config, with the defaults filled in, and its stats."""
+        return await executor.describe(name)
+
+    @app.patch("/v1/tables/{name}", tags=["tables"], openapi_extra=openapi.of_patch())
+    async def patch_table(request: Request, name: str) -> Response:
+        """Change what is safe to change on a live table. Its state is kept."""
+        return await run(request, lambda changes: [Call(name, Patch(changes=changes))])
+
+    @app.delete("/v1/tables/{name}", tags=["tables"], openapi_extra=openapi.of_bodiless_write())
+    async def drop_table(request: Request, name: str) -> Response:
+        """Remove a table and all that it holds."""
+        return await run(request, lambda _: [Call(name, Drop(name=name))])

@@ -1,0 +1,65 @@
+"""Pages of `scan` and `changes`, read from all servers at once.
+
+The cursor is the servers' own cursors, joined. A mark stands before those that have ended a pass.
+"""
+
+from paramserver.protocol.splitting import Split, TableLayout, splitter
+from paramserver.protocol.splitting.base import ByRank
+from paramserver.protocol.splitting.sparse import concatenated
+from paramserver.protocol.wire import Message
+
+from ..tables.refusals import invalid
+from ..tables.sparse.changes import LATEST
+from ..tables.sparse.scan import CURSOR_JOINT, stale
+
+_ENDED = "."
+
+
+def _cursors(fields: Message, table: TableLayout) -> list[str]:
+    if "cursor" not in fields:
+        return [""] * table.servers
+    cursors: list[str] = fields["cursor"].split(CURSOR_JOINT)
+    is_foreign = len(cursors) == 1 and "-" not in cursors[0]
+    if is_foreign or all(cursor.startswith(_ENDED) for cursor in cursors):
+        raise invalid("cursor is not one that this operation returned; pass it on unchanged")
+    if len(cursors) != table.servers:
+        raise stale("the number of servers changed")
+    if any(c and not c.removeprefix(_ENDED).startswith(table.config["epoch"]) for c in cursors):
+        raise stale("the table was cleared, loaded or created anew")
+    return cursors
+
+
+def _parts(cursors: list[str], limit: int) -> ByRank:
+    ranks = [rank for rank, cursor in enumerate(cursors) if not cursor.startswith(_ENDED)][:limit]
+    return {
+        rank: {"cursor": cursors[rank] or None, "limit": (limit + n) // len(ranks)}
+        for n, rank in enumerate(ranks)
+    }
+
+
+@splitter("scan")
+def _scan(fields: Message, table: TableLayout) -> Split:
+    cursors = _cursors(fields, table)
+
+    def join(replies: ByRank) -> Message:
+        for rank, reply in replies.items():
+            cursors[rank] = reply["cursor"] or _ENDED + reply["epoch"]
+        ended = all(cursor.startswith(_ENDED) for cursor in cursors)
+        return concatenated(replies) | {"cursor": None if ended else CURSOR_JOINT.join(cursors)}
+
+    return Split(_parts(cursors, fields["limit"]), join)
+
+
+@splitter("changes", "pull_geo_param")
+def _changes(fields: Message, table: TableLayout) -> Split:
+    is_latest = fields.get("cursor") == LATEST
+    cursors = [LATEST] * table.servers if is_latest else _cursors(fields, table)
+
+    def join(replies: ByRank) -> Message:
+        for rank, reply in replies.items():
+            cursors[rank] = ("" if reply["more"] else _ENDED) + reply["cursor"]
+        more = not all(cursor.startswith(_ENDED) for cursor in cursors)
+        cursor = CURSOR_JOINT.join(cursors if more else (c.removeprefix(_ENDED) for c in cursors))
+        return concatenated(replies) | {"cursor": cursor, "more": more}
+
+    return Split(_parts(cursors, table.servers if is_latest else fields["limit"]), join)

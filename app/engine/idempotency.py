@@ -1,0 +1,110 @@
+"""Retry keys: what lets a client resend a write without its being applied twice."""
+
+import asyncio
+import re
+import time
+from collections import OrderedDict
+from dataclasses import dataclass, field
+from typing import Any
+
+import xxhash
+
+from paramserver.protocol.keys import RetryKey
+
+from ..settings import Limits
+from ..tables.plan import Result
+from ..tables.refusals import Refusal, quoted
+from .limits import over_limit
+
+# A client may still be retrying for so long, and forgetting it could apply its write twice.
+_REMEMBERED_SECONDS = 300
+_KEY = re.compile(r"([!-~]{1,128}):([0-9]{1,18})")
+
+
+def parse_key(header: str) -> RetryKey:
+    match = _KEY.fullmatch(header.strip('"'))
+    if match is None:
+        raise Refusal(
+            "invalid_key",
+            f"Idempotency-Key is {quoted(header)}; send <client>:<n>, such as 9f3a1c:17, "
+            "with a random name and a rising number",
+        )
+    return RetryKey(match[1], int(match[2]))
+
+
+@dataclass(slots=True)
+class KeyRecord:
+    """A client's latest request that wrote."""
+
+    number: int
+    shape: str
+    # Of its writes alone, since reads are run again. A future until it has finished.
+    results: list[Result] | asyncio.Future[list[Result]]
+    made: float = field(
+        default_factory=lambda: time.time()
+    )  # The wall clock goes on across restarts.
+
+
+class IdempotencyCache:
+    """The latest write of each of the clients that wrote most recently."""
+
+    def __init__(self, limits: Limits) -> None:
+        self._limits = limits
+        self._records: OrderedDict[str, KeyRecord] = OrderedDict()
+
+    def find(self, key: RetryKey, shape: str) -> KeyRecord | None:
+        """The earlier request that this one repeats, if it does."""
+        record = self._records.get(key.client)
+        if record is None or key.number > record.number:
+            return None
+        if key.number < record.number:
+            raise Refusal(
+                "stale_key",
+                f"Idempotency-Key number {key.number} is below this client's latest, "
+                f"{record.number}; raise it for each request, and send one request at a time",
+            )
+        if record.shape != shape:
+            raise Refusal(
+                "key_reused",
+                f"Idempotency-Key number {key.number} was used for other operations; "
+                "raise it for each new request",
+            )
+        return record
+
+    def knows(self, key: RetryKey) -> bool:
+        return key.client in self._records and key.number <= self._records[key.client].number
+
+    def check_room(self, key: RetryKey) -> None:
+        if len(self._records) >= self._limits.max_clients and key.client not in self._records:
+            oldest = next(iter(self._records.values()))
+            if abs(time.time() - oldest.made) < _REMEMBERED_SECONDS:
+                raise over_limit(self._limits, "max_clients")
+
+    def remember(self, client: str, record: KeyRecord) -> None:
+        self._records[client] = record
+        self._records.move_to_end(client)
+        if len(self._records) > self._limits.max_clients:
+            self._records.popitem(last=False)
+
+    def dump(self) -> list[list[Any]]:
+        """As JSON, oldest first. Writes that ended in a fault of the server's have no results."""
+        return [
+            [client, record.number, record.shape, record.results, record.made]
+            for client, record in self._records.items()
+            if isinstance(record.results, list)
+        ]
+
+    def restore(self, dumped: list[list[Any]], made: float) -> None:
+        """Format 1 has no times, and its keys count as made at `made`."""
+        self._records = OrderedDict(
+            (client, KeyRecord(number, shape, results, *(own or [made])))
+            for client, number, shape, results, *own in dumped
+        )
+
+    def set_time(self, client: str, made: float) -> None:
+        self._records[client].made = made
+
+
+def shape_of(*names: str) -> str:
+    """Tells a repeat from another request that bears the same key by mistake."""
+    return xxhash.xxh32_hexdigest(" ".join(names).encode())

@@ -1,0 +1,186 @@
+"""Saving the running tables under a name, and putting saved ones in their place."""
+
+import asyncio
+import logging
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from datetime import UTC, datetime
+from typing import Any
+
+from paramserver.protocol.keys import RetryKey
+
+from ..storage import snapshots
+from ..storage.checkpoints import CheckpointStore, summary
+from ..storage.manifest import Manifest
+from ..tables.plan import Result
+from ..tables.refusals import Refusal
+from .calls import Call
+from .catalog import RecordTransaction, new_epoch
+from .engine import Engine
+from .idempotency import KeyRecord, shape_of
+from .loading import Load
+from .persistence import Persistence
+from .storage_calls import in_thread
+
+logger = logging.getLogger("paramserver")
+
+_REPLAYED = {"replayed": True}
+# Unlike a store that is down, these will not pass by themselves.
+_WRONG_LOCATION = (FileExistsError, FileNotFoundError, NotADirectoryError, PermissionError)
+
+
+class CheckpointManager:
+    """Each method takes the request's retry key, and does its work once for it."""
+
+    def __init__(
+        self, engine: Engine, store: CheckpointStore | None, persistence: Persistence | None
+    ) -> None:
+        self._engine = engine
+        self._optional_store = store
+        self._persistence = persistence
+        self._one_at_a_time = asyncio.Lock()
+        self._newest: datetime | None = None
+
+    @property
+    def store(self) -> CheckpointStore:
+        if self._optional_store is None:
+            alone = self._engine.share.servers == 1
+            raise Refusal(
+                "no_checkpoint_dir",
+                "this server has nowhere to keep checkpoints; start it with --checkpoint-dir "
+                + ("or --data-dir" if alone else "on a disk or in a bucket that all servers share"),
+            )
+        return self._optional_store
+
+    def seconds_since_save(self) -> float | None:
+        return (datetime.now(UTC) - self._newest).total_seconds() if self._newest else None
+
+    async def try_location(self, must_work: bool) -> None:
+        """A location that holds checkpoints is of use even if it cannot be written to."""
+        try:
+            await asyncio.to_thread(self.store.probe)
+        except Exception as error:  # Each kind of bucket has errors of its own.
+            detail = f"--checkpoint-dir cannot be written to, so saves will fail: {error!r}"
+            must_work = must_work and isinstance(error, _WRONG_LOCATION)
+            with suppress(Refusal):
+                must_work = must_work and not await self.listing()
+            if must_work:
+                raise Refusal("storage_unavailable", detail) from None
+            logger.warning("%s", detail)
+
+    async def start(self) -> None:
+        async with self._one_at_a_time:
+            await self._discard_unfinished()
+            await self._note_newest()
+
+    async def listing(self) -> list[Result]:
+        return [] if self._optional_store is None else await in_thread(self.store.listing)
+
+    async def verify(self, name: str) -> Result:
+        async with self._one_at_a_time:
+            saved = await in_thread(self.store.open, name)
+            await in_thread(snapshots.verify, saved, self._engine.share)
+        return summary(name, saved.top.manifest)
+
+    async def save(
+        self,
+        name: str,
+        base: str | None,
+        meta: Any,
+        key: RetryKey | None,
+        write: Callable[..., Awaitable[Manifest]] | None = None,
+    ) -> Result:
+        """In a cluster, `write` has every server save its share, and publishes them."""
+        async with self._one_at_a_time:
+            await in_thread(self.store.check_name, name)
+            if (existing := await in_thread(self.store.find, name)) is not None:
+                if key and existing.manifest.key == str(key):
+                    return summary(name, existing.manifest) | _REPLAYED
+                detail = f"there is a checkpoint {name!r} already; use another name, or delete it"
+                raise Refusal("checkpoint_exists", detail)
+            await self._record_saves(sorted({*self._engine.catalog.transactions.saves, name}))
+            try:
+                # The key goes in the manifest, so that it is remembered exactly if this succeeds.
+                saved = await (write or self._save_alone)(
+                    name, base, meta=meta, key=key and str(key)
+                )
+            finally:
+                await self._discard_unfinished()
+            self._newest = datetime.fromisoformat(saved.created)
+            logger.info("saved checkpoint %r, of %d bytes", name, saved.size)
+            try:
+                await in_thread(self.store.prune)
+            except Refusal as refusal:
+                logger.warning("old checkpoints were not deleted: %s", refusal.detail)
+        return summary(name, saved)
+
+    async def save_share(self, name: str, base: str | None, **header: Any) -> Manifest:
+        """This server's tables. Writes must be paused."""
+        # A checkpoint must not be ahead of the log, or later deltas would miss writes.
+        await self._engine.log_writer.sync()
+        tables, share = self._engine.catalog.context
+        return await in_thread(self.store.save, name, tables, base, share, **header)
+
+    async def delete(self, name: str, key: RetryKey | None) -> Result:
+        async with self._one_at_a_time:
+            result, shape = {"deleted": name}, shape_of("delete", name)
+            if key and self._engine.idempotency.find(key, shape):
+                return result | _REPLAYED
+            await in_thread(self.store.delete, name)
+            logger.info("deleted checkpoint %r", name)
+            await self._note_newest()
+            if key:
+                self._engine.idempotency.remember(
+                    key.client, KeyRecord(key.number, shape, [result])
+                )
+        return result
+
+    def loaded_before(self, name: str, key: RetryKey | None) -> Result | None:
+        if key and (record := self._engine.idempotency.find(key, shape_of("load", name))):
+            assert isinstance(record.results, list)
+            return record.results[0] | _REPLAYED
+        return None
+
+    async def open_load(self, name: str, epoch: str, key: RetryKey | None) -> Load:
+        saved = await in_thread(self.store.open, name)
+        return Load(self._engine, self._persistence, name, saved, epoch, key)
+
+    async def load(self, name: str, key: RetryKey | None) -> Result:
+        async with self._one_at_a_time:
+            if replayed := self.loaded_before(name, key):
+                return replayed
+            load = await self.open_load(name, new_epoch(), key)
+            async with self._engine.writes_paused():
+                await load.stage(self._engine.catalog.transactions)
+                await load.commit()
+        await self.after_load(name)
+        return load.result
+
+    async def after_load(self, name: str) -> None:
+        logger.info("loaded checkpoint %r", name)
+        if self._persistence is not None:
+            await self._persistence.sweep()
+
+    async def _save_alone(self, name: str, base: str | None, **header: Any) -> Manifest:
+        async with self._engine.writes_paused():
+            return await self.save_share(name, base, **header)
+
+    async def _note_newest(self) -> None:
+        with suppress(Refusal):
+            times = [entry["created"] for entry in await self.listing() if "created" in entry]
+            self._newest = datetime.fromisoformat(times[-1]) if times else None
+
+    async def _discard_unfinished(self) -> None:
+        """What cannot be removed now is tried again after the next save, and at the next start."""
+        if saves := self._engine.catalog.transactions.saves:
+            with suppress(Refusal):
+                for name in saves:
+                    await in_thread(self.store.discard, name)
+                await self._record_saves([])
+
+    async def _record_saves(self, saves: list[str]) -> None:
+        catalog, changes = self._engine.catalog, {"saves": saves}
+        try:
+            await self._engine.execute([Call("", RecordTransaction(changes=changes))])
+        except Refusal:  # A full data directory must not keep a model from being saved elsewhere.
+            catalog.transactions = catalog.transactions.updated(changes)

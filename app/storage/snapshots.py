@@ -1,0 +1,225 @@
+"""Tables as files. Checkpoints and recovery snapshots are both such images."""
+
+import re
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+from contextlib import suppress
+from functools import cache, partial
+from itertools import count
+from typing import Any, NamedTuple, TypeVar
+
+import xxhash
+
+from paramserver.protocol import wire
+from paramserver.protocol.layout import Share
+
+from ..tables.base import KINDS, SavedCounts, Table, TableConfig, TableContext
+from ..threads import started_pool
+from . import Damaged, manifest
+from .folder import Folder
+from .manifest import Manifest, PartFile, SavedTable
+
+T = TypeVar("T")
+Tables = Mapping[str, Table[Any]]
+
+# Files being written or read at once. Each holds one part in memory.
+_IN_FLIGHT = 3
+_OUR_FILES = re.compile(rf"{manifest.PART_NAME}|{re.escape(manifest.NAME)}(\.partial)?")
+
+
+class Snapshot(NamedTuple):
+    folder: Folder
+    manifest: Manifest
+
+    @classmethod
+    def open(cls, folder: Folder) -> "Snapshot":
+        """Raises FileNotFoundError if there is no manifest."""
+        content = folder.read(manifest.NAME)
+        return cls(folder, Manifest.from_bytes(content, folder.label(manifest.NAME)))
+
+    def read(self, file: PartFile) -> bytes:
+        label = self.folder.label(file.name)
+        try:
+            content = self.folder.read(file.name)
+        except FileNotFoundError:
+            raise Damaged(f"{label} is missing") from None
+        if len(content) != file.size:
+            raise Damaged(f"{label} has {len(content)} bytes, and should have {file.size}")
+        if xxhash.xxh3_64_hexdigest(content) != file.xxh3:
+            raise Damaged(f"{label} does not match its checksum: it was changed or damaged")
+        return content
+
+
+class SnapshotSet(NamedTuple):
+    """What some number of servers saved together."""
+
+    top: Snapshot
+    chain_of: Callable[[int], Sequence[Snapshot]]  # a rank's image, then those that it builds on
+
+    def config(self, name: str, field: str = "created_with") -> TableConfig:
+        try:
+            return KINDS.choose(getattr(self.top.manifest.tables[name], field))
+        except ValueError as error:
+            label = self.top.folder.label(manifest.NAME)
+            raise Damaged(f"{label}: this server cannot make table {name!r}: {error}") from None
+
+    def sources(self, name: str, share: Share) -> dict[Share, Sequence[Snapshot]]:
+        """The chains that hold this share of a table, by who saved them."""
+        servers = self.top.manifest.servers
+        ranks = self.config(name).sources(share, servers)
+        return {Share(rank, servers): self.chain_of(rank) for rank in ranks}
+
+
+def write(
+    folder: Folder, tables: Tables, previous: Manifest | None, with_open_round: bool, **header: Any
+) -> Manifest:
+    """Save `tables`, or what changed in them since `previous`. The manifest goes last."""
+    names = (f"{number:06}.safetensors" for number in count())
+    saved = {}
+    try:
+        for name, table in tables.items():
+            since = _since(table, previous.tables.get(name) if previous else None)
+            parts = () if since == table.version else table.parts(since, with_open_round)
+            jobs = (partial(_write_part, folder, next(names), part) for part in parts)
+            stats = table.stats()
+            saved[name] = SavedTable(
+                created_with=table.created_with.model_dump(mode="json"),
+                config=table.config.model_dump(mode="json"),
+                state=table.state(with_open_round),
+                rows=stats["rows"],
+                bytes=stats["bytes"],
+                whole=since is None,
+                files=list(_overlapped(jobs)),
+            )
+        written = Manifest.new(tables=saved, **header)
+        folder.publish(manifest.NAME, written.to_bytes())
+    except BaseException:
+        with suppress(Exception):
+            remove(folder)
+        raise
+    return written
+
+
+def verify(saved: SnapshotSet, share: Share) -> None:
+    """Read every file that loading this share would."""
+    for name in saved.top.manifest.tables:
+        for chain in saved.sources(name, share).values():
+            deque(_contents(chain, name), maxlen=0)
+
+
+def bytes_needed(saved: SnapshotSet, share: Share) -> int:
+    """The least memory that this share takes once loaded. It reads manifests only."""
+    total = 0
+    for name in saved.top.manifest.tables:
+        summaries = {}
+        for origin, chain in saved.sources(name, share).items():
+            entry = chain[0].manifest.tables[name]
+            summaries[origin] = SavedCounts(entry.rows, entry.bytes, entry.state)
+        total += saved.config(name).bytes_to_load(share, summaries)
+    return total
+
+
+def load(saved: SnapshotSet, context: TableContext) -> dict[str, Table[Any]]:
+    """The site's share of the saved tables. They will look for each other there."""
+    tables = {}
+    for name in saved.top.manifest.tables:
+        sources = saved.sources(name, context.share)
+        table = tables[name] = _filled(saved, name, sources, context)
+        states = [chain[0].manifest.tables[name].state for chain in sources.values()]
+        if saved.top.manifest.servers == context.share.servers:
+            # Copies, such as a global step's, start again from the lead's, but keep their stamps.
+            own = saved.chain_of(context.share.rank)[0].manifest.tables[name].state
+            table.restore(
+                states[0] | {field: own[field] for field in ("epoch", "version", "ancestry")}
+            )
+        else:
+            table.restore_resharded(states)
+    return tables
+
+
+def load_snapshot(snapshot: Snapshot, context: TableContext) -> dict[str, Table[Any]]:
+    tables, saved = {}, SnapshotSet(snapshot, lambda _: [snapshot])
+    for name, entry in snapshot.manifest.tables.items():
+        tables[name] = _filled(saved, name, {context.share: [snapshot]}, context)
+        tables[name].restore(entry.state)
+    return tables
+
+
+def _filled(
+    saved: SnapshotSet,
+    name: str,
+    sources: Mapping[Share, Sequence[Snapshot]],
+    context: TableContext,
+) -> Table[Any]:
+    table = saved.config(name).build(saved.top.manifest.tables[name].state["epoch"], context)
+    table.config = saved.config(name, "config")
+    for origin, chain in sources.items():
+        layers = _layers(chain, name)
+        rows = [snapshot.manifest.tables[name].rows for snapshot in layers]
+        # Only a table that shrank is worth reading its deltas twice.
+        deltas = layers[1:] if max(rows) > rows[-1] else []
+        table.preview(map(wire.decode, _files(deltas, name)))
+        for content in _contents(chain, name):
+            table.load(wire.decode(content), origin)
+    return table
+
+
+def remove(folder: Folder) -> None:
+    """The manifest goes first. Files that are not an image's are left alone."""
+    folder.remove(sorted(filter(_OUR_FILES.fullmatch, folder.names()), reverse=True))
+
+
+def _since(table: Table[Any], base: SavedTable | None) -> int | None:
+    """The version after which changes must be saved, or None if everything must."""
+    if base is None:
+        return None
+    version: int = base.state["version"]
+    related = table.descends_from(base.state["epoch"], version)
+    return version if related and table.knows_changes_since(version) else None
+
+
+def _write_part(folder: Folder, name: str, part: wire.Message) -> PartFile:
+    pieces, checksum = wire.encode(part), xxhash.xxh3_64()
+    for piece in pieces:
+        checksum.update(piece)
+    folder.write(name, *pieces)
+    return PartFile(name=name, size=sum(map(len, pieces)), xxh3=checksum.hexdigest())
+
+
+def _layers(chain: Sequence[Snapshot], name: str) -> Sequence[Snapshot]:
+    """From the latest image that has the table whole to the newest."""
+    first = next(n for n, snapshot in enumerate(chain) if snapshot.manifest.tables[name].whole)
+    return chain[first::-1]
+
+
+def _contents(chain: Sequence[Snapshot], name: str) -> Iterator[bytes]:
+    return _files(_layers(chain, name), name)
+
+
+def _files(layers: Sequence[Snapshot], name: str) -> Iterator[bytes]:
+    return _overlapped(
+        partial(snapshot.read, file)
+        for snapshot in layers
+        for file in snapshot.manifest.tables[name].files
+    )
+
+
+@cache
+def threads() -> ThreadPoolExecutor:
+    """Those that read and write files, which the first call starts."""
+    return started_pool(_IN_FLIGHT, "file")
+
+
+def _overlapped(jobs: Iterable[Callable[[], T]]) -> Iterator[T]:
+    """The jobs' results in order, with a few running while the caller works."""
+    running: deque[Future[T]] = deque()
+    try:
+        for job in jobs:
+            running.append(threads().submit(job))
+            if len(running) == _IN_FLIGHT:
+                yield running.popleft().result()
+        while running:
+            yield running.popleft().result()
+    finally:
+        wait(running)  # No file may appear after a failed save has been removed.

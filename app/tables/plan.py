@@ -1,0 +1,41 @@
+"""The work that a committed operation leaves for the shards to do."""
+
+import asyncio
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from .refusals import Refusal
+
+Result = dict[str, Any]
+
+
+class Shard:
+    """A part of a table's state, and the lock that guards it."""
+
+    def __init__(self) -> None:
+        self.lock = asyncio.Lock()
+        self.queued = 0
+
+
+class ShardTask(NamedTuple):
+    shard: Shard
+    run: Callable[[], object]
+
+
+@dataclass(slots=True)
+class Plan:
+    """The work that an operation leaves to do once it is committed. It cannot be refused."""
+
+    tasks: Sequence[ShardTask] = ()
+    result: Callable[[], Result] = dict  # called after the steps
+    cost: int = 0  # roughly, the values touched; costly plans run in threads
+    result_cost: int = 0
+    in_turn: bool = False  # whether each step needs the one before it to have finished
+    # For a call that waits on other callers: its result, or why there will be none.
+    release: "asyncio.Future[Result | Refusal] | None" = None
+
+    @classmethod
+    def of_all(cls, plans: Sequence["Plan"]) -> "Plan":
+        tasks = [step for plan in plans for step in plan.tasks]
+        return cls(tasks, cost=sum(plan.cost for plan in plans))

@@ -1,0 +1,1 @@
+"""A handle for each kind of table, and the batch."""

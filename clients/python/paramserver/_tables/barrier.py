@@ -1,0 +1,82 @@
+"""The handle of a barrier."""
+
+from contextlib import nullcontext, suppress
+from typing import NamedTuple
+
+from .._modes import Closing, Mode, call
+from .._session import Session
+from ..protocol.errors import Conflict, Error
+from ..protocol.wire import Message
+from .base import Op, Table, create, given, join, nothing
+
+
+class Round(NamedTuple):
+    """A round that this worker has finished, and who took part in it."""
+
+    round: int
+    workers: list[int]
+
+
+class Barrier(Table[Mode], Closing[Mode]):
+    """Rounds that workers go through together. As a context manager, it leaves on exit."""
+
+    @property
+    def round(self) -> int | None:
+        """The round that this worker is in, once it has joined."""
+        place = self._session.places.get(self.name)
+        return None if place is None else place.round
+
+    @call
+    async def wait(self) -> Round:
+        """Finish this round, and wait until every member has. May raise `BarrierTimeout`."""
+        return await self._wait(brief=False)
+
+    @call
+    async def join(self) -> int:
+        """Become a member, discarding this worker's pushes in the open round. Returns the round."""
+        return (await join(self._session, self.name)).round
+
+    @call
+    async def leave(self, worker: int | None = None) -> None:
+        """Take this worker out, or another one, so that the rest do not wait for it."""
+        await self._leave(self._session.worker if worker is None else worker)
+
+    async def _wait(self, brief: bool) -> Round:
+        """With `brief`, the reply may leave out the workers, who can be thousands."""
+        place = self._session.places.get(self.name) or await join(self._session, self.name)
+        # No retry key: the server counts a repeated arrival once.
+        fields = place.fields(self._session.worker)
+        if brief and place.join is not None:  # The two fields came with the same release.
+            fields["brief"] = True
+        op = Op("barrier", fields, lambda reply: Round(reply["round"], reply["workers"] or []))
+        finished = await self._run(op, extra_seconds=self.config["timeout"])
+        place.round = finished.round + 1
+        return finished
+
+    async def _leave(self, worker: int | None) -> None:
+        place = self._session.places.get(self.name) if worker == self._session.worker else None
+        # A worker that has been replaced must not take its successor out.
+        fields = given(worker=worker, join=place and place.join)
+        try:
+            await self._run(Op("leave", fields, nothing, writes=True))
+        except Conflict as error:
+            if error.code not in ("not_member", "stale_join"):
+                raise
+        if place is not None:
+            place.left = True
+
+    async def _exit(self, failed: bool) -> None:
+        if self._session.worker is not None:
+            # The error that ended the block says more than one met while leaving.
+            with suppress(Error) if failed else nullcontext():
+                await self._leave(self._session.worker)
+
+
+async def open_barrier(session: Session[Mode], name: str, config: Message) -> Barrier[Mode]:
+    barrier = Barrier(session, await create(session, name, "barrier", config))
+    place = session.places.get(name)
+    # Joining again would discard what this worker has pushed in the round.
+    joined = place is not None and not place.left and place.epoch == barrier._epoch
+    if session.worker is not None and not joined:
+        await join(session, name)
+    return barrier

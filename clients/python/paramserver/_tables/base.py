@@ -1,0 +1,229 @@
+"""What handles of every kind share."""
+
+import warnings
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from operator import itemgetter
+from typing import Any, Generic, TypeVar
+from urllib.parse import quote
+
+from .._modes import Mode, call
+from .._session import Membership, Session
+from ..protocol.arrays import MAX_MAGNITUDE, Floats, first_unfit
+from ..protocol.errors import EpochWarning, Error, InvalidInput
+from ..protocol.splitting import SplitRequest, TableLayout, split
+from ..protocol.wire import Message
+from .direct import can_divide
+
+T = TypeVar("T")
+
+# Room for the header and the JSON fields, when a call is split to fit the server's limits.
+_HEADER_ROOM = 512
+
+
+@dataclass
+class Op(Generic[T]):
+    """An operation ready to send, alone or in a batch, and how to read its reply."""
+
+    name: str
+    fields: Message
+    read: Callable[[Message], T]
+    writes: bool = False
+
+
+def given(**fields: Any) -> Message:
+    return {name: value for name, value in fields.items() if value is not None}
+
+
+def rate(lr: float | None) -> Message:
+    if lr is not None and not 0 <= lr <= MAX_MAGNITUDE:  # JSON would turn a NaN into none at all.
+        raise InvalidInput(f"lr must be a finite number from 0 up, not {lr}")
+    return {} if lr is None else {"lr": float(lr)}
+
+
+def nothing(reply: Message) -> None:
+    return None
+
+
+def path_of(collection: str, name: str) -> str:
+    if not isinstance(name, str) or not name.strip(".") or "/" in name:
+        raise InvalidInput(f"{name!r} is not a name that {collection} can have")
+    return f"/v1/{collection}/{quote(name)}"
+
+
+async def create(session: Session[Any], name: str, kind: str, config: Message) -> Message:
+    """Create a table unless it exists with this config, and give its description."""
+    config = {"name": name, "kind": kind, **config}
+    return await session.request("POST", "/v1/tables", config, writes=True)
+
+
+async def join(session: Session[Any], barrier: str) -> Membership:
+    if session.worker is None:
+        raise InvalidInput(
+            f"barrier {barrier!r} needs to know who calls: use Client(url, worker=n)"
+        )
+    path, fields = f"{path_of('tables', barrier)}/join", {"worker": session.worker}
+    reply = await session.request("POST", path, fields, writes=True)
+    session.places[barrier] = Membership(reply["epoch"], reply["round"], reply.get("join"))
+    return session.places[barrier]
+
+
+class Table(Generic[Mode]):
+    """A table on the server. `config` is its config when this handle last asked."""
+
+    def __init__(self, session: Session[Mode], description: Message) -> None:
+        self._session: Session[Mode] = session
+        self._mode: type[Mode] = session.mode
+        self._epoch: str = description["stats"]["epoch"]
+        self.config: Message = description["config"]
+        self._home: int | None = description.get("home")
+        self.name: str = self.config["name"]
+        self._path = path_of("tables", self.name)
+
+    def __repr__(self) -> str:
+        return f"<{type(self).__name__} {self.name!r} at {self._session.url}>"
+
+    @call
+    async def stats(self) -> Message:
+        """`rows`, `bytes`, `version`, `epoch` and whatever else this kind reports."""
+        description = await self._session.request("GET", self._path)
+        self.config = description["config"]
+        stats: Message = description["stats"]
+        return stats
+
+    @call
+    async def update(self, /, **changes: Any) -> None:
+        """Change the config of the live table, as in `update(optimizer={"lr": 0.01})`."""
+        description = await self._session.request("PATCH", self._path, changes, writes=True)
+        self.config = description["config"]
+
+    @call
+    async def flush(self) -> bool:
+        """Force earlier writes to disk. False if the server keeps its state in memory only."""
+        return await self._run(Op("flush", {}, itemgetter("durable")))
+
+    @call
+    async def drop(self) -> None:
+        """Remove the table from the server."""
+        await self._session.request("DELETE", self._path, writes=True)
+
+    async def _complete(self, op: Op[Any]) -> None:
+        """Add the fields that are known only when `op` is about to be sent."""
+
+    async def _run(self, op: Op[T], extra_seconds: float = 0.0) -> T:
+        await self._complete(op)
+        if self._session.layout and (divided := await _divided(self._session, [(self, op)])):
+            replies = await self._session.request_parts(divided, op.writes, extra_seconds)
+            return self._read(op, replies["results"][0])
+        reply = await self._session.request(
+            "POST",
+            f"{self._path}/{op.name}",
+            op.fields,
+            writes=op.writes,
+            binary=True,
+            extra_seconds=extra_seconds,
+        )
+        return self._read(op, reply)
+
+    def _reply_size(self, op: Op[Any]) -> int:
+        """The bytes that the server gathers for a pull."""
+        return 0
+
+    def _read(self, op: Op[T], reply: Message) -> T:
+        known, self._epoch = self._epoch, reply["epoch"]
+        if known != self._epoch and op.name != "clear":
+            warnings.warn(
+                f"table {self.name!r} was cleared, loaded or created anew while in use",
+                EpochWarning,
+                stacklevel=2,
+            )
+        return op.read(reply)
+
+    async def _per_request(self, sent: int, received: int) -> int:
+        """How many items fit in one request, if each takes this many bytes out and back."""
+        limits = await self._session.limits()
+        out = (limits["max_body_size"] - _HEADER_ROOM) // sent if sent else 2**63
+        back = limits["max_reply_size"] // received if received else 2**63
+        return max(1, min(out, back))
+
+
+class TrainableTable(Table[Mode]):
+    """A table of weights."""
+
+    @call
+    async def clear(self) -> None:
+        """Return to the state at creation: initial weights, and no optimizer state."""
+        await self._run(Op("clear", {}, nothing, writes=True))
+
+    @call
+    async def activity(self) -> Message:
+        """Counts of pulls and pushes, sampled gradient and weight norms, and hot ids."""
+        return await self._run(Op("activity", {}, dict))
+
+    @call
+    async def pour(self) -> int:
+        """For a sync table without a barrier: step with the held pushes. Returns their number."""
+        return await self._run(Op("pour", {}, itemgetter("pushes"), writes=True))
+
+    async def _complete(self, op: Op[Any]) -> None:
+        if op.name in ("push_dense", "push_sparse") and (barrier := self.config["barrier"]):
+            place = self._session.places.get(barrier) or await join(self._session, barrier)
+            op.fields |= place.fields(self._session.worker)
+
+    async def _assign_in_parts(self, parts: Iterable[Op[bool]]) -> bool:
+        applied = False
+        for number, part in enumerate(parts):
+            try:
+                applied |= await self._run(part)
+            except Error as error:
+                if number == 0:
+                    raise
+                detail = (
+                    f"table {self.name!r} was too large to assign in one request, and only the "
+                    f"first {part.fields['start']:,} of its rows or values were set. Repeat the "
+                    f"call once this is mended: {error}"
+                )
+                raise type(error)(detail, error.problem) from None
+        return applied
+
+    def _check_magnitudes(self, name: str, values: Floats) -> None:
+        """Refuse here what the server would refuse too late: after other parts, or merged."""
+        position = first_unfit(values)
+        if position is not None:
+            raise InvalidInput(
+                f"table {self.name!r}: {name}{list(position)} is {values[position]}; "
+                f"send finite numbers within ±{MAX_MAGNITUDE:g}"
+            )
+
+
+Calls = Sequence[tuple[Table[Any], Op[Any]]]
+
+
+async def send_together(session: Session[Any], calls: Calls) -> list[Any]:
+    for table, op in calls:
+        await table._complete(op)
+    writes = any(op.writes for _, op in calls)
+    if session.layout and (divided := await _divided(session, calls)):
+        reply = await session.request_parts(divided, writes, 0)
+    else:
+        ops = [{"table": table.name, "op": op.name, **op.fields} for table, op in calls]
+        reply = await session.request("POST", "/v1/batch", {"ops": ops}, writes=writes, binary=True)
+    results = zip(calls, reply["results"], strict=True)
+    return [table._read(op, result) for (table, op), result in results]
+
+
+async def _divided(session: Session[Any], calls: Calls) -> SplitRequest | None:
+    """The calls in a part for each server, or None to leave them to one server."""
+    assert session.layout is not None
+    limits, servers = await session.limits(), session.layout.servers
+    if not (
+        len(calls) <= limits["max_batch_ops"]
+        and all(can_divide(op.name, op.fields) for _, op in calls)
+        and sum(table._reply_size(op) for table, op in calls) <= limits["max_reply_size"]
+    ):
+        return None
+    operations = []
+    for table, op in calls:
+        parts = split(op.name, op.fields, TableLayout(table.config, table._home, servers))
+        operations.append((table.name, op.name, op.writes, parts))
+    return SplitRequest(operations)

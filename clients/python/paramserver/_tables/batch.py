@@ -1,0 +1,87 @@
+"""Several operations in one round trip."""
+
+from typing import Any, Generic, Self, TypeVar
+
+from numpy.typing import ArrayLike
+
+from .._modes import Closing, Mode
+from .._session import Session
+from ..protocol.arrays import Floats
+from ..protocol.errors import Error, InvalidInput
+from .base import Op, Table, send_together
+from .dense import DenseTable
+from .global_step import GlobalStep, Progress
+from .sparse import SparseTable
+
+T = TypeVar("T")
+
+
+class Pending(Generic[T]):
+    """The result of an operation in a batch."""
+
+    def __init__(self) -> None:
+        self._results: list[T] = []
+
+    def result(self) -> T:
+        if not self._results:
+            raise Error("no result yet: a batch is sent when its `with` block ends without error")
+        return self._results[0]
+
+
+class Batch(Closing[Mode]):
+    """Collects operations, and sends them when its block ends: all are applied, or none.
+
+    Each method takes a table, then the arguments of that table's method of the same name.
+    Arrays are not copied, so leave them unchanged until the block ends.
+    """
+
+    def __init__(self, session: Session[Mode]) -> None:
+        self._session: Session[Mode] = session
+        self._mode = session.mode
+        self._queued: list[tuple[Table[Mode], Op[Any], Pending[Any]]] | None = None
+
+    def pull(
+        self, table: DenseTable[Mode] | SparseTable[Mode], *args: Any, **options: Any
+    ) -> Pending[Floats]:
+        return self._add(table, table._pull(*args, **options))
+
+    def push(
+        self, table: DenseTable[Mode] | SparseTable[Mode], *args: Any, **options: Any
+    ) -> Pending[None]:
+        return self._add(table, table._push(*args, **options))
+
+    def assign(
+        self, table: DenseTable[Mode] | SparseTable[Mode], *args: Any, **options: Any
+    ) -> Pending[bool]:
+        return self._add(table, table._assign(*args, **options))
+
+    def delete(self, table: SparseTable[Mode], ids: ArrayLike) -> Pending[int]:
+        return self._add(table, table._delete(ids))
+
+    def advance(self, table: GlobalStep[Mode], steps: int = 1) -> Pending[Progress]:
+        return self._add(table, table._advance(steps))
+
+    def __enter__(self) -> Self:
+        self._queued = []
+        return super().__enter__()
+
+    async def __aenter__(self) -> Self:
+        self._queued = []
+        return self
+
+    def _add(self, table: Table[Mode], op: Op[T]) -> Pending[T]:
+        if self._queued is None:
+            raise Error("a batch takes operations only inside `with client.batch() as batch:`")
+        if table._session.url != self._session.url:
+            raise InvalidInput(f"{table!r} is not on this batch's server, {self._session.url}")
+        pending: Pending[T] = Pending()
+        self._queued.append((table, op, pending))
+        return pending
+
+    async def _exit(self, failed: bool) -> None:
+        queued, self._queued = self._queued, None
+        if failed or not queued:
+            return
+        results = await send_together(self._session, [(table, op) for table, op, _ in queued])
+        for (_, _, pending), result in zip(queued, results, strict=True):
+            pending._results.append(result)

@@ -1,0 +1,28 @@
+"""The handle of a global step."""
+
+from typing import NamedTuple
+
+from .._modes import Mode, call
+from .base import Op, Table
+
+
+class Progress(NamedTuple):
+    """The steps that all trainers have made, and what learning rates are now multiplied by."""
+
+    step: int
+    factor: float
+
+
+class GlobalStep(Table[Mode]):
+    @call
+    async def advance(self, steps: int = 1) -> Progress:
+        """Add to the count."""
+        return await self._run(self._advance(steps))
+
+    def _advance(self, steps: int) -> Op[Progress]:
+        return Op(
+            "push_global_step",
+            {"steps": steps},
+            lambda reply: Progress(reply["step"], reply["factor"]),
+            writes=True,
+        )

@@ -1,0 +1,263 @@
+"""The handle of a sparse table."""
+
+import math
+from operator import itemgetter
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from .._arrays import as_floats, as_ids, as_integers
+from .._modes import Mode, call
+from ..protocol.arrays import Floats, Ids
+from ..protocol.bags import check_bags
+from ..protocol.errors import InvalidInput
+from ..protocol.wire import Message
+from .base import Op, TrainableTable, given, nothing, rate
+
+Combiner = Literal["sum", "mean", "sqrtn"]
+
+
+class Page(NamedTuple):
+    """Some of a table's rows. `cursor` fetches the next page, and is None after the last."""
+
+    ids: Ids
+    values: Floats
+    cursor: str | None
+
+
+class Changes(NamedTuple):
+    """Rows written and ids deleted. If `more`, there is more to read from `cursor` at once."""
+
+    ids: Ids
+    values: Floats
+    deleted: Ids
+    cursor: str
+    more: bool
+
+
+class SparseTable(TrainableTable[Mode]):
+    """Rows of `dim` weights, found by 64-bit id.
+
+    With `offsets` (n + 1 boundaries into flat `ids`), `pull` and `push` work on n pooled bags.
+    """
+
+    @property
+    def dim(self) -> int:
+        dim: int = self.config["dim"]
+        return dim
+
+    @call
+    async def pull(
+        self,
+        ids: ArrayLike,
+        *,
+        training: bool = True,
+        offsets: ArrayLike | None = None,
+        combiner: Combiner | None = None,
+        weights: ArrayLike | None = None,
+    ) -> Floats:
+        """Rows in the shape `ids.shape + (dim,)`, or one row for each bag.
+
+        An unknown id gives the value it will start from, or zeros with `training=False`.
+        """
+        op = self._pull(ids, training=training, offsets=offsets, combiner=combiner, weights=weights)
+        return await self._fetch(op)
+
+    @call
+    async def push(
+        self,
+        ids: ArrayLike,
+        grads: ArrayLike,
+        *,
+        offsets: ArrayLike | None = None,
+        combiner: Combiner | None = None,
+        weights: ArrayLike | None = None,
+        shows: ArrayLike | None = None,
+        clicks: ArrayLike | None = None,
+        counts: ArrayLike | None = None,
+        lr: float | None = None,
+    ) -> None:
+        """Step each id once, with the sum of its gradients. New ids get a row.
+
+        `shows` and `clicks`, one for each row of `grads`, are for the ctr accessor. `counts` says
+        how many occurrences each row is the sum of. `lr` replaces the optimizer's, for this step.
+        """
+        options = given(offsets=offsets, combiner=combiner, weights=weights, counts=counts, lr=lr)
+        await self._run(self._push(ids, grads, shows=shows, clicks=clicks, **options))
+
+    @call
+    async def assign(
+        self,
+        ids: ArrayLike,
+        values: ArrayLike,
+        *,
+        if_unset: bool = False,
+        state: ArrayLike | None = None,
+    ) -> bool:
+        """Set rows and keep the optimizer's state. Returns whether they were set.
+
+        With `if_unset`, a table that was already written is left alone. `state` sets the
+        optimizer's state too: for each id, its arrays side by side.
+        """
+        op = self._assign(ids, values, if_unset=if_unset, state=state)
+        floats = {name: op.fields[name] for name in ("values", "state") if name in op.fields}
+        step = await self._per_request(8 + sum(4 * rows.shape[-1] for rows in floats.values()), 0)
+        if len(op.fields["ids"]) <= step:
+            return await self._run(op)
+        for name, rows in floats.items():
+            self._check_magnitudes(name, rows)
+        parts = (part | {"start": n * step} for n, part in enumerate(_split_ids(op.fields, step)))
+        return await self._assign_in_parts(Op(op.name, part, op.read, True) for part in parts)
+
+    @call
+    async def delete(self, ids: ArrayLike) -> int:
+        """Remove rows with their state. Returns how many there were."""
+        return await self._run(self._delete(ids))
+
+    @call
+    async def scan(self, cursor: str | None = None, limit: int | None = None) -> Page:
+        """One page of rows. A row that is present throughout appears in exactly one page."""
+        fields = {"cursor": cursor, "limit": limit}
+        return Page(*await self._run(Op("scan", fields, itemgetter(*Page._fields))))
+
+    @call
+    async def changes(self, cursor: str | None = None, limit: int | None = None) -> Changes:
+        """What was written or deleted since `cursor`, or without one every row.
+
+        The cursor "latest" lists nothing, and gives a cursor for what changes from now on.
+        """
+        return await self._run(self._changes(cursor, limit))
+
+    @call
+    async def shrink(self) -> int:
+        """Age the rows, and drop those too old or scoring too little. Returns how many."""
+        return await self._run(Op("shrink", {}, itemgetter("deleted"), writes=True))
+
+    @call
+    async def inspect(self, ids: ArrayLike) -> dict[str, NDArray[Any]]:
+        """All that is kept for those of `ids` that have a row: weights, state, tallies, age."""
+        reply = await self._run(Op("inspect", {"ids": as_ids(ids).reshape(-1)}, dict))
+        return {name: value for name, value in reply.items() if isinstance(value, np.ndarray)}
+
+    def _reply_size(self, op: Op[Any]) -> int:
+        rows = max(len(op.fields.get("ids", ())), len(op.fields.get("offsets", ())) - 1)
+        return 0 if op.writes else 4 * self.dim * rows
+
+    async def _fetch(self, op: Op[Floats]) -> Floats:
+        fields, pooled = op.fields, "offsets" in op.fields
+        step = await self._per_request(20 if pooled else 8, 4 * self.dim)
+        if max(len(fields["ids"]), len(fields.get("offsets", ())) - 1) <= step:
+            return await self._run(op)
+        parts = _split_bags(fields, step) if pooled else _split_ids(fields, step)
+        rows = [await self._run(Op(op.name, part, itemgetter("values"))) for part in parts]
+        return op.read({"values": np.concatenate(rows)})
+
+    def _changes(self, cursor: str | None, limit: int | None = None) -> Op[Changes]:
+        fields = {"cursor": cursor, "limit": limit}
+        return Op("changes", fields, lambda reply: Changes(*itemgetter(*Changes._fields)(reply)))
+
+    def _pull(
+        self,
+        ids: ArrayLike,
+        *,
+        training: bool = True,
+        offsets: ArrayLike | None = None,
+        combiner: Combiner | None = None,
+        weights: ArrayLike | None = None,
+    ) -> Op[Floats]:
+        fields, shape = self._bags(ids, offsets, combiner, weights)
+        if not training:
+            fields["training"] = False
+        return Op("pull_sparse", fields, lambda reply: reply["values"].reshape(shape))
+
+    def _push(
+        self,
+        ids: ArrayLike,
+        grads: ArrayLike,
+        *,
+        offsets: ArrayLike | None = None,
+        combiner: Combiner | None = None,
+        weights: ArrayLike | None = None,
+        shows: ArrayLike | None = None,
+        clicks: ArrayLike | None = None,
+        counts: ArrayLike | None = None,
+        lr: float | None = None,
+    ) -> Op[None]:
+        fields, shape = self._bags(ids, offsets, combiner, weights)
+        fields["grads"] = self._rows(grads, "grads", shape)
+        for name, values in given(shows=shows, clicks=clicks, counts=counts).items():
+            fields[name] = as_floats(values, name).reshape(-1)
+        return Op("push_sparse", fields | rate(lr), nothing, writes=True)
+
+    def _assign(
+        self,
+        ids: ArrayLike,
+        values: ArrayLike,
+        *,
+        if_unset: bool = False,
+        state: ArrayLike | None = None,
+    ) -> Op[bool]:
+        fields, shape = self._bags(ids, None, None, None)
+        fields |= {"values": self._rows(values, "values", shape), "if_unset": if_unset}
+        if state is not None:
+            fields["state"] = as_floats(state, "state")
+            if fields["state"].shape[:-1] != fields["ids"].shape:
+                raise InvalidInput(f"table {self.name!r}: state must have one row for each id")
+        return Op("push_sparse_param", fields, itemgetter("applied"), writes=True)
+
+    def _delete(self, ids: ArrayLike) -> Op[int]:
+        return Op("delete", {"ids": as_ids(ids).reshape(-1)}, itemgetter("deleted"), writes=True)
+
+    def _bags(
+        self,
+        ids: ArrayLike,
+        offsets: ArrayLike | None,
+        combiner: Combiner | None,
+        weights: ArrayLike | None,
+    ) -> tuple[Message, tuple[int, ...]]:
+        """The fields that say which rows are meant, and the shape of those rows."""
+        array = as_ids(ids)
+        fields: Message = {"ids": array.reshape(-1)}
+        shape: tuple[int, ...] = array.shape
+        if offsets is not None:
+            fields["offsets"] = as_integers(offsets, "offsets")
+            shape = (max(0, len(fields["offsets"]) - 1),)
+        if combiner is not None:
+            fields["combiner"] = combiner
+        if weights is not None:
+            fields["weights"] = as_floats(weights, "weights").reshape(-1)
+        return fields, (*shape, self.dim)
+
+    def _rows(self, values: ArrayLike, name: str, shape: tuple[int, ...]) -> Floats:
+        array = as_floats(values, name)
+        flat = (math.prod(shape[:-1]), self.dim)
+        if array.shape not in (shape, flat) and (array.size or flat[0]):
+            raise InvalidInput(
+                f"table {self.name!r}: {name} has the shape {array.shape}, but should have "
+                f"{shape}: one row of dim {self.dim} for each id or bag"
+            )
+        return array.reshape(flat)
+
+
+def _split_ids(fields: Message, step: int) -> list[Message]:
+    arrays = [name for name, value in fields.items() if isinstance(value, np.ndarray)]
+    return [
+        fields | {name: fields[name][start : start + step] for name in arrays}
+        for start in range(0, len(fields["ids"]), step)
+    ]
+
+
+def _split_bags(fields: Message, step: int) -> list[Message]:
+    """Parts of at most `step` ids and bags, cut between bags. A larger bag goes alone."""
+    check_bags(fields)
+    offsets = fields["offsets"]
+    parts, first = [], 0
+    while first < len(offsets) - 1:
+        fitting = int(np.searchsorted(offsets, offsets[first] + step, side="right")) - 1
+        last = max(first + 1, min(fitting, first + step))
+        span = slice(offsets[first], offsets[last])
+        part = {name: fields[name][span] for name in ("ids", "weights") if name in fields}
+        parts.append(fields | part | {"offsets": offsets[first : last + 1] - offsets[first]})
+        first = last
+    return parts

@@ -1,0 +1,68 @@
+"""Pooling away from the table, to the same bits as the server's own."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from .arrays import Floats
+from .errors import InvalidInput
+
+FIELDS = frozenset({"offsets", "combiner", "weights"})
+
+
+def check_bags(fields: Mapping[str, Any]) -> None:
+    """The server checks bags too. This is for those that the client takes apart first."""
+    if "offsets" not in fields:
+        if "weights" in fields or fields.get("combiner", "sum") != "sum":
+            raise InvalidInput("`weights` and `combiner` apply to bags; give `offsets` too")
+        return
+    offsets, count = fields["offsets"], len(fields["ids"])
+    if len(offsets) == 0 or offsets[0] != 0 or offsets[-1] != count or (np.diff(offsets) < 0).any():
+        raise InvalidInput(f"offsets must rise from 0 to {count}: n + 1 boundaries for n bags")
+    combiners = ["sum"] if "weights" in fields else ["sum", "mean", "sqrtn"]
+    if fields.get("combiner", "sum") not in combiners:
+        raise InvalidInput(f"the combiner must be one of {combiners} here")
+    if "weights" in fields and len(fields["weights"]) != count:
+        raise InvalidInput(f"give one of `weights` for each of the {count} ids")
+
+
+class Bags:
+    """The bags of a pull or a push whose fields have been checked."""
+
+    def __init__(self, fields: Mapping[str, Any], padding_id: str | None) -> None:
+        self.count = len(fields["offsets"]) - 1
+        self.of_each_id = np.repeat(np.arange(self.count), np.diff(fields["offsets"]))
+        self._weights: Floats | None = fields.get("weights")
+        self._divisors: Floats | None = None
+        if (combiner := fields.get("combiner", "sum")) != "sum":
+            counted = self.of_each_id[not_padding(fields["ids"], padding_id)]
+            sizes = np.maximum(np.bincount(counted, minlength=self.count), 1)
+            self._divisors = (np.sqrt(sizes) if combiner == "sqrtn" else sizes).astype(np.float32)
+
+    def scales(self) -> Floats | None:
+        """Each id's share in its bag's gradient, or None if that is all of it."""
+        if self._divisors is None:
+            return self._weights
+        shares: Floats = np.reciprocal(self._divisors)[self.of_each_id]
+        return shares
+
+    def pool(self, rows: Floats) -> Floats:
+        """From a row for each id to a row for each bag."""
+        dim = rows.shape[1]
+        sums = np.zeros((self.count, dim), np.float32)
+        # Unlike numpy's reductions, `at` adds in order. It is quick only on flat arrays.
+        places = (self.of_each_id[:, None] * dim + np.arange(dim)).reshape(-1)
+        with np.errstate(over="ignore", invalid="ignore"):
+            terms = rows if self._weights is None else self._weights[:, None] * rows
+            np.add.at(sums.reshape(-1), places, terms.reshape(-1))
+        if not np.isfinite(sums).all():
+            np.nan_to_num(sums, copy=False)
+        if self._divisors is not None:
+            sums /= self._divisors[:, None]
+        return sums
+
+
+def not_padding(ids: NDArray[np.uint64], padding_id: str | None) -> NDArray[np.bool_]:
+    return np.ones(len(ids), bool) if padding_id is None else ids != np.uint64(padding_id)

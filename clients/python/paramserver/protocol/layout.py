@@ -1,0 +1,71 @@
+"""Which server of a cluster holds what. Clients and servers must agree on all of this."""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+import xxhash
+from numpy.typing import NDArray
+
+from .arrays import Ids
+
+SLOT_BITS = 16
+LEAD = 0  # the rank that runs barriers, and puts changes of tables and checkpoints in order
+
+
+class Layout:
+    """The servers' URLs, by rank."""
+
+    def __init__(self, peers: Sequence[str]) -> None:
+        self.peers = list(peers)
+        self.servers = len(peers)
+        self.digest = xxhash.xxh64_hexdigest(",".join(peers).encode())
+
+    def path(self, rank: int, action: str) -> str:
+        """It says whom the sender means, so that any other server can refuse."""
+        return f"/v1/cluster/{self.digest}/{rank}/{action}"
+
+    def name(self, rank: int) -> str:
+        return f"server {rank} ({self.peers[rank]})"
+
+
+class Share(NamedTuple):
+    """One server's place among them all."""
+
+    rank: int = 0
+    servers: int = 1
+
+    def section(self, size: int) -> range:
+        """Its elements of a dense table."""
+        return range(size * self.rank // self.servers, size * (self.rank + 1) // self.servers)
+
+    def slots(self) -> range:
+        return range(*(math.ceil(2**SLOT_BITS * (self.rank + n) / self.servers) for n in (0, 1)))
+
+    def owns(self, ids: Ids) -> NDArray[np.bool_]:
+        owned: NDArray[np.bool_] = owners(ids, self.servers) == self.rank
+        return owned
+
+
+def owners(ids: Ids, servers: int) -> NDArray[np.uint16]:
+    """Each id's rank. Its slot is the top bits of SplitMix64's output, and slots go in runs."""
+    bits = ids + np.uint64(0x9E3779B97F4A7C15)
+    bits ^= bits >> np.uint64(30)
+    bits *= np.uint64(0xBF58476D1CE4E5B9)
+    bits ^= bits >> np.uint64(27)
+    bits *= np.uint64(0x94D049BB133111EB)  # Its last step would change no top bit.
+    bits >>= np.uint64(64 - SLOT_BITS)
+    bits *= np.uint64(servers)
+    bits >>= np.uint64(SLOT_BITS)
+    return bits.astype(np.uint16)
+
+
+def home_of(table: str, servers: int) -> int:
+    """The rank of a table that cannot be divided."""
+    return xxhash.xxh64_intdigest(table.encode()) % servers
+
+
+def overlap(first: range, second: range) -> range:
+    start = max(first.start, second.start)
+    return range(start, max(start, min(first.stop, second.stop)))

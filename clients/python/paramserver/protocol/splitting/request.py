@@ -1,0 +1,151 @@
+"""A whole request as one message for each server."""
+
+from collections.abc import Awaitable, Callable, Collection, Mapping, Sequence
+
+from ..errors import CertificateError, Error, Unavailable, from_problem
+from ..keys import RetryKey
+from ..layout import Layout
+from ..wire import Message
+from .base import ByRank, Split
+
+_OUT_OF_ROUND = ("stale_round", "not_member", "stale_join")
+
+Answers = dict[int, Message | Error]
+Resend = Callable[[Mapping[int, Message], RetryKey | None], Awaitable[Sequence[Message | Error]]]
+
+
+class SplitRequest:
+    """Operations as (table, op, whether it writes, its split), to be run in that order."""
+
+    def __init__(self, operations: Sequence[tuple[str, str, bool, Split]]) -> None:
+        self._splits = [split for *_, split in operations]
+        self._writes = [writes for _, _, writes, _ in operations]
+        self._numbers: dict[int, list[int]] = {}
+        self.messages: dict[int, Message] = {}
+        self.writers: set[int] = set()
+        self._all_held = True
+        any_writes = any(writes for _, _, writes, _ in operations)
+        for number, (table, op, writes, split) in enumerate(operations):
+            # Beside a write, even an idle part is sent, so that all servers refuse or none does.
+            busy = split.parts.keys() - (() if any_writes else split.idle)
+            for rank in busy or [min(split.parts)]:
+                part = {"table": table, "op": op, **split.parts[rank]}
+                self.messages.setdefault(rank, {"ops": []})["ops"].append(part)
+                self._numbers.setdefault(rank, []).append(number)
+                if writes:
+                    self.writers.add(rank)
+                    self._all_held &= "round" in part
+
+    async def repair(
+        self,
+        answers: Answers,
+        key: RetryKey | None,
+        epoch_of: Callable[[str], Awaitable[str]],
+        resend: Resend,
+    ) -> None:
+        """Update the answers until no operation has run on both sides of a clear, load or create.
+
+        A part that ran before such a change has read old rows, or written rows that are now gone.
+        It is run again, which puts the whole operation after the change.
+        """
+        while mixed := self._mixed(answers):
+            replies = {rank: own for rank, own in answers.items() if not isinstance(own, Error)}
+            epochs = {table: await epoch_of(table) for table in sorted(set(mixed.values()))}
+            outdated = {
+                rank: positions
+                for rank, reply in replies.items()
+                if (positions := self._outdated(rank, reply, mixed, epochs))
+            }
+            messages = {
+                rank: {"ops": [self.messages[rank]["ops"][n] for n in positions]}
+                for rank, positions in outdated.items()
+            }
+            again = await resend(messages, key and key.derived(" ".join(epochs.values())))
+            for (rank, positions), answer in zip(outdated.items(), again, strict=True):
+                if isinstance(answer, Error):
+                    answers[rank] = answer
+                    continue
+                results = dict(enumerate(replies[rank]["results"]))
+                results |= zip(positions, answer["results"], strict=True)
+                answers[rank] = {"results": list(results.values())}
+
+    def _mixed(self, answers: Answers) -> dict[int, str]:
+        """The operations whose parts ran in different epochs, with their tables."""
+        epochs: dict[int, str] = {}
+        mixed = {}
+        for rank, answer in answers.items():
+            if isinstance(answer, Error):
+                return {}
+            for position, number in enumerate(self._numbers[rank]):
+                epoch = answer["results"][position]["epoch"]
+                if epochs.setdefault(number, epoch) != epoch:
+                    mixed[number] = self.messages[rank]["ops"][position]["table"]
+        return mixed
+
+    def _outdated(
+        self, rank: int, reply: Message, mixed: Collection[int], epochs: Mapping[str, str]
+    ) -> list[int]:
+        """The positions in a server's part to run again. Reads must see the writes that are."""
+        positions, rewritten = [], set()
+        for position, number in enumerate(self._numbers[rank]):
+            table = self.messages[rank]["ops"][position]["table"]
+            is_old = number in mixed and reply["results"][position]["epoch"] != epochs[table]
+            if is_old or (table in rewritten and not self._writes[number]):
+                positions.append(position)
+            if is_old and self._writes[number]:
+                rewritten.add(table)
+        return positions
+
+    def join(self, layout: Layout, answers: Mapping[int, Message | Error]) -> Message:
+        """The `results` in order, and `replayed` if no server applied anything anew."""
+        for answer in answers.values() if self._all_held else ():
+            # What the others are holding goes when they hear that the round is over.
+            if isinstance(answer, Error) and answer.code in _OUT_OF_ROUND:
+                raise answer
+        replies = accepted(layout, answers, self.writers)
+        parts: list[dict[int, Message]] = [{} for _ in self._splits]
+        for rank in sorted(replies):
+            for number, result in zip(self._numbers[rank], replies[rank]["results"], strict=True):
+                parts[number][rank] = result
+        results = [split.join(own) for split, own in zip(self._splits, parts, strict=True)]
+        replayed = bool(self.writers) and all("replayed" in replies[rank] for rank in self.writers)
+        return {"results": results} | ({"replayed": True} if replayed else {})
+
+
+def accepted(
+    layout: Layout, answers: Mapping[int, Message | Error], writers: Collection[int] = ()
+) -> ByRank:
+    """The replies if every server gave one. Otherwise raises the one error that says it all."""
+    replies = {rank: answer for rank, answer in answers.items() if not isinstance(answer, Error)}
+    errors = {rank: answer for rank, answer in answers.items() if isinstance(answer, Error)}
+    if not errors:
+        return replies
+    facts: Message
+    silent = [rank for rank, error in errors.items() if isinstance(error, Unavailable)]
+    # A refusal for good says most, since waiting for the others would not help.
+    lasting = [rank for rank in errors if rank not in silent and errors[rank].code != "disk_full"]
+    rank = min(silent or lasting or errors)
+    error, detail = errors[rank], errors[rank].detail
+    if error.code == "partial_write" and not replies:  # It is not this server that is missing.
+        raise error
+    if error.code == "wrong_server" and "peers" in error.problem:
+        detail += f"; the sender took it for rank {rank} of {', '.join(layout.peers)}"
+    if took := sorted(replies.keys() & writers):
+        facts = {"status": 503, "code": "partial_write", "servers": sorted(errors)}
+        if not silent:
+            facts["cause"] = error.code
+        detail = (
+            f"servers {took} took the write, but not {layout.name(rank)}: {detail.rstrip('.')}. "
+            "Sending it again with the same key completes it"
+        )
+    elif silent:
+        facts = {"status": 503, "code": "server_unavailable", "servers": sorted(silent)}
+        detail = f"{layout.name(rank)} is unavailable: {detail}"
+        if isinstance(error, CertificateError):
+            raise CertificateError(detail, facts | {"detail": detail})
+    elif error.status is None:
+        raise error
+    else:
+        facts = error.problem
+        detail = f"{layout.name(rank)}: {detail}" if replies else detail
+    raise from_problem(facts | {"detail": detail})

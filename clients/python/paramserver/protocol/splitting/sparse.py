@@ -1,0 +1,110 @@
+"""Operations on ids, each of which goes to the server that has its slot."""
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ..bags import FIELDS, Bags
+from ..layout import owners
+from ..wire import Message
+from .base import ByRank, Split, TableLayout, first, splitter, summing
+
+Places = NDArray[np.intp]
+
+
+def _places(fields: Message, table: TableLayout) -> list[Places]:
+    """For each rank, where its ids are in the request, in order."""
+    ranks = owners(fields["ids"], table.servers)
+    ends = np.bincount(ranks, minlength=table.servers).cumsum()
+    return np.split(np.argsort(ranks, kind="stable"), ends[:-1])
+
+
+def _rows_at(fields: Message, places: Places) -> Message:
+    return {
+        name: value.take(places, axis=0) if isinstance(value, np.ndarray) else value
+        for name, value in fields.items()
+    }
+
+
+def _by_id(fields: Message, places: list[Places]) -> ByRank:
+    return {rank: _rows_at(fields, own) for rank, own in enumerate(places)}
+
+
+def _without_bags(fields: Message) -> Message:
+    return {name: value for name, value in fields.items() if name not in FIELDS}
+
+
+def _idle(places: list[Places]) -> frozenset[int]:
+    return frozenset(rank for rank, own in enumerate(places) if len(own) == 0)
+
+
+@splitter("pull_sparse")
+def _pull(fields: Message, table: TableLayout) -> Split:
+    places = _places(fields, table)
+
+    def join(replies: ByRank) -> Message:
+        rows = np.empty((len(fields["ids"]), first(replies)["values"].shape[1]), np.float32)
+        for rank, reply in replies.items():
+            _as_records(rows)[places[rank]] = _as_records(reply["values"])
+        if "offsets" in fields:  # Pooled here, so that the bits do not depend on the layout.
+            rows = Bags(fields, table.config["padding_id"]).pool(rows)
+        return first(replies) | {"values": rows}
+
+    return Split(_by_id(_without_bags(fields), places), join, _idle(places))
+
+
+def _as_records(rows: NDArray[np.float32]) -> NDArray[np.void]:
+    """numpy moves a row several times faster as one element."""
+    return rows.reshape(-1).view(f"V{4 * rows.shape[1]}")
+
+
+@splitter("push_sparse")
+def _push(fields: Message, table: TableLayout) -> Split:
+    places = _places(fields, table)
+    if "offsets" not in fields:
+        return Split(_by_id(fields, places))
+    bags = Bags(fields, table.config["padding_id"])
+    scales, per_bag = bags.scales(), _without_bags(fields)
+    ids = per_bag.pop("ids")
+    parts = {}
+    for rank, own in enumerate(places):
+        present, starts = np.unique(bags.of_each_id[own], return_index=True)
+        parts[rank] = _rows_at(per_bag, present)
+        parts[rank] |= {"ids": ids[own], "offsets": np.append(starts, len(own))}
+        if scales is not None:
+            parts[rank]["weights"] = scales[own]
+    return Split(parts)
+
+
+@splitter("push_sparse_param")
+def _assign(fields: Message, table: TableLayout) -> Split:
+    whole = [fields.get("start", 0), len(fields["ids"])]
+    return Split(_by_id(fields | {"whole": whole}, _places(fields, table)))
+
+
+@splitter("delete")
+def _delete(fields: Message, table: TableLayout) -> Split:
+    return Split(_by_id(fields, _places(fields, table)), summing("deleted"))
+
+
+@splitter("inspect")
+def _inspect(fields: Message, table: TableLayout) -> Split:
+    places = _places(fields, table)
+
+    def join(replies: ByRank) -> Message:
+        found = [
+            places[rank][np.isin(fields["ids"][places[rank]], reply["ids"])]
+            for rank, reply in replies.items()
+        ]
+        return _rows_at(concatenated(replies), np.argsort(np.concatenate(found)))
+
+    return Split(_by_id(fields, places), join, _idle(places))
+
+
+def concatenated(replies: ByRank) -> Message:
+    """The first reply, with each array followed by those of the others."""
+    return {
+        name: np.concatenate([reply[name] for reply in replies.values()])
+        if isinstance(value, np.ndarray)
+        else value
+        for name, value in first(replies).items()
+    }

@@ -1,0 +1,8 @@
+"""Sending requests, for the client and for servers that call each other. It is not public."""
+
+from .awaiting import AsyncArrayTransport
+from .blocking import ArrayTransport
+from .connections import probing, tls_context
+from .framing import Pieces
+
+__all__ = ["ArrayTransport", "AsyncArrayTransport", "Pieces", "probing", "tls_context"]
