@@ -18,7 +18,6 @@ from ..engine.limits import over_limit
 from ..tables.operation import Operation
 from ..tables.refusals import Refusal
 from ..tables.shared_operations import Clear
-from . import activity, paging  # noqa: F401 (importing them registers them)
 from .catalog import ClusterCatalog
 from .coordinator import Coordinator
 from .participant import Participant
@@ -169,7 +168,7 @@ def _divided(checked: list[tuple[Call, TableLayout]]) -> SplitRequest:
     operations: list[tuple[str, str, bool, Split]] = []
     for (name, operation), target in checked:
         try:
-            parts = split(operation.op, operation.fields(), target)
+            parts = split(type(operation).splitter, operation.fields(), target)
         except Refusal as refusal:
             raise with_location(refusal, name, operation.op) from None
         operations.append((name, operation.op, operation.writes, parts))

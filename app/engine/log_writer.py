@@ -6,11 +6,12 @@ from collections.abc import Sequence
 from typing import Any
 
 from paramserver.protocol.keys import RetryKey
+from paramserver.protocol.splitting import ByRank, Split, TableLayout, first
 
 from ..storage.log import Log
 from ..tables.base import Table
 from ..tables.operation import Operation, public
-from ..tables.plan import Plan
+from ..tables.plan import Plan, Result
 from ..tables.refusals import Refusal
 from .calls import Call, to_record
 
@@ -58,11 +59,19 @@ class LogWriter:
             self.log = log
 
 
+def _split_flush(fields: Result, table: TableLayout) -> Split:
+    def join(replies: ByRank) -> Result:
+        return first(replies) | {"durable": all(reply["durable"] for reply in replies.values())}
+
+    return Split(table.everywhere(fields), join)
+
+
 @public
 class Flush(Operation[Table[Any]]):
     """Force earlier writes to disk. `durable` is false on a server without a data directory."""
 
     op = "flush"
+    splitter = _split_flush
     target = Table
     for_every_copy = True
     reply = {"durable": bool}

@@ -1,10 +1,13 @@
 """What a table has been asked lately. It is sampled, is not stored, and affects no result."""
 
+import math
 import random
 import time
 from collections import deque
 
 import numpy as np
+
+from paramserver.protocol.splitting import ByRank, Split, TableLayout, first
 
 from .arrays import F32, U64
 from .plan import Result
@@ -66,3 +69,28 @@ class Activity:
         self._sampled += len(ids) + _ARRAY_OVERHEAD
         while self._sampled > _IDS_KEPT:
             self._sampled -= len(self._samples.popleft()) + _ARRAY_OVERHEAD
+
+
+def split_activity(fields: Result, table: TableLayout) -> Split:
+    """One table's activity, from that of its shares."""
+
+    def join(replies: ByRank) -> Result:
+        shares, whole = replies.values(), dict(first(replies))
+        for name in COUNTS:  # Every server sees each push, and only its own ids.
+            whole[name] = (sum if name.startswith("ids") else max)(own[name] for own in shares)
+        for name in ("gradient_norm", "weight_norm"):
+            squares = [own[name] ** 2 for own in shares if own[name] is not None]
+            parts = len(squares) if "dim" in table.config else 1
+            whole[name] = math.sqrt(sum(squares) / parts) if squares else None
+        hot = [
+            {"id": each["id"], "share": each["share"] * _traffic(own) / _traffic(whole)}
+            for own in shares
+            for each in own["hot_ids"]
+        ]
+        return whole | {"hot_ids": sorted(hot, key=lambda each: -each["share"])[:HOT_IDS]}
+
+    return Split(table.everywhere(fields), join)
+
+
+def _traffic(activity: Result) -> int:
+    return int(activity["ids_pulled"] + activity["ids_pushed"])

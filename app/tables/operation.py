@@ -5,6 +5,8 @@ from collections import Counter
 from collections.abc import Hashable, Iterable, Sequence
 from typing import Any, ClassVar, Generic, NamedTuple, Self, TypeVar
 
+from paramserver.protocol.splitting import Splitter, to_every_server
+
 from .model import Model
 from .plan import Plan, Result
 
@@ -38,6 +40,7 @@ class Operation(Model, Generic[TargetT]):
     example: ClassVar[dict[str, Any]] = {}
     example_table: ClassVar[str] = "items"  # one of the kinds' `examples`
     # In a cluster:
+    splitter: ClassVar[Splitter] = to_every_server
     ordered: ClassVar[bool] = False  # all servers must see such writes in one order
     checked_by_owners: ClassVar[bool] = False  # its check needs what only they know
     for_every_copy: ClassVar[bool] = False  # it goes to the stand-ins of an undivided table too

@@ -4,7 +4,7 @@ import math
 from functools import partial
 from typing import Any
 
-from .activity import COUNTS
+from .activity import COUNTS, split_activity
 from .operation import Operation, public
 from .plan import Plan, Result, ShardTask
 from .refusals import Refusal
@@ -65,6 +65,7 @@ class GetActivity(Operation[Trainable[Any]]):
     """
 
     op = "activity"
+    splitter = split_activity
     target = Trainable
     reply = dict.fromkeys(COUNTS, int) | {
         "gradient_norm": float | None,

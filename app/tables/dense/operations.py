@@ -7,6 +7,12 @@ from typing import Any, Self
 import numpy as np
 from pydantic import Field, model_validator
 
+from paramserver.protocol.splitting.dense import (
+    split_pull_dense,
+    split_push_dense,
+    split_push_dense_param,
+)
+
 from ..arrays import F32, I64, Floats, Integers, check_magnitudes, check_rows
 from ..model import Count, Index, Number
 from ..operation import Claims, Growth, Operation, public
@@ -63,6 +69,7 @@ class PullDense(_OfEntry):
     """Read the weights: all of them, flat, or one entry in its shape."""
 
     op = "pull_dense"
+    splitter = split_pull_dense
     reply = {"values": Floats}
 
     start: Index = Field(0, description="With `count`, reads a flat part of a large table.")
@@ -92,6 +99,7 @@ class PushDense(Push, _OfEntry):
     """Take one optimizer step: for the table, for one entry, or for selected rows of one."""
 
     op = "push_dense"
+    splitter = split_push_dense
     writes = True
     example = {"grads": [0.1, -0.2, 0.3]}
 
@@ -208,6 +216,7 @@ class PushDenseParam(SetIfUnset, _OfEntry):
     """Set the weights, and keep the optimizer's state."""
 
     op = "push_dense_param"
+    splitter = split_push_dense_param
     writes = True
     reply = {"applied": bool}
     example = {"values": [1.0, 2.0, 3.0]}

@@ -13,11 +13,10 @@ import numpy as np
 from ..arrays import I64, U64, Ids, Matrix
 from ..operation import public
 from ..plan import Plan, Result, ShardTask
-from .scan import PageBuilder, Paged, cursor_text, stale
+from .cursors import LATEST, cursor_text, split_changes, stale
+from .scan import PageBuilder, Paged
 from .shard import SparseShard
 from .table import SparseTable
-
-LATEST = "latest"
 
 
 class CursorPosition(NamedTuple):
@@ -75,6 +74,7 @@ class Changes(Paged):
     """
 
     op = "changes"
+    splitter = split_changes
     reply = {"ids": Ids, "values": Matrix, "deleted": Ids, "cursor": str, "more": bool}
 
     def check(self, table: SparseTable) -> None:

@@ -6,6 +6,15 @@ from typing import Any, Self
 import numpy as np
 from pydantic import Field, model_validator
 
+from paramserver.protocol.splitting import Split, TableLayout, summing
+from paramserver.protocol.splitting.sparse import (
+    split_delete,
+    split_inspect,
+    split_pull_sparse,
+    split_push_sparse,
+    split_push_sparse_param,
+)
+
 from ..arrays import F32, I64, U64, Ids, Matrix, Vector, check_magnitudes
 from ..model import Index
 from ..operation import Claims, Growth, Operation, public
@@ -59,6 +68,7 @@ class PullSparse(Bags, _OnIds):
     """Read rows. It changes nothing: an unknown id gives the value that it will start from."""
 
     op = "pull_sparse"
+    splitter = split_pull_sparse
     reply = {"values": Matrix}
     example = {"ids": [7, "18446744073709551615"]}
 
@@ -84,6 +94,7 @@ class PushSparse(Push, Bags, _Creating):
     """Step each id once with the sum of its gradients, creating its row if need be."""
 
     op = "push_sparse"
+    splitter = split_push_sparse
     example = {"ids": [7], "grads": [[0.1, -0.2]]}
 
     grads: Matrix
@@ -153,6 +164,7 @@ class PushSparseParam(SetIfUnset, _Creating):
     """Set rows, and by default keep the optimizer's state. The last of a repeated id wins."""
 
     op = "push_sparse_param"
+    splitter = split_push_sparse_param
     reply = {"applied": bool}
     example = {"ids": [7], "values": [[1.0, 2.0]]}
 
@@ -208,6 +220,7 @@ class Delete(_OnIds):
     """Remove rows with their state. Ids that have no row are passed over."""
 
     op = "delete"
+    splitter = split_delete
     writes = True
     reply = {"deleted": int}
     example = {"ids": [7]}
@@ -222,11 +235,16 @@ class Delete(_OnIds):
         return Plan(tasks, lambda: {"deleted": sum(counts)}, cost=16 * len(self.ids))
 
 
+def _split_shrink(fields: Result, table: TableLayout) -> Split:
+    return Split(table.everywhere(fields), summing("deleted"))
+
+
 @public
 class Shrink(Operation[SparseTable]):
     """Age every row by one and decay its score, then drop those too old or scoring too little."""
 
     op = "shrink"
+    splitter = _split_shrink
     target = SparseTable
     writes = True
     reply = {"deleted": int}
@@ -244,6 +262,7 @@ class Inspect(_OnIds):
     """Read all that is kept for those of `ids` that have a row: weights, state, tallies, age."""
 
     op = "inspect"
+    splitter = split_inspect
     reply = {"ids": Ids, "values": Matrix}
     example = {"ids": [7]}
 

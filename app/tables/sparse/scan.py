@@ -11,12 +11,12 @@ from ..arrays import F32, I64, U64, Ids, Matrix
 from ..model import Count
 from ..operation import Operation, public
 from ..plan import Plan, Result, ShardTask
-from ..refusals import Refusal, invalid
+from ..refusals import invalid
+from .cursors import CURSOR_JOINT, cursor_text, split_scan, stale
 from .shard import SparseShard
 from .table import SparseTable
 
 _DEFAULT_PAGE_VALUES = 1 << 18
-CURSOR_JOINT = "~"  # between the servers' own cursors, in a cluster's
 
 
 class Paged(Operation[SparseTable]):
@@ -48,14 +48,6 @@ class Paged(Operation[SparseTable]):
         return match[2], [int(number) for number in match[3][1:].split("-")]
 
 
-def stale(reason: str) -> Refusal:
-    return Refusal("stale_cursor", f"{reason} since this cursor; start again without one")
-
-
-def cursor_text(epoch: str, row_order: str, *numbers: int) -> str:
-    return "-".join([epoch, row_order, *map(str, numbers)])
-
-
 class PageBuilder:
     """Rows collected from one shard after another, until there is no more room."""
 
@@ -82,6 +74,7 @@ class Scan(Paged):
     """List rows, until `cursor` is null. A row that is present throughout appears exactly once."""
 
     op = "scan"
+    splitter = split_scan
     reply = {"ids": Ids, "values": Matrix, "cursor": str | None}
     example = {"limit": 100}
 

@@ -5,6 +5,7 @@ import threading
 from collections import deque
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Future
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -119,4 +120,4 @@ def _joined(jobs: list[Job]) -> list[Job]:
         fields = {"grads": functools.reduce(np.add, parts["grads"])}
         if first_unfit(fields["grads"]) is not None:
             return jobs
-    return [Job(table, Op(first.name, first.fields | fields, first.read, writes=True))]
+    return [Job(table, replace(first, fields=first.fields | fields))]

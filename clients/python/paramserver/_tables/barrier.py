@@ -6,6 +6,7 @@ from typing import NamedTuple
 from .._modes import Closing, Mode, call
 from .._session import Session
 from ..protocol.errors import Conflict, Error
+from ..protocol.splitting import to_every_server
 from ..protocol.wire import Message
 from .base import Op, Table, create, given, join, nothing
 
@@ -48,7 +49,12 @@ class Barrier(Table[Mode], Closing[Mode]):
         fields = place.fields(self._session.worker)
         if brief and place.join is not None:  # The two fields came with the same release.
             fields["brief"] = True
-        op = Op("barrier", fields, lambda reply: Round(reply["round"], reply["workers"] or []))
+        op = Op(
+            "barrier",
+            fields,
+            lambda reply: Round(reply["round"], reply["workers"] or []),
+            splitter=to_every_server,
+        )
         finished = await self._run(op, extra_seconds=self.config["timeout"])
         place.round = finished.round + 1
         return finished
@@ -58,7 +64,7 @@ class Barrier(Table[Mode], Closing[Mode]):
         # A worker that has been replaced must not take its successor out.
         fields = given(worker=worker, join=place and place.join)
         try:
-            await self._run(Op("leave", fields, nothing, writes=True))
+            await self._run(Op("leave", fields, nothing, True, to_every_server))
         except Conflict as error:
             if error.code not in ("not_member", "stale_join"):
                 raise

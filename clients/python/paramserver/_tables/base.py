@@ -11,7 +11,7 @@ from .._modes import Mode, call
 from .._session import Membership, Session
 from ..protocol.arrays import MAX_MAGNITUDE, Floats, first_unfit
 from ..protocol.errors import EpochWarning, Error, InvalidInput
-from ..protocol.splitting import SplitRequest, TableLayout, split
+from ..protocol.splitting import SplitRequest, Splitter, TableLayout, split
 from ..protocol.wire import Message
 from .direct import can_divide
 
@@ -29,6 +29,7 @@ class Op(Generic[T]):
     fields: Message
     read: Callable[[Message], T]
     writes: bool = False
+    splitter: Splitter | None = None  # Without one, a server of a cluster divides it.
 
 
 def given(**fields: Any) -> Message:
@@ -218,12 +219,14 @@ async def _divided(session: Session[Any], calls: Calls) -> SplitRequest | None:
     limits, servers = await session.limits(), session.layout.servers
     if not (
         len(calls) <= limits["max_batch_ops"]
-        and all(can_divide(op.name, op.fields) for _, op in calls)
+        and all(op.splitter for _, op in calls)
+        and all(can_divide(op.fields) for _, op in calls)
         and sum(table._reply_size(op) for table, op in calls) <= limits["max_reply_size"]
     ):
         return None
     operations = []
     for table, op in calls:
-        parts = split(op.name, op.fields, TableLayout(table.config, table._home, servers))
+        assert op.splitter is not None
+        parts = split(op.splitter, op.fields, TableLayout(table.config, table._home, servers))
         operations.append((table.name, op.name, op.writes, parts))
     return SplitRequest(operations)

@@ -1,6 +1,7 @@
 """The handle of a dense table."""
 
 import math
+from dataclasses import replace
 from operator import itemgetter
 from typing import Any
 
@@ -11,6 +12,7 @@ from .._arrays import as_floats, as_integers
 from .._modes import Mode, call
 from ..protocol.arrays import Floats
 from ..protocol.errors import InvalidInput
+from ..protocol.splitting.dense import split_pull_dense, split_push_dense, split_push_dense_param
 from .base import Op, TrainableTable, given, nothing, rate
 
 
@@ -60,7 +62,7 @@ class DenseTable(TrainableTable[Mode]):
         self._check_magnitudes("values", flat)
         starts = range(0, len(flat), step)
         parts = (whole.fields | {"start": n, "values": flat[n : n + step]} for n in starts)
-        return await self._assign_in_parts(Op(whole.name, part, whole.read, True) for part in parts)
+        return await self._assign_in_parts(replace(whole, fields=part) for part in parts)
 
     def _reply_size(self, op: Op[Any]) -> int:
         size: int = op.fields.get("count") or math.prod(self._shape(op.fields.get("name")))
@@ -74,11 +76,11 @@ class DenseTable(TrainableTable[Mode]):
         values = np.empty(size, np.float32)
         for start in range(0, size, step):
             part = op.fields | {"start": start, "count": min(step, size - start)}
-            values[start : start + step] = await self._run(Op(op.name, part, op.read))
+            values[start : start + step] = await self._run(replace(op, fields=part))
         return values.reshape(shape)
 
     def _pull(self, name: str | None = None) -> Op[Floats]:
-        return Op("pull_dense", given(name=name), itemgetter("values"))
+        return Op("pull_dense", given(name=name), itemgetter("values"), splitter=split_pull_dense)
 
     def _push(
         self,
@@ -95,13 +97,13 @@ class DenseTable(TrainableTable[Mode]):
             fields["grads"] = self._flat(grads, "grads", name)
         else:
             fields |= {"rows": as_integers(rows, "rows"), "grads": as_floats(grads, "grads")}
-        return Op("push_dense", fields | rate(lr), nothing, writes=True)
+        return Op("push_dense", fields | rate(lr), nothing, True, split_push_dense)
 
     def _assign(
         self, values: ArrayLike, *, name: str | None = None, if_unset: bool = False
     ) -> Op[bool]:
         fields = given(values=self._flat(values, "values", name), name=name, if_unset=if_unset)
-        return Op("push_dense_param", fields, itemgetter("applied"), writes=True)
+        return Op("push_dense_param", fields, itemgetter("applied"), True, split_push_dense_param)
 
     def _shape(self, name: str | None) -> tuple[int, ...]:
         if name is None:

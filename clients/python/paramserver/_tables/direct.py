@@ -11,17 +11,12 @@ from ..protocol.bags import check_bags
 from ..protocol.errors import InvalidInput
 from ..protocol.wire import Message
 
-_DIVIDED_HERE = frozenset({
-    "pull_sparse", "push_sparse", "push_sparse_param", "delete",
-    "pull_dense", "push_dense", "push_dense_param", "push_global_step",
-    "barrier", "join", "leave",
-})  # fmt: skip
 _LEAST_TALLY = {"shows": 0, "clicks": 0, "counts": 1}
 
 
-def can_divide(op: str, fields: Message) -> bool:
+def can_divide(fields: Message) -> bool:
     # Offers must reach every server in the same order, which the lead sees to.
-    if op not in _DIVIDED_HERE or fields.get("if_unset") or "state" in fields or "rows" in fields:
+    if fields.get("if_unset") or "state" in fields or "rows" in fields:
         return False
     try:
         check_bags(fields)

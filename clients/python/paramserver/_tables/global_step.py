@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 from .._modes import Mode, call
+from ..protocol.splitting import to_every_server
 from .base import Op, Table
 
 
@@ -25,4 +26,5 @@ class GlobalStep(Table[Mode]):
             {"steps": steps},
             lambda reply: Progress(reply["step"], reply["factor"]),
             writes=True,
+            splitter=to_every_server,
         )

@@ -1,6 +1,7 @@
 """The handle of a sparse table."""
 
 import math
+from dataclasses import replace
 from operator import itemgetter
 from typing import Any, Literal, NamedTuple
 
@@ -12,6 +13,12 @@ from .._modes import Mode, call
 from ..protocol.arrays import Floats, Ids
 from ..protocol.bags import check_bags
 from ..protocol.errors import InvalidInput
+from ..protocol.splitting.sparse import (
+    split_delete,
+    split_pull_sparse,
+    split_push_sparse,
+    split_push_sparse_param,
+)
 from ..protocol.wire import Message
 from .base import Op, TrainableTable, given, nothing, rate
 
@@ -108,7 +115,7 @@ class SparseTable(TrainableTable[Mode]):
         for name, rows in floats.items():
             self._check_magnitudes(name, rows)
         parts = (part | {"start": n * step} for n, part in enumerate(_split_ids(op.fields, step)))
-        return await self._assign_in_parts(Op(op.name, part, op.read, True) for part in parts)
+        return await self._assign_in_parts(replace(op, fields=part) for part in parts)
 
     @call
     async def delete(self, ids: ArrayLike) -> int:
@@ -150,7 +157,9 @@ class SparseTable(TrainableTable[Mode]):
         if max(len(fields["ids"]), len(fields.get("offsets", ())) - 1) <= step:
             return await self._run(op)
         parts = _split_bags(fields, step) if pooled else _split_ids(fields, step)
-        rows = [await self._run(Op(op.name, part, itemgetter("values"))) for part in parts]
+        rows = [
+            await self._run(replace(op, fields=part, read=itemgetter("values"))) for part in parts
+        ]
         return op.read({"values": np.concatenate(rows)})
 
     def _changes(self, cursor: str | None, limit: int | None = None) -> Op[Changes]:
@@ -169,7 +178,12 @@ class SparseTable(TrainableTable[Mode]):
         fields, shape = self._bags(ids, offsets, combiner, weights)
         if not training:
             fields["training"] = False
-        return Op("pull_sparse", fields, lambda reply: reply["values"].reshape(shape))
+        return Op(
+            "pull_sparse",
+            fields,
+            lambda reply: reply["values"].reshape(shape),
+            splitter=split_pull_sparse,
+        )
 
     def _push(
         self,
@@ -188,7 +202,7 @@ class SparseTable(TrainableTable[Mode]):
         fields["grads"] = self._rows(grads, "grads", shape)
         for name, values in given(shows=shows, clicks=clicks, counts=counts).items():
             fields[name] = as_floats(values, name).reshape(-1)
-        return Op("push_sparse", fields | rate(lr), nothing, writes=True)
+        return Op("push_sparse", fields | rate(lr), nothing, True, split_push_sparse)
 
     def _assign(
         self,
@@ -204,10 +218,12 @@ class SparseTable(TrainableTable[Mode]):
             fields["state"] = as_floats(state, "state")
             if fields["state"].shape[:-1] != fields["ids"].shape:
                 raise InvalidInput(f"table {self.name!r}: state must have one row for each id")
-        return Op("push_sparse_param", fields, itemgetter("applied"), writes=True)
+        return Op("push_sparse_param", fields, itemgetter("applied"), True, split_push_sparse_param)
 
     def _delete(self, ids: ArrayLike) -> Op[int]:
-        return Op("delete", {"ids": as_ids(ids).reshape(-1)}, itemgetter("deleted"), writes=True)
+        return Op(
+            "delete", {"ids": as_ids(ids).reshape(-1)}, itemgetter("deleted"), True, split_delete
+        )
 
     def _bags(
         self,

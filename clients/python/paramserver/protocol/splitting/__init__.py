@@ -3,8 +3,18 @@
 The client does this to skip a hop, and a server does it for callers that do not.
 """
 
-from . import dense, sparse  # noqa: F401 (importing them registers them)
-from .base import Split, TableLayout, split, splitter
+from .base import ByRank, Split, Splitter, TableLayout, first, split, summing, to_every_server
 from .request import SplitRequest, accepted
 
-__all__ = ["Split", "SplitRequest", "TableLayout", "accepted", "split", "splitter"]
+__all__ = [
+    "ByRank",
+    "Split",
+    "SplitRequest",
+    "Splitter",
+    "TableLayout",
+    "accepted",
+    "first",
+    "split",
+    "summing",
+    "to_every_server",
+]

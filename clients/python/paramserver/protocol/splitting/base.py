@@ -3,7 +3,6 @@
 from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
-from ..layout import LEAD
 from ..wire import Message
 
 ByRank = Mapping[int, Message]
@@ -31,38 +30,16 @@ class Split(NamedTuple):
 
 
 Splitter = Callable[[Message, TableLayout], Split]
-_SPLITTERS: dict[str, Splitter] = {}
 
 
-def splitter(*ops: str) -> Callable[[Splitter], Splitter]:
-    def register(function: Splitter) -> Splitter:
-        _SPLITTERS.update(dict.fromkeys(ops, function))
-        return function
-
-    return register
+def split(splitter: Splitter, fields: Message, table: TableLayout) -> Split:
+    """A table that is all on one server needs no splitter."""
+    return splitter(fields, table) if table.home is None else Split({table.home: fields})
 
 
-def split(op: str, fields: Message, table: TableLayout) -> Split:
-    """An operation that has no splitter goes to every server as it is."""
-    if table.home is not None:
-        return Split({table.home: fields})
-    if op in _SPLITTERS:
-        return _SPLITTERS[op](fields, table)
+def to_every_server(fields: Message, table: TableLayout) -> Split:
     return Split(table.everywhere(fields))
 
 
 def summing(name: str) -> Callable[[ByRank], Message]:
     return lambda replies: first(replies) | {name: sum(reply[name] for reply in replies.values())}
-
-
-@splitter("shrink")
-def _shrink(fields: Message, table: TableLayout) -> Split:
-    return Split(table.everywhere(fields), summing("deleted"))
-
-
-@splitter("flush")
-def _flush(fields: Message, table: TableLayout) -> Split:
-    def join(replies: ByRank) -> Message:
-        return replies[LEAD] | {"durable": all(reply["durable"] for reply in replies.values())}
-
-    return Split(table.everywhere(fields), join)

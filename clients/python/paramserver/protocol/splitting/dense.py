@@ -6,7 +6,7 @@ import numpy as np
 
 from ..layout import Share, overlap
 from ..wire import Message
-from .base import ByRank, Split, TableLayout, first, splitter
+from .base import ByRank, Split, TableLayout, first
 
 
 def _entry(fields: Message, table: TableLayout) -> tuple[tuple[int, ...], list[range]]:
@@ -35,8 +35,7 @@ def _sliced(fields: Message, name: str, sections: list[range]) -> ByRank:
     }
 
 
-@splitter("pull_dense")
-def _pull(fields: Message, table: TableLayout) -> Split:
+def split_pull_dense(fields: Message, table: TableLayout) -> Split:
     shape, sections = _entry(fields, table)
     start = fields.get("start", 0)
     spans = _spans(start, fields.get("count", math.prod(shape) - start), sections)
@@ -51,8 +50,7 @@ def _pull(fields: Message, table: TableLayout) -> Split:
     return Split(dict(enumerate(parts)), join, idle)
 
 
-@splitter("push_dense")
-def _push(fields: Message, table: TableLayout) -> Split:
+def split_push_dense(fields: Message, table: TableLayout) -> Split:
     shape, sections = _entry(fields, table)
     if "rows" not in fields:
         return Split(_sliced(fields, "grads", sections))
@@ -64,8 +62,7 @@ def _push(fields: Message, table: TableLayout) -> Split:
     return Split(parts)
 
 
-@splitter("push_dense_param")
-def _assign(fields: Message, table: TableLayout) -> Split:
+def split_push_dense_param(fields: Message, table: TableLayout) -> Split:
     _, sections = _entry(fields, table)
     whole = [fields.get("start", 0), fields["values"].size]
     return Split(_sliced(fields | {"whole": whole}, "values", sections))

@@ -6,7 +6,7 @@ from numpy.typing import NDArray
 from ..bags import FIELDS, Bags
 from ..layout import owners
 from ..wire import Message
-from .base import ByRank, Split, TableLayout, first, splitter, summing
+from .base import ByRank, Split, TableLayout, first, summing
 
 Places = NDArray[np.intp]
 
@@ -37,8 +37,7 @@ def _idle(places: list[Places]) -> frozenset[int]:
     return frozenset(rank for rank, own in enumerate(places) if len(own) == 0)
 
 
-@splitter("pull_sparse")
-def _pull(fields: Message, table: TableLayout) -> Split:
+def split_pull_sparse(fields: Message, table: TableLayout) -> Split:
     places = _places(fields, table)
 
     def join(replies: ByRank) -> Message:
@@ -57,8 +56,7 @@ def _as_records(rows: NDArray[np.float32]) -> NDArray[np.void]:
     return rows.reshape(-1).view(f"V{4 * rows.shape[1]}")
 
 
-@splitter("push_sparse")
-def _push(fields: Message, table: TableLayout) -> Split:
+def split_push_sparse(fields: Message, table: TableLayout) -> Split:
     places = _places(fields, table)
     if "offsets" not in fields:
         return Split(_by_id(fields, places))
@@ -75,19 +73,16 @@ def _push(fields: Message, table: TableLayout) -> Split:
     return Split(parts)
 
 
-@splitter("push_sparse_param")
-def _assign(fields: Message, table: TableLayout) -> Split:
+def split_push_sparse_param(fields: Message, table: TableLayout) -> Split:
     whole = [fields.get("start", 0), len(fields["ids"])]
     return Split(_by_id(fields | {"whole": whole}, _places(fields, table)))
 
 
-@splitter("delete")
-def _delete(fields: Message, table: TableLayout) -> Split:
+def split_delete(fields: Message, table: TableLayout) -> Split:
     return Split(_by_id(fields, _places(fields, table)), summing("deleted"))
 
 
-@splitter("inspect")
-def _inspect(fields: Message, table: TableLayout) -> Split:
+def split_inspect(fields: Message, table: TableLayout) -> Split:
     places = _places(fields, table)
 
     def join(replies: ByRank) -> Message:

@@ -1,18 +1,25 @@
-"""Pages of `scan` and `changes`, read from all servers at once.
+"""The cursors of `scan` and `changes`.
 
-The cursor is the servers' own cursors, joined. A mark stands before those that have ended a pass.
+In a cluster, a cursor is the servers' own, joined. A mark stands before those that have ended a pass.
 """
 
-from paramserver.protocol.splitting import Split, TableLayout, splitter
-from paramserver.protocol.splitting.base import ByRank
+from paramserver.protocol.splitting import ByRank, Split, TableLayout
 from paramserver.protocol.splitting.sparse import concatenated
 from paramserver.protocol.wire import Message
 
-from ..tables.refusals import invalid
-from ..tables.sparse.changes import LATEST
-from ..tables.sparse.scan import CURSOR_JOINT, stale
+from ..refusals import Refusal, invalid
 
+LATEST = "latest"
+CURSOR_JOINT = "~"
 _ENDED = "."
+
+
+def stale(reason: str) -> Refusal:
+    return Refusal("stale_cursor", f"{reason} since this cursor; start again without one")
+
+
+def cursor_text(epoch: str, row_order: str, *numbers: int) -> str:
+    return "-".join([epoch, row_order, *map(str, numbers)])
 
 
 def _cursors(fields: Message, table: TableLayout) -> list[str]:
@@ -37,8 +44,7 @@ def _parts(cursors: list[str], limit: int) -> ByRank:
     }
 
 
-@splitter("scan")
-def _scan(fields: Message, table: TableLayout) -> Split:
+def split_scan(fields: Message, table: TableLayout) -> Split:
     cursors = _cursors(fields, table)
 
     def join(replies: ByRank) -> Message:
@@ -50,8 +56,7 @@ def _scan(fields: Message, table: TableLayout) -> Split:
     return Split(_parts(cursors, fields["limit"]), join)
 
 
-@splitter("changes", "pull_geo_param")
-def _changes(fields: Message, table: TableLayout) -> Split:
+def split_changes(fields: Message, table: TableLayout) -> Split:
     is_latest = fields.get("cursor") == LATEST
     cursors = [LATEST] * table.servers if is_latest else _cursors(fields, table)
 
