@@ -78,14 +78,14 @@ def weed():
 
 
 @pytest.fixture
-def spread(peers):
+def cluster_client(peers):
     """A client of that cluster."""
     with ps.Client(peers[1]) as client:
         yield client
 
 
 @pytest.fixture
-def entrances(peers):
+def peer_http(peers):
     """A plain HTTP client of each of its servers."""
     clients = [httpx.Client(base_url=url, timeout=60, trust_env=False) for url in peers]
     yield clients

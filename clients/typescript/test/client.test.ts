@@ -1,4 +1,4 @@
-/** Against the real server at PARAMSERVER_URL, which tests/test_other_clients.py starts. */
+/** Against the real server at PARAMSERVER_URL, which tests/client/test_other_clients.py starts. */
 import assert from "node:assert/strict";
 import { once } from "node:events";
 import { createServer } from "node:http";
