@@ -4,6 +4,7 @@ from ._arrays import hash_ids
 from ._client import AsyncClient, Client
 from ._communicators import Communicator, Parameters
 from ._local import local
+from ._old_pickles import register_old_names as _register_old_names
 from ._tables.barrier import Barrier, Round
 from ._tables.base import Table
 from ._tables.batch import Batch, Pending
@@ -57,3 +58,5 @@ __all__ = [
     "hash_ids",
     "local",
 ]
+
+_register_old_names()

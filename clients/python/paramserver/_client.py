@@ -176,7 +176,7 @@ class _Calls(Closing[Mode]):
         """Replace the saved tables with their saved state. Returns the checkpoint's `meta`."""
         loaded = await self._slowly("POST", f"{path_of('checkpoints', name)}/load")
         for table in loaded["tables"]:
-            self._session.places.pop(table, None)  # Its round is now another: join again.
+            self._session.memberships.pop(table, None)  # Its round is now another: join again.
         return loaded["meta"]
 
     @call

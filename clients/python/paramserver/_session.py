@@ -10,6 +10,7 @@ from typing import Any, Generic
 from urllib.parse import quote
 
 from ._modes import Mode
+from ._old_pickles import restore_attributes
 from .protocol.errors import Error, InvalidInput, TooLarge, Unavailable
 from .protocol.keys import RetryKey
 from .protocol.layout import Layout
@@ -70,13 +71,13 @@ class Session(Generic[Mode]):
         check_url(self.url)
         self.timeout = timeout
         self.worker = worker
-        self.places: dict[str, Membership] = {}  # by barrier
+        self.memberships: dict[str, Membership] = {}  # by barrier
         self.layout: Layout | None = None  # of a cluster whose servers are called directly
         if precision not in ("float32", *HALVES):
             raise InvalidInput(f"precision must be float32, float16 or bfloat16, not {precision!r}")
-        self._half = precision if precision in HALVES else None
+        self._half_precision = precision if precision in HALVES else None
         self._direct = direct
-        self._forwarded = False
+        self._is_cluster = False
         self._connect_timeout = min(connect_timeout, timeout)
         self._transport = transport
         self._ca = ca or os.environ.get("PARAMSERVER_CA") or None
@@ -86,6 +87,8 @@ class Session(Generic[Mode]):
 
     def __getstate__(self) -> dict[str, Any]:
         return {**self.__dict__, "_process": None}
+
+    __setstate__ = restore_attributes
 
     async def limits(self) -> Mapping[str, int]:
         """The server's limits. This is the first contact, so a wrong URL fails quickly."""
@@ -101,8 +104,8 @@ class Session(Generic[Mode]):
             info = _only(answers)
             if "limits" not in info:
                 raise Error(f"{self.url} answers, but it is not a paramserver")
-            self._forwarded = len(info["peers"]) > 1
-            if self._forwarded and self._direct:
+            self._is_cluster = len(info["peers"]) > 1
+            if self._is_cluster and self._direct:
                 self.layout = Layout(info["peers"])
             self._limits = info["limits"]
         return self._limits
@@ -121,8 +124,8 @@ class Session(Generic[Mode]):
 
         `extra_seconds` is how long the server may rightly keep this request waiting.
         """
-        if message and binary and self._half is not None:
-            message = with_narrow_gradients(message, self._half)
+        if message and binary and self._half_precision is not None:
+            message = with_narrow_gradients(message, self._half_precision)
         body = () if message is None else encoded(message, binary)
         letter = PreparedRequest(self.url, method, path, body, binary)
 
@@ -177,7 +180,7 @@ class Session(Generic[Mode]):
 
     def _parts(self, messages: Mapping[int, Message]) -> list[PreparedRequest]:
         assert self.layout is not None
-        if (half := self._half) is not None:
+        if (half := self._half_precision) is not None:
             messages = {rank: with_narrow_gradients(own, half) for rank, own in messages.items()}
         return requests_to(self.layout, "parts", messages)
 
@@ -211,7 +214,7 @@ class Session(Generic[Mode]):
             raise
         except BaseException as interruption:
             # One server applies a write whole, and so does the lead with a checkpoint call.
-            if self._forwarded and not extra_seconds:
+            if self._is_cluster and not extra_seconds:
                 await self._finish_or_keep(write, interruption)
             raise
         here.keys.release(key)
@@ -249,11 +252,11 @@ class Session(Generic[Mode]):
         seconds: float,
     ) -> Answers:
         headers = []
-        if self._forwarded:  # So that a server names the one it waits for, before we give up.
+        if self._is_cluster:  # So that a server names the one it waits for, before we give up.
             headers.append((b"prefer", b"wait=%d" % (self.timeout / 2)))
-        is_half = self._half is not None and any(letter.binary for letter in letters)
+        is_half = self._half_precision is not None and any(letter.binary for letter in letters)
         if is_half:
-            headers.append((b"accept", f"{SAFETENSORS}; precision={self._half}".encode()))
+            headers.append((b"accept", f"{SAFETENSORS}; precision={self._half_precision}".encode()))
         if key:
             headers.append((b"idempotency-key", str(key).encode()))
         answers = await self._here().sender.deliver(letters, headers, seconds, extra_seconds)

@@ -17,6 +17,7 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from . import _local
 from ._client import Client
+from ._old_pickles import restore_attributes
 from .protocol.errors import Error, InvalidInput
 from .transport.processes import free_port, stop
 
@@ -29,11 +30,13 @@ _STOP_SECONDS = 60
 class Cluster:
     """Running servers. It can be passed to Ray tasks, and as a context manager it stops them."""
 
-    def __init__(self, peers: list[str], token: str, keepers: list[Any]) -> None:
+    def __init__(self, peers: list[str], token: str, supervisors: list[Any]) -> None:
         self.peers = peers
         self.url = peers[0]
         self.token = token
-        self._keepers = keepers
+        self._supervisors = supervisors
+
+    __setstate__ = restore_attributes
 
     def client(self, **options: Any) -> Client:
         """A client with the cluster's token. Keywords are those of `Client`."""
@@ -41,12 +44,12 @@ class Cluster:
 
     def stop(self) -> None:
         """Stop the servers, and remove their data unless `data_dir` was given."""
-        keepers, self._keepers = self._keepers, []
-        for stopping in [keeper.stop.remote() for keeper in keepers]:
+        supervisors, self._supervisors = self._supervisors, []
+        for stopping in [supervisor.stop.remote() for supervisor in supervisors]:
             with suppress(RayError):  # Its node may be gone.
                 ray.get(stopping, timeout=_STOP_SECONDS)
-        for keeper in keepers:
-            ray.kill(keeper)
+        for supervisor in supervisors:
+            ray.kill(supervisor)
 
     def __enter__(self) -> Self:
         return self
@@ -78,29 +81,35 @@ def start(
         ray.init()
     hosts = _nodes(nodes)
     # A restarted actor has the same address only if it must stay on its node.
-    places = [NodeAffinitySchedulingStrategy(hosts[n % len(hosts)], False) for n in range(servers)]
-    find = ray.remote(num_cpus=0)(_find_room)
-    rooms = ray.get([find.options(scheduling_strategy=on).remote(not data_dir) for on in places])
+    strategies = [
+        NodeAffinitySchedulingStrategy(hosts[n % len(hosts)], False) for n in range(servers)
+    ]
+    find = ray.remote(num_cpus=0)(_find_address)
+    addresses = ray.get(
+        [find.options(scheduling_strategy=on).remote(not data_dir) for on in strategies]
+    )
     scheme = "https" if flags.get("tls_cert") else "http"
     peers = [
         f"{scheme}://[{ip}]:{port}" if ":" in ip else f"{scheme}://{ip}:{port}"
-        for ip, port, _ in rooms
+        for ip, port, _ in addresses
     ]
     token = token or secrets.token_urlsafe(24)
 
-    keeper = ray.remote(num_cpus=0, max_restarts=-1, max_task_retries=3, max_concurrency=2)(
+    supervisor = ray.remote(num_cpus=0, max_restarts=-1, max_task_retries=3, max_concurrency=2)(
         _Supervisor
     )
-    keepers = []
-    for rank, (place, (host, port, temporary)) in enumerate(zip(places, rooms, strict=True)):
+    supervisors = []
+    for rank, (strategy, (host, port, temporary)) in enumerate(
+        zip(strategies, addresses, strict=True)
+    ):
         own = {"host": host, "port": port, "peers": ",".join(peers), "rank": rank}
         own["data_dir"] = temporary or f"{data_dir}/server-{rank}"
-        keepers.append(
-            keeper.options(scheduling_strategy=place).remote(token, flags | own, temporary)
+        supervisors.append(
+            supervisor.options(scheduling_strategy=strategy).remote(token, flags | own, temporary)
         )
-    cluster = Cluster(peers, token, keepers)
+    cluster = Cluster(peers, token, supervisors)
     try:
-        ray.get([each.ready.remote() for each in keepers])
+        ray.get([each.ready.remote() for each in supervisors])
     except BaseException as error:
         cluster.stop()
         cause = getattr(error, "cause", None)
@@ -117,7 +126,7 @@ def _nodes(wanted: Sequence[str] | None) -> list[str]:
     return list(wanted)
 
 
-def _find_room(needs_folder: bool) -> tuple[str, int, str | None]:
+def _find_address(needs_folder: bool) -> tuple[str, int, str | None]:
     host = ray.util.get_node_ip_address()
     folder = tempfile.mkdtemp(prefix="paramserver-") if needs_folder else None
     return host, free_port(host), folder

@@ -14,7 +14,7 @@ from ..protocol.bags import Bags, check_bags, not_padding
 from ..protocol.errors import Conflict, InvalidInput
 from ..protocol.wire import Message
 from .base import Communicator, Handle
-from .replica import Places, Replica, local_rule
+from .replica import Positions, Replica, local_rule
 
 _THE_ROW = np.zeros(1, np.uint64)
 
@@ -55,7 +55,7 @@ class Geo(Communicator[Mode]):
         if "training" in op.fields:  # Evaluation reads the shared model.
             return await table._fetch(op)
         fields = _supported(op)
-        rows = self._replicas[table].read(await self._places(table, fields.get("ids", _THE_ROW)))
+        rows = self._replicas[table].read(await self._positions(table, fields.get("ids", _THE_ROW)))
         if isinstance(table, DenseTable):
             return rows.reshape(-1)
         if "offsets" in fields:
@@ -70,8 +70,8 @@ class Geo(Communicator[Mode]):
             grads, scales = grads[bags.of_each_id], bags.scales()
             grads = grads if scales is None else scales[:, None] * grads
         counted = not_padding(ids, table.config.get("padding_id"))
-        places = await self._places(table, ids[counted])
-        self._replicas[table].step(places, grads[counted], fields.get("lr"))
+        positions = await self._positions(table, ids[counted])
+        self._replicas[table].step(positions, grads[counted], fields.get("lr"))
 
     async def _step(self) -> None:
         self._steps += 1
@@ -98,7 +98,7 @@ class Geo(Communicator[Mode]):
             while more:
                 changes = await table._run(table._changes(self._cursors[table]))
                 self._replicas[table].receive(changes.ids, changes.values)
-                deleted = changes.deleted[self._replicas[table].places(changes.deleted) >= 0]
+                deleted = changes.deleted[self._replicas[table].positions(changes.deleted) >= 0]
                 await self._refresh(table, deleted)
                 self._cursors[table], more = changes.cursor, changes.more
         except Conflict:  # The cursor is stale.
@@ -110,13 +110,13 @@ class Geo(Communicator[Mode]):
         if len(ids):
             self._replicas[table].receive(ids, await _download(table, ids))
 
-    async def _places(self, table: Handle, ids: Ids) -> Places:
+    async def _positions(self, table: Handle, ids: Ids) -> Positions:
         replica = self._replicas[table]
-        places = replica.places(ids)
-        if len(new := np.unique(ids[places < 0])) == 0:
-            return places
+        positions = replica.positions(ids)
+        if len(new := np.unique(ids[positions < 0])) == 0:
+            return positions
         replica.add(new, await _download(table, new))
-        return replica.places(ids)
+        return replica.positions(ids)
 
 
 async def _download(table: Handle, ids: Ids) -> Floats:

@@ -5,11 +5,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from .._old_pickles import restore_attributes
 from ..protocol.arrays import Floats, Ids
 from ..protocol.errors import InvalidInput
 from ..protocol.wire import Message
 
-Places = NDArray[np.intp]
+Positions = NDArray[np.intp]
 
 # The server's optimizers cannot run here, so geo has these few rules, with torch's defaults.
 _RULES: dict[str, dict[str, float]] = {
@@ -32,23 +33,25 @@ class Replica:
         self._rule = rule
         self.lr: float = rule.get("lr", 1.0)
         self._sorted_ids = np.empty(0, np.uint64)
-        self._sorted_places = np.empty(0, np.intp)
-        # `shared` is the row as the server last had it. Places are never given up.
+        self._sorted_positions = np.empty(0, np.intp)
+        # `shared` is the row as the server last had it. A row keeps its position.
         columns = [("local", "f4", (width,)), ("shared", "f4", (width,))]
         columns += [("squares", "f4", (width,))] if rule["type"] == "adagrad" else []
         self._rows = np.zeros(0, [("id", "u8"), *columns])
-        self._touched: list[Places] = []
+        self._touched: list[Positions] = []
+
+    __setstate__ = restore_attributes
 
     @property
     def ids(self) -> Ids:
         return self._sorted_ids
 
-    def places(self, ids: Ids) -> Places:
+    def positions(self, ids: Ids) -> Positions:
         """Where each id's row is, or -1."""
         if len(self._sorted_ids) == 0:
             return np.full(len(ids), -1)
         nearest = np.searchsorted(self._sorted_ids, ids).clip(max=len(self._sorted_ids) - 1)
-        return np.where(self._sorted_ids[nearest] == ids, self._sorted_places[nearest], -1)
+        return np.where(self._sorted_ids[nearest] == ids, self._sorted_positions[nearest], -1)
 
     def add(self, ids: Ids, values: Floats) -> None:
         """Take on rows for new ids, which are sorted and distinct."""
@@ -59,39 +62,39 @@ class Replica:
         new["id"], new["local"], new["shared"] = ids, values, values
         between = np.searchsorted(self._sorted_ids, ids)
         self._sorted_ids = np.insert(self._sorted_ids, between, ids)
-        self._sorted_places = np.insert(self._sorted_places, between, np.arange(start, stop))
+        self._sorted_positions = np.insert(self._sorted_positions, between, np.arange(start, stop))
 
-    def read(self, places: Places) -> Floats:
-        rows: Floats = self._rows["local"][places]
+    def read(self, positions: Positions) -> Floats:
+        rows: Floats = self._rows["local"][positions]
         return rows
 
-    def step(self, places: Places, grads: Floats, lr: float | None) -> None:
+    def step(self, positions: Positions, grads: Floats, lr: float | None) -> None:
         """One local update, with repeated rows summed."""
-        places, groups = np.unique(places, return_inverse=True)
-        sums = grads[np.argsort(groups)] if len(places) == len(groups) else None
+        positions, groups = np.unique(positions, return_inverse=True)
+        sums = grads[np.argsort(groups)] if len(positions) == len(groups) else None
         if sums is None:
-            sums = np.zeros((len(places), grads.shape[1]), np.float32)
+            sums = np.zeros((len(positions), grads.shape[1]), np.float32)
             np.add.at(sums, groups, grads)
         rule = self._rule
         if rule["type"] == "adagrad":
-            self._rows["squares"][places] += sums * sums
-            squares = self._rows["squares"][places] + rule["initial_accumulator_value"]
+            self._rows["squares"][positions] += sums * sums
+            squares = self._rows["squares"][positions] + rule["initial_accumulator_value"]
             sums /= np.sqrt(squares) + max(rule["eps"], 1e-30)
         lr = self.lr if lr is None else lr
-        self._rows["local"][places] += sums if rule["type"] == "sum" else -lr * sums
-        self._touched.append(places)
+        self._rows["local"][positions] += sums if rule["type"] == "sum" else -lr * sums
+        self._touched.append(positions)
 
     def take_deltas(self) -> tuple[Ids, Floats]:
         """How each row has moved since the last exchange. That movement then counts as sent."""
-        places = np.unique(np.concatenate([np.empty(0, np.intp), *self._touched]))
+        positions = np.unique(np.concatenate([np.empty(0, np.intp), *self._touched]))
         self._touched = []
-        rows = self._rows[places]
-        self._rows["shared"][places] = rows["local"]
+        rows = self._rows[positions]
+        self._rows["shared"][positions] = rows["local"]
         return np.ascontiguousarray(rows["id"]), rows["local"] - rows["shared"]
 
     def receive(self, ids: Ids, values: Floats) -> None:
         """Take the server's values for those of `ids` that are here, keeping unsent movement."""
-        places = self.places(ids)
-        places, values = places[places >= 0], values[places >= 0]
-        unsent = self._rows["local"][places] - self._rows["shared"][places]
-        self._rows["local"][places], self._rows["shared"][places] = values + unsent, values
+        positions = self.positions(ids)
+        positions, values = positions[positions >= 0], values[positions >= 0]
+        unsent = self._rows["local"][positions] - self._rows["shared"][positions]
+        self._rows["local"][positions], self._rows["shared"][positions] = values + unsent, values

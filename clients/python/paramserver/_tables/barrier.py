@@ -24,8 +24,8 @@ class Barrier(Table[Mode], Closing[Mode]):
     @property
     def round(self) -> int | None:
         """The round that this worker is in, once it has joined."""
-        place = self._session.places.get(self.name)
-        return None if place is None else place.round
+        membership = self._session.memberships.get(self.name)
+        return None if membership is None else membership.round
 
     @call
     async def wait(self) -> Round:
@@ -44,10 +44,12 @@ class Barrier(Table[Mode], Closing[Mode]):
 
     async def _wait(self, brief: bool) -> Round:
         """With `brief`, the reply may leave out the workers, who can be thousands."""
-        place = self._session.places.get(self.name) or await join(self._session, self.name)
+        membership = self._session.memberships.get(self.name) or await join(
+            self._session, self.name
+        )
         # No retry key: the server counts a repeated arrival once.
-        fields = place.fields(self._session.worker)
-        if brief and place.join is not None:  # The two fields came with the same release.
+        fields = membership.fields(self._session.worker)
+        if brief and membership.join is not None:  # The two fields came with the same release.
             fields["brief"] = True
         op = Op(
             "barrier",
@@ -56,20 +58,22 @@ class Barrier(Table[Mode], Closing[Mode]):
             splitter=to_every_server,
         )
         finished = await self._run(op, extra_seconds=self.config["timeout"])
-        place.round = finished.round + 1
+        membership.round = finished.round + 1
         return finished
 
     async def _leave(self, worker: int | None) -> None:
-        place = self._session.places.get(self.name) if worker == self._session.worker else None
+        membership = (
+            self._session.memberships.get(self.name) if worker == self._session.worker else None
+        )
         # A worker that has been replaced must not take its successor out.
-        fields = given(worker=worker, join=place and place.join)
+        fields = given(worker=worker, join=membership and membership.join)
         try:
             await self._run(Op("leave", fields, nothing, True, to_every_server))
         except Conflict as error:
             if error.code not in ("not_member", "stale_join"):
                 raise
-        if place is not None:
-            place.left = True
+        if membership is not None:
+            membership.left = True
 
     async def _exit(self, failed: bool) -> None:
         if self._session.worker is not None:
@@ -80,9 +84,9 @@ class Barrier(Table[Mode], Closing[Mode]):
 
 async def open_barrier(session: Session[Mode], name: str, config: Message) -> Barrier[Mode]:
     barrier = Barrier(session, await create(session, name, "barrier", config))
-    place = session.places.get(name)
+    membership = session.memberships.get(name)
     # Joining again would discard what this worker has pushed in the round.
-    joined = place is not None and not place.left and place.epoch == barrier._epoch
+    joined = membership is not None and not membership.left and membership.epoch == barrier._epoch
     if session.worker is not None and not joined:
         await join(session, name)
     return barrier

@@ -65,8 +65,8 @@ async def join(session: Session[Any], barrier: str) -> Membership:
         )
     path, fields = f"{path_of('tables', barrier)}/join", {"worker": session.worker}
     reply = await session.request("POST", path, fields, writes=True)
-    session.places[barrier] = Membership(reply["epoch"], reply["round"], reply.get("join"))
-    return session.places[barrier]
+    session.memberships[barrier] = Membership(reply["epoch"], reply["round"], reply.get("join"))
+    return session.memberships[barrier]
 
 
 class Table(Generic[Mode]):
@@ -168,8 +168,10 @@ class TrainableTable(Table[Mode]):
 
     async def _complete(self, op: Op[Any]) -> None:
         if op.name in ("push_dense", "push_sparse") and (barrier := self.config["barrier"]):
-            place = self._session.places.get(barrier) or await join(self._session, barrier)
-            op.fields |= place.fields(self._session.worker)
+            membership = self._session.memberships.get(barrier) or await join(
+                self._session, barrier
+            )
+            op.fields |= membership.fields(self._session.worker)
 
     async def _assign_in_parts(self, parts: Iterable[Op[bool]]) -> bool:
         applied = False

@@ -53,10 +53,10 @@ class Bags:
         dim = rows.shape[1]
         sums = np.zeros((self.count, dim), np.float32)
         # Unlike numpy's reductions, `at` adds in order. It is quick only on flat arrays.
-        places = (self.of_each_id[:, None] * dim + np.arange(dim)).reshape(-1)
+        positions = (self.of_each_id[:, None] * dim + np.arange(dim)).reshape(-1)
         with np.errstate(over="ignore", invalid="ignore"):
             terms = rows if self._weights is None else self._weights[:, None] * rows
-            np.add.at(sums.reshape(-1), places, terms.reshape(-1))
+            np.add.at(sums.reshape(-1), positions, terms.reshape(-1))
         if not np.isfinite(sums).all():
             np.nan_to_num(sums, copy=False)
         if self._divisors is not None:

@@ -8,47 +8,47 @@ from ..layout import owners
 from ..wire import Message
 from .base import ByRank, Split, TableLayout, first, summing
 
-Places = NDArray[np.intp]
+Positions = NDArray[np.intp]
 
 
-def _places(fields: Message, table: TableLayout) -> list[Places]:
+def _positions(fields: Message, table: TableLayout) -> list[Positions]:
     """For each rank, where its ids are in the request, in order."""
     ranks = owners(fields["ids"], table.servers)
     ends = np.bincount(ranks, minlength=table.servers).cumsum()
     return np.split(np.argsort(ranks, kind="stable"), ends[:-1])
 
 
-def _rows_at(fields: Message, places: Places) -> Message:
+def _rows_at(fields: Message, positions: Positions) -> Message:
     return {
-        name: value.take(places, axis=0) if isinstance(value, np.ndarray) else value
+        name: value.take(positions, axis=0) if isinstance(value, np.ndarray) else value
         for name, value in fields.items()
     }
 
 
-def _by_id(fields: Message, places: list[Places]) -> ByRank:
-    return {rank: _rows_at(fields, own) for rank, own in enumerate(places)}
+def _by_id(fields: Message, positions: list[Positions]) -> ByRank:
+    return {rank: _rows_at(fields, own) for rank, own in enumerate(positions)}
 
 
 def _without_bags(fields: Message) -> Message:
     return {name: value for name, value in fields.items() if name not in FIELDS}
 
 
-def _idle(places: list[Places]) -> frozenset[int]:
-    return frozenset(rank for rank, own in enumerate(places) if len(own) == 0)
+def _idle(positions: list[Positions]) -> frozenset[int]:
+    return frozenset(rank for rank, own in enumerate(positions) if len(own) == 0)
 
 
 def split_pull_sparse(fields: Message, table: TableLayout) -> Split:
-    places = _places(fields, table)
+    positions = _positions(fields, table)
 
     def join(replies: ByRank) -> Message:
         rows = np.empty((len(fields["ids"]), first(replies)["values"].shape[1]), np.float32)
         for rank, reply in replies.items():
-            _as_records(rows)[places[rank]] = _as_records(reply["values"])
+            _as_records(rows)[positions[rank]] = _as_records(reply["values"])
         if "offsets" in fields:  # Pooled here, so that the bits do not depend on the layout.
             rows = Bags(fields, table.config["padding_id"]).pool(rows)
         return first(replies) | {"values": rows}
 
-    return Split(_by_id(_without_bags(fields), places), join, _idle(places))
+    return Split(_by_id(_without_bags(fields), positions), join, _idle(positions))
 
 
 def _as_records(rows: NDArray[np.float32]) -> NDArray[np.void]:
@@ -57,14 +57,14 @@ def _as_records(rows: NDArray[np.float32]) -> NDArray[np.void]:
 
 
 def split_push_sparse(fields: Message, table: TableLayout) -> Split:
-    places = _places(fields, table)
+    positions = _positions(fields, table)
     if "offsets" not in fields:
-        return Split(_by_id(fields, places))
+        return Split(_by_id(fields, positions))
     bags = Bags(fields, table.config["padding_id"])
     scales, per_bag = bags.scales(), _without_bags(fields)
     ids = per_bag.pop("ids")
     parts = {}
-    for rank, own in enumerate(places):
+    for rank, own in enumerate(positions):
         present, starts = np.unique(bags.of_each_id[own], return_index=True)
         parts[rank] = _rows_at(per_bag, present)
         parts[rank] |= {"ids": ids[own], "offsets": np.append(starts, len(own))}
@@ -75,24 +75,24 @@ def split_push_sparse(fields: Message, table: TableLayout) -> Split:
 
 def split_push_sparse_param(fields: Message, table: TableLayout) -> Split:
     whole = [fields.get("start", 0), len(fields["ids"])]
-    return Split(_by_id(fields | {"whole": whole}, _places(fields, table)))
+    return Split(_by_id(fields | {"whole": whole}, _positions(fields, table)))
 
 
 def split_delete(fields: Message, table: TableLayout) -> Split:
-    return Split(_by_id(fields, _places(fields, table)), summing("deleted"))
+    return Split(_by_id(fields, _positions(fields, table)), summing("deleted"))
 
 
 def split_inspect(fields: Message, table: TableLayout) -> Split:
-    places = _places(fields, table)
+    positions = _positions(fields, table)
 
     def join(replies: ByRank) -> Message:
         found = [
-            places[rank][np.isin(fields["ids"][places[rank]], reply["ids"])]
+            positions[rank][np.isin(fields["ids"][positions[rank]], reply["ids"])]
             for rank, reply in replies.items()
         ]
         return _rows_at(concatenated(replies), np.argsort(np.concatenate(found)))
 
-    return Split(_by_id(fields, places), join, _idle(places))
+    return Split(_by_id(fields, positions), join, _idle(positions))
 
 
 def concatenated(replies: ByRank) -> Message:
