@@ -95,7 +95,7 @@ class Session(Generic[Mode]):
         if self._limits is None:
             letters, deliver = (
                 [PreparedRequest(self.url, "GET", "/v1/info")],
-                self._here().sender.deliver,
+                self._here().sender.send,
             )
             answers = await deliver(letters, [], self._connect_timeout)
             is_busy = isinstance(answers[0], Unavailable) and answers[0].status is not None
@@ -259,7 +259,7 @@ class Session(Generic[Mode]):
             headers.append((b"accept", f"{SAFETENSORS}; precision={self._half_precision}".encode()))
         if key:
             headers.append((b"idempotency-key", str(key).encode()))
-        answers = await self._here().sender.deliver(letters, headers, seconds, extra_seconds)
+        answers = await self._here().sender.send(letters, headers, seconds, extra_seconds)
         for answer in answers if is_half else ():
             if not isinstance(answer, Error):
                 widen(answer)

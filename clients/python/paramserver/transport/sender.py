@@ -62,7 +62,7 @@ class RetryingSender:
         self._connect_timeout = connect
         self._routes: dict[tuple[str, str, bool], tuple[httpx.URL, Headers, bytes]] = {}
 
-    async def deliver(
+    async def send(
         self,
         letters: Sequence[PreparedRequest],
         headers: Headers,
