@@ -15,7 +15,7 @@ from .api.handler import OperationHandler
 from .api.limiter import RequestLimiter
 from .api.metrics import Metrics
 from .api.middleware import Middleware
-from .api.routes import checkpoints, operations, pages, service, tables
+from .api.routes import checkpoints, cluster, operations, pages, service, tables
 from .cluster import ClusterService
 from .engine import Service
 from .settings import Settings
@@ -54,6 +54,7 @@ def create_app(settings: Settings | None = None) -> FastAPI:
     operations.add_routes(app, handler)
     tables.add_routes(app, handler)
     checkpoints.add_routes(app, handler)
+    cluster.add_routes(app, handler)
     service.add_routes(app, served.engine, settings, metrics)
     pages.add_routes(app)
     _add_head_routes(app)

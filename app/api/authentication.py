@@ -3,13 +3,14 @@
 import hmac
 from collections.abc import Mapping, Sequence
 from hashlib import sha256
+from typing import Any
 from urllib.parse import urlsplit
 
 from pydantic import SecretStr
 
 from ..engine import Call
 from ..settings import Access, is_loopback
-from ..tables.operation import OPERATIONS
+from ..tables.operation import OPERATIONS, Operation
 from ..tables.refusals import Refusal
 
 _OPEN_PATHS = frozenset({"/", "/healthz", "/readyz", "/docs", "/openapi.json"})
@@ -73,14 +74,18 @@ class Authenticator:
 
 
 def check_only_reads(calls: Sequence[Call]) -> None:
-    if not all(call.operation.only_reads() for call in calls):
+    if not all(_only_reads(type(call.operation)) for call in calls):
         raise _read_only()
+
+
+def _only_reads(operation: type[Operation[Any]]) -> bool:
+    return not (operation.writes or operation.syncs_log)
 
 
 def _may_be_a_read(method: str, path: str) -> bool:
     match path.split("/")[2:]:
         case ["tables", _, op] if method == "POST":
-            return op in OPERATIONS and OPERATIONS[op].only_reads()
+            return op in OPERATIONS and _only_reads(OPERATIONS[op])
         case ["batch"] | ["cluster", _, _, "parts"]:
             return True
     return method in ("GET", "HEAD")

@@ -8,8 +8,6 @@ from starlette.types import Receive, Scope
 
 from paramserver.protocol.wire import Buffer
 
-from ..engine import Call
-
 # Keys in the ASGI scope.
 CONTEXT = "paramserver.context"
 HOOKS = "paramserver.hooks"
@@ -41,7 +39,6 @@ class RequestContext:
     """A request's headers, the means to read its body, and what is known of it so far."""
 
     route = "other"  # for metrics
-    calls: Sequence[Call] = ()
     may_write = False
     # The lead's instructions keep a cluster in step, so no limit on callers may hold them up.
     is_control = False

@@ -108,7 +108,8 @@ class PiecesResponse(Response):
         self.size = sum(map(len, pieces))
         self._pieces, self._media_type = pieces, media_type.encode()
 
-    def sent_by(self, hooks: ConnectionHooks) -> bool:
+    def send_at_once(self, hooks: ConnectionHooks) -> bool:
+        """In one system call, past ASGI. Returns whether that could be done."""
         if hooks.respond is None or self.size > _LARGE_REPLY:
             return False
         headers = b"content-type: %s\r\ncontent-length: %d\r\n\r\n" % (self._media_type, self.size)

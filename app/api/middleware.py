@@ -1,10 +1,12 @@
-"""Where every request comes in."""
+"""The one middleware: access, limits and metrics for every request."""
 
+import re
 import time
 from functools import partial
 
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from ..cluster.peers import WAIT_SECONDS
 from ..tables.refusals import Refusal
 from . import authentication
 from .authentication import Authenticator
@@ -14,6 +16,8 @@ from .handler import OperationHandler
 from .metrics import Metrics
 from .problems import problem
 from .routes import cluster, operations
+
+_WAIT = re.compile(r"\bwait=([0-9]{1,8})\b")
 
 
 class Middleware:
@@ -31,7 +35,7 @@ class Middleware:
     ) -> None:
         self._app = app
         self._authenticator = authenticator
-        self._exchanges = handler
+        self._handler = handler
         self._limiter = handler.limiter
         self._metrics = metrics
 
@@ -48,26 +52,27 @@ class Middleware:
             await send(event)
 
         try:
-            handler = await self._handler(scope, request)
-            if isinstance(handler, PiecesResponse) and handler.sent_by(request.hooks):
-                status, size = handler.status_code, handler.size
+            response = await self._respond(scope, request)
+            if isinstance(response, PiecesResponse) and response.send_at_once(request.hooks):
+                status, size = response.status_code, response.size
             else:
-                await handler(scope, receive, observed)
+                await response(scope, receive, observed)
         finally:
             self._limiter.leave(request)
             self._metrics.observe(request, status, size, time.perf_counter() - start)
 
-    async def _handler(self, scope: Scope, request: RequestContext) -> ASGIApp:
+    async def _respond(self, scope: Scope, request: RequestContext) -> ASGIApp:
         method, path = scope["method"], scope["path"]
         try:
             request.may_write = self._authenticator.may_write(method, path, request.headers)
             request.is_control = cluster.is_control(path)
             if path != "/metrics":  # which matters most when the server is overloaded
                 self._limiter.enter(request)
-            if "prefer" in request.headers:
-                cluster.note_wait_seconds(request)
-            if method == "POST" and (answer := operations.dispatch(self._exchanges, request, path)):
-                return await answer
+            if "prefer" in request.headers and (wait := _WAIT.search(request.headers["prefer"])):
+                WAIT_SECONDS.set(int(wait[1]))
+            service = self._handler.service
+            if method == "POST" and (endpoint := operations.find_endpoint(service, request, path)):
+                return await self._handler.handle(request, endpoint)
         except Refusal as refusal:
             self._metrics.observe_refusal(refusal)
             return problem(refusal)

@@ -1,17 +1,15 @@
-"""What one server can ask of another, or a client that divides its own requests."""
+"""What one server can ask of another, besides running operations."""
 
 from collections.abc import Awaitable, Callable
-from functools import partial
-from typing import Literal, NamedTuple
+from typing import Literal
 
 from paramserver.protocol.keys import RetryKey
 from paramserver.protocol.wire import Message
 
-from ..engine import Call
-from ..engine.calls import parse_decisions, parse_parts
+from ..engine.calls import parse_decisions
 from ..engine.save_requests import Named, Save
 from ..engine.transactions import Tag, Transaction
-from ..tables.model import Count, Model
+from ..tables.model import Model
 from ..tables.refusals import Refusal, quoted
 from .service import ClusterService
 
@@ -19,17 +17,6 @@ from .service import ClusterService
 CONTROL = frozenset(
     {"follow", "ping", "identity", "prepare", "stage", "commit", "abort", "open_transaction"}
 )
-
-
-class PeerRequest(NamedTuple):
-    message: Message
-    cost: int  # of checking it
-    key: RetryKey | None
-    admit: Callable[[list[Call]], int]  # refuses them, or gives the most values they may read
-
-
-class _Room(Model):
-    room: Count
 
 
 class _Table(Model):
@@ -48,7 +35,7 @@ class _Checkpoint(Save):
     call: Literal["save", "load", "verify", "delete"]
 
 
-Action = Callable[[ClusterService, PeerRequest], Awaitable[Message]]
+Action = Callable[[ClusterService, Message, RetryKey | None], Awaitable[Message]]
 _ACTIONS: dict[str, Action] = {}
 
 
@@ -65,104 +52,79 @@ def find(action: str) -> Action:
     return _ACTIONS[action]
 
 
-async def _calls(service: ClusterService, request: PeerRequest) -> list[Call]:
-    parse = partial(parse_parts, request.message, service.engine.limits)
-    return await service.engine.scheduler.compute(parse, request.cost)
+@_action
+async def _describe(service: ClusterService, message: Message, key: RetryKey | None) -> Message:
+    return await service.executor.catalog.describe_here(_Table.parse(message).name)
 
 
 @_action
-async def _parts(service: ClusterService, request: PeerRequest) -> Message:
-    calls = await _calls(service, request)
-    return await service.parts.run_here(calls, request.key, request.admit(calls))
-
-
-@_action
-async def _rehearse(service: ClusterService, request: PeerRequest) -> Message:
-    calls = await _calls(service, request)
-    return await service.parts.dry_run_here(calls, request.key, request.admit(calls))
-
-
-@_action
-async def _whole(service: ClusterService, request: PeerRequest) -> Message:
-    room = _Room.parse({"room": request.message.pop("room", None)}).room
-    calls = await _calls(service, request)
-    results, replayed = await service.executor.execute(
-        calls, request.key, min(room, request.admit(calls))
-    )
-    return {"results": results} | ({"replayed": True} if replayed else {})
-
-
-@_action
-async def _describe(service: ClusterService, request: PeerRequest) -> Message:
-    return await service.executor.catalog.describe_here(_Table.parse(request.message).name)
-
-
-@_action
-async def _ping(service: ClusterService, request: PeerRequest) -> Message:
+async def _ping(service: ClusterService, message: Message, key: RetryKey | None) -> Message:
     service.engine.check_ready()
     return {}
 
 
 @_action
-async def _checkpoint(service: ClusterService, request: PeerRequest) -> Message:
+async def _checkpoint(service: ClusterService, message: Message, key: RetryKey | None) -> Message:
     service.engine.check_ready()
-    fields, checkpoints = _Checkpoint.parse(request.message), service.checkpoints
+    fields, checkpoints = _Checkpoint.parse(message), service.checkpoints
     match fields.call:
         case "save":
-            return await checkpoints.save(fields.name, fields.base, fields.meta, request.key)
+            return await checkpoints.save(fields.name, fields.base, fields.meta, key)
         case "load":
-            return await checkpoints.load(fields.name, request.key)
+            return await checkpoints.load(fields.name, key)
         case "delete":
-            return await checkpoints.delete(fields.name, request.key)
+            return await checkpoints.delete(fields.name, key)
     return await checkpoints.verify(fields.name)
 
 
 @_action
-async def _verify(service: ClusterService, request: PeerRequest) -> Message:
-    return await service.checkpoint_manager.verify(Named.parse(request.message).name)
+async def _verify(service: ClusterService, message: Message, key: RetryKey | None) -> Message:
+    return await service.checkpoint_manager.verify(Named.parse(message).name)
 
 
 @_action
-async def _follow(service: ClusterService, request: PeerRequest) -> Message:
-    calls = parse_decisions(request.message)
+async def _follow(service: ClusterService, message: Message, key: RetryKey | None) -> Message:
+    calls = parse_decisions(message)
     await service.parts.run_here(calls, None, 0)
     return {}
 
 
 @_action
-async def _identity(service: ClusterService, request: PeerRequest) -> Message:
+async def _identity(service: ClusterService, message: Message, key: RetryKey | None) -> Message:
     service.check_recovered()
     return {"cluster": service.peers.identity()}
 
 
 @_action
-async def _prepare(service: ClusterService, request: PeerRequest) -> Message:
+async def _prepare(service: ClusterService, message: Message, key: RetryKey | None) -> Message:
     service.check_recovered()
-    fields = _Prepare.parse(request.message).model_dump()
+    fields = _Prepare.parse(message).model_dump()
     cluster = fields.pop("cluster")
     return await service.participant.prepare(Transaction.parse(fields), cluster)
 
 
 @_action
-async def _stage(service: ClusterService, request: PeerRequest) -> Message:
+async def _stage(service: ClusterService, message: Message, key: RetryKey | None) -> Message:
     service.check_recovered()
-    return await service.participant.stage(_Step.parse(request.message).id)
+    return await service.participant.stage(_Step.parse(message).id)
 
 
 @_action
-async def _commit(service: ClusterService, request: PeerRequest) -> Message:
+async def _commit(service: ClusterService, message: Message, key: RetryKey | None) -> Message:
     service.check_recovered()
-    return await service.participant.commit(_Step.parse(request.message).id)
+    return await service.participant.commit(_Step.parse(message).id)
 
 
 @_action
-async def _abort(service: ClusterService, request: PeerRequest) -> Message:
+async def _abort(service: ClusterService, message: Message, key: RetryKey | None) -> Message:
     service.check_recovered()
-    return await service.participant.abort(_Step.parse(request.message).id)
+    return await service.participant.abort(_Step.parse(message).id)
 
 
 @_action
-async def _open_transaction(service: ClusterService, request: PeerRequest) -> Message:
+async def _open_transaction(
+    service: ClusterService, message: Message, key: RetryKey | None
+) -> Message:
     service.check_recovered()
     transaction = service.participant.state.open
     return {"id": transaction and transaction.id}

@@ -7,20 +7,18 @@ import sys
 import time
 from collections.abc import AsyncIterator, Iterable
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
-from functools import partial
 from typing import Any
 
 from paramserver.protocol import wire
 from paramserver.protocol.keys import RetryKey
 from paramserver.protocol.wire import Message
 
-from ..engine import Call, Engine, Execution
+from ..engine import Call, Engine
 from ..engine.calls import from_record
 from ..engine.catalog import RecordTransaction
 from ..engine.idempotency import parse_key
 from ..engine.loading import Load
 from ..engine.saving import CheckpointManager
-from ..engine.scheduler import THREAD_COST
 from ..engine.storage_calls import in_thread
 from ..engine.transactions import Transaction, Transactions
 from ..engine.validation import locked
@@ -190,14 +188,7 @@ class Participant:
     async def _check(self, transaction: Transaction) -> None:
         engine, key = self._engine, _key(transaction)
         if transaction.action == "calls":
-            calls = _calls(transaction)
-            engine.dry_run(calls, key, sys.maxsize)
-            if key is not None:
-                engine.idempotency.check_room(key)
-            writes = [call for call in calls if call.operation.writes]
-            measure = partial(engine.memory.refusal, writes, key)
-            if refusal := await engine.scheduler.compute(measure, THREAD_COST):
-                raise refusal
+            await engine.check_exactly(_calls(transaction), key, sys.maxsize)
         elif transaction.action == "save":
             engine.check_ready()
             for name in self.state.mixed:
@@ -231,18 +222,16 @@ class Participant:
         if key and (engine.idempotency.knows(key) or not any(c.operation.writes for c in calls)):
             key = None
         end = Call("", RecordTransaction(changes=self._after_commit(transaction)))
-        _, done = await engine.commit([*calls, end], key, sys.maxsize)
+        commit = await engine.commit_directly([*calls, end], key)
         engine.memory.forget()
-        results = (await done)[:-1]
-        await engine.conclude(calls, Execution(results))
-        return {"results": results}
+        return {"results": (await engine.results(commit))[:-1]}
 
     def _after_commit(self, transaction: Transaction) -> dict[str, Any]:
         mended = transaction.tables if transaction.replaces else ()
         return _ending(transaction) | {"mixed": [n for n in self.state.mixed if n not in mended]}
 
     async def _record(self, changes: dict[str, Any]) -> None:
-        await self._engine.commit([Call("", RecordTransaction(changes=changes))], None)
+        await self._engine.commit_directly([Call("", RecordTransaction(changes=changes))])
 
     @asynccontextmanager
     async def _paused(self) -> AsyncIterator[None]:

@@ -5,13 +5,17 @@ from collections.abc import Mapping, Sequence
 from paramserver.protocol.keys import RetryKey
 from paramserver.protocol.wire import Message
 
-from ..engine import Call, Engine
+from ..engine import Call, Engine, Execution
 from ..engine.calls import from_record
+from ..engine.engine import Reserve
 from ..tables.barrier import BarrierTable
+from ..tables.barrier.operations import Barrier, Join, Leave
 from ..tables.refusals import Refusal
 from .participant import Participant
 from .peers import Answers, Peers
 from .rounds import RoundBroadcaster
+
+DRY_RUN = "rehearse"  # Released servers know it by this name, in a rolling upgrade.
 
 
 class PartRunner:
@@ -24,46 +28,53 @@ class PartRunner:
         self._participant = participant
 
     async def run_here(
-        self, calls: Sequence[Call], key: RetryKey | None, max_values: int
-    ) -> Message:
+        self,
+        calls: Sequence[Call],
+        key: RetryKey | None,
+        max_values: int,
+        reserve: Reserve | None = None,
+    ) -> Execution:
         while True:
             await self._participant.until_unlocked(call.table for call in calls)
             try:
-                outcome = await self._engine.execute(calls, key, max_values)
+                execution = await self._engine.execute(calls, key, max_values, reserve)
                 break
             except Refusal as refusal:
                 if "locked" not in refusal.facts:  # Otherwise it was locked while this queued.
                     raise
         # A worker hears of a decision only once every server has followed it.
-        if calls and calls[0].operation.op in ("barrier", "join", "leave"):
+        if calls and isinstance(calls[0].operation, Barrier | Join | Leave):
             await self._broadcast(calls[0].table)
-        return {"results": outcome.results} | ({"replayed": True} if outcome.replayed else {})
+        return execution
 
     async def dry_run_here(
-        self, calls: Sequence[Call], key: RetryKey | None, max_values: int
-    ) -> Message:
+        self,
+        calls: Sequence[Call],
+        key: RetryKey | None,
+        max_values: int,
+        reserve: Reserve | None = None,
+    ) -> Execution:
         await self._participant.until_unlocked(call.table for call in calls)
         self._engine.dry_run(calls, key, max_values)
-        return {}
+        return Execution([])
 
     async def run(
         self, messages: Mapping[int, Message], key: RetryKey | None, max_values: int
     ) -> Answers:
-        return await self._peers.send(
-            "parts", messages, lambda: self.run_here(self._own(messages), key, max_values), key
-        )
+        async def here() -> Message:
+            return (await self.run_here(self._own(messages), key, max_values)).message()
+
+        return await self._peers.send("parts", messages, here, key)
 
     async def dry_run(
         self, messages: Mapping[int, Message], key: RetryKey | None, max_values: int
     ) -> None:
         """Raise what any server would refuse its part with."""
-        answers = await self._peers.send(
-            "rehearse",
-            messages,
-            lambda: self.dry_run_here(self._own(messages), key, max_values),
-            key,
-        )
-        self._peers.accepted(answers)
+
+        async def here() -> Message:
+            return (await self.dry_run_here(self._own(messages), key, max_values)).message()
+
+        self._peers.accepted(await self._peers.send(DRY_RUN, messages, here, key))
 
     async def _broadcast(self, name: str) -> None:
         barrier = self._engine.catalog.tables.get(name)

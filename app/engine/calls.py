@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from ..settings import Limits
-from ..tables.operation import INTERNAL_OPERATIONS, OPERATIONS, Operation
+from ..tables.operation import INTERNAL_OPERATIONS, OPERATIONS, CheckedCall, Operation
 from ..tables.refusals import Refusal, invalid, quoted
 from .limits import over_limit
 
@@ -73,8 +73,8 @@ def _entries(message: dict[str, Any], limits: Limits | None) -> list[tuple[str, 
     return [(entry.pop("table"), entry.pop("op", None), entry) for entry in ops]
 
 
-def to_record(calls: Sequence[Call]) -> list[dict[str, Any]]:
-    return [{"table": table, "op": op.op, **op.fields()} for table, op in calls]
+def to_record(calls: Sequence[Call | CheckedCall]) -> list[dict[str, Any]]:
+    return [{"table": c.table, "op": c.operation.op, **c.operation.fields()} for c in calls]
 
 
 def from_record(ops: list[dict[str, Any]]) -> list[Call]:

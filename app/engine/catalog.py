@@ -9,10 +9,10 @@ from pydantic import Field, SerializeAsAny, ValidationError
 from paramserver.protocol.layout import Share
 
 from ..settings import Limits
-from ..tables.base import KINDS, Table, TableConfig, TableContext
+from ..tables.base import KINDS, Table, TableConfig, TableContext, build
 from ..tables.differences import differences
 from ..tables.model import explain
-from ..tables.operation import Operation, internal
+from ..tables.operation import NOTHING, CheckContext, Needs, Operation, internal
 from ..tables.plan import Plan, Result
 from ..tables.refusals import Refusal, invalid, quoted
 from .limits import over_limit
@@ -87,12 +87,13 @@ class Create(Operation[Catalog]):
     epoch: str = Field(default_factory=new_epoch, pattern=r"^\w{1,64}$")
     rejoins: bool = False  # whether a table that exists takes `epoch`, to match the other servers
 
-    def check(self, catalog: Catalog) -> None:
+    def check(self, catalog: Catalog, context: CheckContext) -> Needs:
         existing = catalog.tables.get(self.config.name)
         if existing is None:
             self.config.check_references(catalog.tables)
             catalog.check_room(self.config)
-            return
+            size = self.config.bytes_needed(catalog.context.share)
+            return Needs(growth=size + self.config.overhead())
         for path, old, new in differences(existing.created_with, self.config):
             raise Refusal(
                 "config_conflict",
@@ -100,23 +101,18 @@ class Create(Operation[Catalog]):
                 f"{orjson.dumps(new).decode()}; send the same config, use another name, or drop it",
                 field=path,
             )
-
-    def most_growth(self, catalog: Catalog) -> int:
-        is_new = self.config.name not in catalog.tables
-        return is_new * (self.config.bytes_needed(catalog.context.share) + self.config.overhead())
-
-    def news(self, result: Result) -> str | None:
-        return f"was created, of the kind {self.config.kind}" if result["created"] else None
+        return NOTHING
 
     def plan(self, catalog: Catalog) -> Plan:
         name = self.config.name
         created = name not in catalog.tables
         if created:
-            catalog.tables[name] = self.config.build(self.epoch, catalog.context)
+            catalog.tables[name] = build(self.config, self.epoch, catalog.context)
         table = catalog.tables[name]
         if self.rejoins and table.epoch != self.epoch:
             table.branch(self.epoch)
         plan = table.reset() if created else Plan()
+        plan.event = f"was created, of the kind {self.config.kind}" if created else None
         plan.result = lambda: table.describe() | {"created": created}
         return plan
 
@@ -132,18 +128,16 @@ class Drop(Operation[Catalog]):
 
     name: str
 
-    def check(self, catalog: Catalog) -> None:
+    def check(self, catalog: Catalog, context: CheckContext) -> Needs:
         dependents = ", ".join(table.name for table in catalog[self.name].dependents())
         if dependents:
             raise Refusal("table_in_use", f"other tables name it; first drop {dependents}")
-
-    def news(self, result: Result) -> str:
-        return "was dropped"
+        return NOTHING
 
     def plan(self, catalog: Catalog) -> Plan:
         detail = f"table {self.name!r} was dropped during the wait; create it again, and join"
         catalog.tables.pop(self.name).interrupt(Refusal("barrier_dropped", detail))
-        return Plan(result=lambda: {"dropped": self.name})
+        return Plan(result=lambda: {"dropped": self.name}, event="was dropped")
 
 
 @internal
@@ -157,8 +151,9 @@ class Patch(Operation[Table[Any]]):
 
     changes: dict[str, Any]
 
-    def check(self, table: Table[Any]) -> None:
+    def check(self, table: Table[Any], context: CheckContext) -> Needs:
         table.check_patch(self._patched(table))
+        return NOTHING
 
     def plan(self, table: Table[Any]) -> Plan:
         table.config = self._patched(table)

@@ -1,39 +1,35 @@
-"""Commits calls, and has them run."""
+"""The path of every call: check it, log it, queue it on its shards, and wait for its result."""
 
 import asyncio
 import itertools
 import logging
-import os
 import sys
 import time
-from collections.abc import AsyncIterator, Iterator, Sequence
-from contextlib import asynccontextmanager, contextmanager, suppress
+from collections.abc import AsyncIterator, Callable, Sequence
+from contextlib import asynccontextmanager
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from paramserver.protocol.keys import RetryKey
 
-from ..resources import usable_cpus
 from ..settings import Settings
-from ..storage import snapshots
 from ..tables.base import Table
-from ..tables.operation import Operation
+from ..tables.operation import CheckedCall
 from ..tables.plan import Plan, Result
 from ..tables.refusals import Refusal
-from ..threads import started_pool
-from . import address_space
 from .calls import Call, with_location
 from .catalog import Catalog
 from .idempotency import IdempotencyCache, KeyRecord, shape_of
-from .log_writer import Flush, LogWriter
+from .log_writer import LogWriter
 from .memory import Memory
 from .scheduler import THREAD_COST, Scheduler
-from .validation import Validator
+from .validation import Checked, Validator
 
 logger = logging.getLogger("paramserver")
 
 _TICK_SECONDS, _WARNING_SECONDS = 0.05, 60
 SHUTTING_DOWN = Refusal("shutting_down", "the server is stopping; send the request again")
+Reserve = Callable[[int], None]
 
 
 def still_loading() -> Refusal:
@@ -43,6 +39,17 @@ def still_loading() -> Refusal:
 class Execution(NamedTuple):
     results: list[Result]
     replayed: bool = False
+
+    def message(self) -> Result:
+        return {"results": self.results} | ({"replayed": True} if self.replayed else {})
+
+
+class Commit(NamedTuple):
+    """Calls that are logged and queued. They run to their end, whoever waits for them."""
+
+    calls: list[CheckedCall]
+    plans: list[Plan]
+    done: asyncio.Future[list[Result]]
 
 
 class Engine:
@@ -60,19 +67,6 @@ class Engine:
         self._pauses = 0  # under way, or waiting their turn
         self._next_warning = 0.0
 
-    @contextmanager
-    def starting(self) -> Iterator[None]:
-        """Recover inside. First it starts every thread that writes, syncs and snapshots need."""
-        try:
-            self.scheduler.start()
-            snapshots.threads()
-            blocking = started_pool(min(32, usable_cpus() + 4), "storage")
-            asyncio.get_running_loop().set_default_executor(blocking)
-            yield
-        except MemoryError:
-            detail = f"the server ran out of memory while recovering; {address_space.remedy()}"
-            raise Refusal("out_of_memory", f"{detail}. Its data directory is intact") from None
-
     def check_ready(self) -> None:
         if not self.ready:
             raise still_loading()
@@ -86,11 +80,16 @@ class Engine:
         return [self.catalog[name].describe() for name in sorted(self.catalog.tables)]
 
     async def execute(
-        self, calls: Sequence[Call], key: RetryKey | None = None, max_values: int = sys.maxsize
+        self,
+        calls: Sequence[Call],
+        key: RetryKey | None = None,
+        max_values: int = sys.maxsize,
+        reserve: Reserve | None = None,
     ) -> Execution:
         """Run `calls` in order, as one atomic step. If any is refused, none is applied.
 
-        `max_values` bounds what they may read for their replies.
+        `max_values` bounds what they may read for their replies. `reserve` is told how many values
+        that will be, and may refuse.
         """
         writes = [call for call in calls if call.operation.writes]
         if all(call.operation.repeatable for call in writes):
@@ -98,72 +97,72 @@ class Engine:
         if writes and self._pauses:
             async with self._write_lock:  # Waiting in line keeps pauses from starving writes.
                 pass
-        self.check_ready()
-        if not writes or self.memory.surely_fits(writes, key):
-            begun = await self._begin(calls, writes, key, max_values)
-        else:
-            # At the limit every write comes this way, so excusing it would stop barriers' clocks.
-            async with self.writes_paused(extend_deadlines=False):
-                self.dry_run(calls, key, max_values)
-                is_repeat = key is not None and self.idempotency.knows(key)
-                measure = partial(self.memory.refusal, writes, key)
-                if not is_repeat and (
-                    refusal := await self.scheduler.compute(measure, THREAD_COST)
-                ):
-                    raise self._out_of_memory(refusal, writes)
-                begun = await self._begin(calls, writes, key, max_values)
-
-        if isinstance(begun, KeyRecord):
-            outcome = await self._repeat(begun, calls, max_values)
-        else:
-            plans, done = begun
-            outcome = Execution(done.result() if done.done() else await asyncio.shield(done))
-            if len(plans) == 1 and plans[0].release is not None:
-                outcome.results[0] |= await self._released(plans[0].release)
-        if writes or any(type(call.operation) is Flush for call in calls):
-            await self.conclude(calls, outcome)
-        return outcome
-
-    async def conclude(self, calls: Sequence[Call], outcome: Execution) -> None:
-        """Log what calls that write or flush have done, and force it to disk if need be."""
-        for call, result in zip(calls, outcome.results, strict=True):
-            if (news := call.operation.news(result)) and not outcome.replayed:
-                logger.info("table %r %s", call.table, news)
-        flushes = [n for n, call in enumerate(calls) if type(call.operation) is Flush]
-        if flushes or self.log_writer.always_sync:
-            await self.log_writer.sync()
-            for number in flushes:
-                outcome.results[number]["durable"] = self.log_writer.log is not None
+        checked = self._check(calls, key, max_values)
+        if checked is None:
+            return await self._repeat(calls, key, max_values, reserve)
+        if reserve is not None and checked.values:
+            reserve(checked.values)
+        if not writes or self.memory.surely_fits(checked.writes, key):
+            return Execution(await self.results(await self.commit(checked, key)))
+        # At the limit every write comes this way, and barriers must still time out.
+        async with self.writes_paused(extend_deadlines=False):
+            checked = await self.check_exactly(calls, key, max_values)
+            commit = checked and await self.commit(checked, key)
+        if not commit:  # A duplicate was committed while this one waited.
+            return await self._repeat(calls, key, max_values, None)
+        return Execution(await self.results(commit))
 
     def dry_run(self, calls: Sequence[Call], key: RetryKey | None, max_values: int) -> None:
-        """Refuse what `execute` would refuse now, and change nothing."""
-        self.check_ready()
-        writes = [call for call in calls if call.operation.writes]
-        if key is not None and writes and self.idempotency.find(key, _shape(writes)):
-            calls = [call for call in calls if not call.operation.writes]
-        self.validator.check(calls, max_values)
+        """Refuse what `execute` would refuse now, memory aside, and change nothing."""
+        if self._check(calls, key, max_values) is None:
+            self.validator.check([call for call in calls if not call.operation.writes], max_values)
 
-    async def commit(
-        self, calls: Sequence[Call], key: RetryKey | None, max_values: int = sys.maxsize
-    ) -> tuple[list[Plan], asyncio.Future[list[Result]]]:
-        """Check, log and queue, without yielding. So every shard sees writes in the log's order."""
-        checked = self.validator.check(calls, max_values)
-        writes = [call for call in calls if call.operation.writes]
+    async def check_exactly(
+        self, calls: Sequence[Call], key: RetryKey | None, max_values: int
+    ) -> Checked | None:
+        """Check, and measure the memory. Gives None for a repeat. Writes must be paused."""
+        checked = self._check(calls, key, max_values)
+        if checked is not None and (writes := checked.writes):
+            measure = partial(self.memory.refusal, writes, key)
+            if refusal := await self.scheduler.compute(measure, THREAD_COST):
+                raise self._out_of_memory(refusal, writes)
+        return checked
+
+    async def commit(self, checked: Checked, key: RetryKey | None) -> Commit:
+        """Log and queue, without yielding. So every shard sees writes in the log's order."""
+        writes = checked.writes
         # A repeat needs no record, so a full disk cannot deny what has already happened.
-        if any(operation.writes and not operation.is_repeat(to) for operation, to in checked):
+        if not all(call.needs.is_repeat for call in writes):
             self.log_writer.append(writes, key)
-        on_fault = self._stop_if_logged if writes else _ignore
+        on_fault = self.log_writer.exit_if_logged if writes else _ignore
         try:
-            plans = [_plan(*pair) for pair in checked]
+            plans = [_plan(call) for call in checked.calls]
         except Exception as error:
             on_fault(error)
             raise
-        done = await self.scheduler.submit(plans, on_fault)
+        commit = Commit(checked.calls, plans, await self.scheduler.submit(plans, on_fault))
         if key is not None:
-            record = KeyRecord(key.number, _shape(writes), done)
-            self._keep_write_results(key, record, done, [call.operation.writes for call in calls])
-            self.idempotency.remember(key.client, record)
-        return plans, done
+            self._remember(key, KeyRecord(key.number, _shape(writes), commit.done), commit)
+        return commit
+
+    async def commit_directly(self, calls: Sequence[Call], key: RetryKey | None = None) -> Commit:
+        """For the server's own writes and for replay, which no pause or memory limit holds up."""
+        return await self.commit(self.validator.check(calls, sys.maxsize), key)
+
+    async def results(self, commit: Commit) -> list[Result]:
+        """Wait for the shards, for the other workers at a barrier, and if need be for the disk."""
+        calls, plans, done = commit
+        results = done.result() if done.done() else await asyncio.shield(done)
+        for call, plan, result in zip(calls, plans, results, strict=True):
+            if plan.release is not None:
+                result |= await self._released(plan.release)
+            if plan.event is not None:
+                logger.info("table %r %s", call.table, plan.event)
+            if call.operation.syncs_log or (call.operation.writes and self.log_writer.always_sync):
+                await self.log_writer.sync()
+            if call.operation.syncs_log:
+                result["durable"] = self.log_writer.log is not None
+        return results
 
     @asynccontextmanager
     async def writes_paused(self, extend_deadlines: bool = True) -> AsyncIterator[None]:
@@ -191,67 +190,48 @@ class Engine:
                     await self._run_timed_operations()
 
     def release_waiters(self) -> None:
-        """Send away those who wait at barriers, now and from now on, so that requests drain."""
+        """Refuse the callers that wait at barriers, now and later, so that the server can stop."""
         self._stopping = True
         for table in self.catalog.tables.values():
             table.interrupt(SHUTTING_DOWN)
 
-    async def _begin(
-        self, calls: Sequence[Call], writes: Sequence[Call], key: RetryKey | None, max_values: int
-    ) -> KeyRecord | tuple[list[Plan], asyncio.Future[list[Result]]]:
-        if key is not None:
-            if record := self.idempotency.find(key, _shape(writes)):
-                return record
+    def _check(
+        self, calls: Sequence[Call], key: RetryKey | None, max_values: int
+    ) -> Checked | None:
+        """Gives None if the key says that the writes have been made already."""
+        self.check_ready()
+        if key is not None and (writes := [call for call in calls if call.operation.writes]):
+            if self.idempotency.find(key, _shape(writes)):
+                return None
             self.idempotency.check_room(key)
-        return await self.commit(calls, key, max_values)
+        return self.validator.check(calls, max_values)
 
-    def _stop_if_logged(self, error: Exception) -> None:
-        """A write is half applied. Only replaying the log can mend that, so nothing may see it."""
-        if (log := self.log_writer.log) is None:
-            return
-        try:
-            remedy = address_space.remedy() if isinstance(error, MemoryError) else "mend the cause"
-            logger.critical(
-                "stopping, since a logged write could not be applied (%r); %s, and start the "
-                "server again, which will apply it",
-                error,
-                remedy,
-                exc_info=error,
-            )
-            with suppress(OSError):
-                log.sync()
-        finally:
-            os._exit(1)  # An orderly stop would first answer the requests under way.
+    def _remember(self, key: RetryKey, record: KeyRecord, commit: Commit) -> None:
+        done, wrote = commit.done, [call.operation.writes for call in commit.calls]
 
-    def _keep_write_results(
-        self,
-        key: RetryKey,
-        record: KeyRecord,
-        done: asyncio.Future[list[Result]],
-        wrote: list[bool],
-    ) -> None:
-        def keep(_: object) -> None:
+        def keep_results(_: object) -> None:
             if not done.cancelled() and done.exception() is None:
                 record.results = list(itertools.compress(done.result(), wrote))
                 self.memory.note_results(key, record.results)
 
         if done.done():
-            keep(done)
+            keep_results(done)
         else:
-            done.add_done_callback(keep)
+            done.add_done_callback(keep_results)
+        self.idempotency.remember(key.client, record)
 
-    def _out_of_memory(self, refusal: Refusal, writes: Sequence[Call]) -> Refusal:
+    def _out_of_memory(self, refusal: Refusal, writes: Sequence[CheckedCall]) -> Refusal:
         if time.monotonic() > self._next_warning:
             self._next_warning = time.monotonic() + _WARNING_SECONDS
             logger.warning("refusing writes: %s", refusal.detail)
-        name, operation = max(writes, key=self.memory.most_growth)
-        return with_location(refusal, name, operation.op)
+        largest = max(writes, key=lambda call: call.needs.growth)
+        return with_location(refusal, largest.table, largest.operation.op)
 
     async def _run_timed_operations(self) -> None:
         for table in self.catalog.tables.values():
             if (operation := table.timed_operation(time.monotonic())) is not None:
                 try:
-                    await self.commit([Call(table.name, operation)], None)
+                    await self.commit_directly([Call(table.name, operation)])
                 except Refusal as refusal:
                     table.interrupt(refusal)
 
@@ -263,32 +243,40 @@ class Engine:
             raise Refusal(outcome.code, outcome.detail, **outcome.facts)  # one for each caller
         return outcome
 
-    async def _repeat(self, record: KeyRecord, calls: Sequence[Call], max_values: int) -> Execution:
+    async def _repeat(
+        self, calls: Sequence[Call], key: RetryKey | None, max_values: int, reserve: Reserve | None
+    ) -> Execution:
         """The first attempt's write results, among fresh reads."""
+        writes = [call for call in calls if call.operation.writes]
+        record = key and self.idempotency.find(key, _shape(writes))
+        assert record is not None
         if isinstance(running := record.results, asyncio.Future):
-            await asyncio.wait([running])  # which ends after the memo has taken its results
+            await asyncio.wait([running])  # which ends after the record has taken its results
             running.result()
         assert isinstance(record.results, list)
         reads = [call for call in calls if not call.operation.writes]
         first = iter(record.results)
-        fresh = iter((await self.execute(reads, None, max_values)).results)
+        fresh = iter((await self.execute(reads, None, max_values, reserve)).results)
+        if self.log_writer.always_sync:
+            await self.log_writer.sync()
         results = [next(first if call.operation.writes else fresh) for call in calls]
         return Execution(results, replayed=True)
 
 
-def _shape(writes: Sequence[Call]) -> str:
+def _shape(writes: Sequence[Call | CheckedCall]) -> str:
     # The record that ends a transaction names no table, and is no part of what the caller sent.
-    return shape_of(*[f"{table}/{operation.op}" for table, operation in writes if table])
+    return shape_of(*[f"{call.table}/{call.operation.op}" for call in writes if call.table])
 
 
 def _ignore(error: Exception) -> None:
     """A read that fails has changed nothing."""
 
 
-def _plan(operation: Operation[Any], target: Any) -> Plan:
+def _plan(call: CheckedCall) -> Plan:
+    _, operation, target, needs = call
     if not isinstance(target, Table):
         return operation.plan(target)
-    target.version += operation.writes and not operation.is_repeat(target)
+    target.version += operation.writes and not needs.is_repeat
     plan = operation.plan(target)
     result, epoch = plan.result, target.epoch
     plan.result = lambda: result() | {"epoch": epoch}

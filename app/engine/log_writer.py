@@ -1,8 +1,11 @@
 """The engine's side of the write-ahead log: appending, and forcing to disk in groups."""
 
 import asyncio
+import logging
+import os
 import time
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any
 
 from paramserver.protocol.keys import RetryKey
@@ -10,10 +13,13 @@ from paramserver.protocol.splitting import ByRank, Split, TableLayout, first
 
 from ..storage.log import Log
 from ..tables.base import Table
-from ..tables.operation import Operation, public
+from ..tables.operation import CheckedCall, Operation, public
 from ..tables.plan import Plan, Result
 from ..tables.refusals import Refusal
-from .calls import Call, to_record
+from . import address_space
+from .calls import to_record
+
+logger = logging.getLogger("paramserver")
 
 
 class LogWriter:
@@ -24,7 +30,7 @@ class LogWriter:
         self.always_sync = always_sync
         self._syncing = asyncio.Lock()
 
-    def append(self, writes: Sequence[Call], key: RetryKey | None) -> None:
+    def append(self, writes: Sequence[CheckedCall], key: RetryKey | None) -> None:
         if self.log is None:
             return
         try:
@@ -52,6 +58,24 @@ class LogWriter:
                     detail = f"the log cannot be forced to disk ({error.strerror}); try again"
                     raise Refusal("storage_unavailable", detail) from None
 
+    def exit_if_logged(self, error: Exception) -> None:
+        """A write is half applied. Only replaying the log can mend that, so nothing may see it."""
+        if self.log is None:
+            return
+        try:
+            remedy = address_space.remedy() if isinstance(error, MemoryError) else "mend the cause"
+            logger.critical(
+                "stopping, since a logged write could not be applied (%r); %s, and start the "
+                "server again, which will apply it",
+                error,
+                remedy,
+                exc_info=error,
+            )
+            with suppress(OSError):
+                self.log.sync()
+        finally:
+            os._exit(1)  # An orderly stop would first answer the requests under way.
+
     async def switch(self, log: Log | None) -> None:
         async with self._syncing:
             if self.log is not None:
@@ -73,12 +97,9 @@ class Flush(Operation[Table[Any]]):
     op = "flush"
     splitter = _split_flush
     target = Table
+    syncs_log = True
     for_every_copy = True
     reply = {"durable": bool}
-
-    @classmethod
-    def only_reads(cls) -> bool:
-        return False
 
     def plan(self, table: Table[Any]) -> Plan:
         return Plan()

@@ -9,11 +9,10 @@ from paramserver.protocol.keys import RetryKey
 from ..storage import snapshots
 from ..storage.snapshots import SnapshotSet
 from ..tables.base import Table
-from ..tables.operation import Claims, Growth
+from ..tables.operation import CheckedCall, Claims, Growth
 from ..tables.plan import Result
 from ..tables.refusals import Refusal
 from . import address_space
-from .calls import Call
 from .catalog import Catalog, Create, Patch
 from .idempotency import IdempotencyCache
 from .kept_results import KeptResults
@@ -43,24 +42,20 @@ class Memory:
     def held(self) -> int:
         return sum(table.bytes_held() for table in self._catalog.tables.values())
 
-    def most_growth(self, call: Call) -> int:
-        target = self._target(call)
-        return call.operation.most_growth(target) if target is not None else 0
-
-    def surely_fits(self, writes: Sequence[Call], key: RetryKey | None) -> bool:
-        most = sum(map(self.most_growth, writes))
+    def surely_fits(self, writes: Sequence[CheckedCall], key: RetryKey | None) -> bool:
+        most = sum([call.needs.growth for call in writes])
         if most > self._spare or (self._spare == 0 and self._results_growth(writes, key)):
             return False
         if self._spare_addresses is not None:
-            mapped = _MAPPED_A_BYTE * most + self._scratch(writes)
+            mapped = _MAPPED_A_BYTE * most + _scratch(writes)
             if mapped > self._spare_addresses:
                 return False
             self._spare_addresses -= mapped
         self._spare -= most
         return True
 
-    def refusal(self, writes: Sequence[Call], key: RetryKey | None) -> Refusal | None:
-        """Measure, and look the ids up. The calls must be checked, and no write running."""
+    def refusal(self, writes: Sequence[CheckedCall], key: RetryKey | None) -> Refusal | None:
+        """Measure, and look the ids up. No write may be running."""
         limits, tables = self._catalog.limits, self._catalog.tables.values()
         promised = sum(table.bytes_promised() for table in tables)
         kept, held = self._kept() + promised, self.held()
@@ -72,14 +67,17 @@ class Memory:
             self._spare_addresses = None
         else:
             owed += max((table.scratch() for table in tables), default=0)
-            self._addresses_set_aside = _HEADROOM + owed + _imminent(tables)
+            self._addresses_set_aside = _HEADROOM + owed + _next_mappings(tables)
             self._spare_addresses = max(0, room.free - self._addresses_set_aside)
         if self.surely_fits(writes, key):
             return None
 
         self._spare, self._spare_addresses = 0, room and 0
         claims: Claims = Counter()
-        each = [call.operation.growth(self._target(call), claims) for call in writes]
+        each = [
+            call.operation.growth(call.target, claims) or Growth(call.needs.growth)
+            for call in writes
+        ]
         growth = Growth.total([*each, Growth(upkeep=self._results_growth(writes, key))])
         if growth.new and kept + growth.new > limits.max_memory:
             return over_limit(limits, "max_memory")
@@ -92,9 +90,9 @@ class Memory:
             return over_limit(limits, "held_reserve" if growth.held else "max_memory")
         if room is None:
             return None
-        needed = self._scratch(writes) + (1 + _POUR_COPIES) * growth.held
+        needed = _scratch(writes) + (1 + _POUR_COPIES) * growth.held
         if growth.new or growth.held:
-            needed += owed + _imminent(table for table in tables if table.bytes_held())
+            needed += owed + _next_mappings(table for table in tables if table.bytes_held())
             # Half of the headroom is open to held pushes, so that sync training goes on.
             needed += growth.new + growth.mapped + (_HEADROOM if growth.new else _HEADROOM // 2)
         return _unmappable(needed, room) if needed > max(0, room.free) else None
@@ -136,22 +134,16 @@ class Memory:
         tables = self._catalog.tables.values()
         return sum(table.nbytes() + table.overhead() for table in tables) + self._results.nbytes
 
-    def _results_growth(self, writes: Sequence[Call], key: RetryKey | None) -> int:
+    def _results_growth(self, writes: Sequence[CheckedCall], key: RetryKey | None) -> int:
         counted = len(writes) > 1 or isinstance(writes[0].operation, Create | Patch)
         return self._results.growth(key, len(writes)) if key and counted else 0
 
-    def _scratch(self, writes: Sequence[Call]) -> int:
-        targets = ((call.operation, self._target(call)) for call in writes)
-        return sum(operation.scratch(target) for operation, target in targets if target is not None)
 
-    def _target(self, call: Call) -> Any:
-        """None for a call that will be refused."""
-        kind = call.operation.target
-        target = self._catalog if kind is Catalog else self._catalog.tables.get(call.table)
-        return target if isinstance(target, kind) else None
+def _scratch(writes: Sequence[CheckedCall]) -> int:
+    return sum(call.needs.scratch for call in writes)
 
 
-def _imminent(tables: Iterable[Table[Any]]) -> int:
+def _next_mappings(tables: Iterable[Table[Any]]) -> int:
     return sum(table.next_mapping() for table in tables)
 
 

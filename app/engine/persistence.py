@@ -138,11 +138,11 @@ class Persistence:
             self._replayed += any(each["op"] != RecordTransaction.op for each in record["ops"])
             key = record["key"] and RetryKey(*record["key"])
             try:
-                _, done = await self._engine.commit(from_record(record["ops"]), key)
+                commit = await self._engine.commit_directly(from_record(record["ops"]), key)
             except (Refusal, KeyError) as error:
                 place = f"{log.path}, record {log.records}"
                 raise Damaged(f"{place}: this server cannot replay it: {error}") from None
             if key:
                 self._engine.idempotency.set_time(key.client, record.get("time", last_write))
-            await done
+            await commit.done
             await asyncio.sleep(0)  # for /healthz, and for a signal to stop

@@ -2,17 +2,23 @@
 
 import asyncio
 import logging
-from collections.abc import Coroutine, Sequence
+from collections.abc import Coroutine, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any, Protocol
 
 from paramserver.protocol.keys import RetryKey
 
+from ..resources import usable_cpus
 from ..settings import Settings
+from ..storage import snapshots
 from ..storage.checkpoints import CheckpointStore
 from ..storage.data_dir import DataDir
 from ..tables.plan import Result
+from ..tables.refusals import Refusal
+from ..threads import started_pool
+from . import address_space
 from .calls import Call
-from .engine import Engine, Execution
+from .engine import Engine, Execution, Reserve
 from .persistence import Persistence
 from .saving import CheckpointManager
 
@@ -23,7 +29,7 @@ class Executor(Protocol):
     """Answers whole requests: the engine itself, or in a cluster what divides them."""
 
     async def execute(
-        self, calls: Sequence[Call], key: RetryKey | None, max_values: int
+        self, calls: Sequence[Call], key: RetryKey | None, max_values: int, reserve: Reserve
     ) -> Execution: ...
     async def describe(self, name: str) -> Result: ...
     async def listing(self) -> list[Result]: ...
@@ -58,7 +64,7 @@ class Service:
 
     async def run(self) -> None:
         """Recover, then do the background work until cancelled."""
-        with self.engine.starting():
+        with self._starting():
             if self._persistence:
                 await self._persistence.recover()
         self._recovered = True
@@ -76,7 +82,7 @@ class Service:
         await asyncio.gather(*self._background())
 
     def release_waiters(self) -> None:
-        """Send away the callers that could wait for ever, so that requests drain."""
+        """Refuse the callers that could wait for ever, so that the server can stop."""
         self.engine.release_waiters()
 
     async def stop(self, running: asyncio.Task[None]) -> None:
@@ -88,6 +94,19 @@ class Service:
             running.cancel()
             if self._persistence:
                 await self._persistence.close()
+
+    @contextmanager
+    def _starting(self) -> Iterator[None]:
+        """Recover inside. First it starts every thread that writes, syncs and snapshots need."""
+        try:
+            self.engine.scheduler.start()
+            snapshots.threads()
+            blocking = started_pool(min(32, usable_cpus() + 4), "storage")
+            asyncio.get_running_loop().set_default_executor(blocking)
+            yield
+        except MemoryError:
+            detail = f"the server ran out of memory while recovering; {address_space.remedy()}"
+            raise Refusal("out_of_memory", f"{detail}. Its data directory is intact") from None
 
     async def _check_peers(self) -> None:
         return None

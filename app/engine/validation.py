@@ -1,13 +1,24 @@
 """Whether calls fit the tables as they are now. Nothing here changes anything."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
-from ..tables.operation import OPERATIONS, Operation
+from ..tables.operation import OPERATIONS, CheckContext, CheckedCall, Operation
 from ..tables.refusals import Refusal, misplaced, mixed_state
 from .calls import Call, with_location
 from .catalog import Catalog, Drop, RecordTransaction
 from .limits import over_limit
+
+
+class Checked(NamedTuple):
+    """Calls that may be committed, as long as nothing else is committed first."""
+
+    calls: list[CheckedCall]
+    values: int  # that they will read for their replies
+
+    @property
+    def writes(self) -> list[CheckedCall]:
+        return [call for call in self.calls if call.operation.writes]
 
 
 def locked(table: str) -> Refusal:
@@ -20,32 +31,30 @@ class Validator:
         self._catalog = catalog
         self._share = catalog.context.share
 
-    def check(self, calls: Sequence[Call], max_values: int) -> list[tuple[Operation[Any], Any]]:
+    def check(self, calls: Sequence[Call], max_values: int, is_whole: bool = False) -> Checked:
+        """Check each call once, and find what it needs. `is_whole` is for a request to be split."""
+        is_part = self._share.servers > 1 and not is_whole
         if self._share.servers > 1:
-            self.check_usable(calls)
-        checked, room = [], max_values
-        earlier: dict[str, list[Operation[Any]]] = {}
+            self._check_usable(calls)
+        context = CheckContext(max_values, [], is_whole, is_part)
         for number, (name, operation) in enumerate(calls):
             try:
-                target = self.target(name, operation)
-                if self._share.servers > 1:
-                    self._check_home(operation, target)
-                operation = operation.trimmed(target, room)
-                operation.check_after(earlier.setdefault(name, []), target)
-                if self._share.servers > 1:
-                    operation.check_placement(target)
-                earlier[name].append(operation)
-                room -= operation.values_read(target)
-                if room < 0:
+                target = self._target(name, operation)
+                if is_part and not operation.for_every_copy and not target.is_here:
+                    raise misplaced("the table", *self._share)
+                needs = operation.check(target, context)
+                context.max_values -= needs.values
+                if context.max_values < 0:
                     raise over_limit(self._catalog.limits, "max_reply_size")
             except Refusal as refusal:
                 # A part's numbers are not those of the caller's batch.
-                place = number if len(calls) > 1 and self._share.servers == 1 else None
-                raise with_location(refusal, name, operation.op, place) from None
-            checked.append((operation, target))
-        return checked
+                position = number if len(calls) > 1 and not is_part else None
+                raise with_location(refusal, name, operation.op, position) from None
+            to_run = operation if needs.instead is None else needs.instead
+            context.earlier.append(CheckedCall(name, to_run, target, needs))
+        return Checked(context.earlier, max_values - context.max_values)
 
-    def check_usable(self, calls: Sequence[Call]) -> None:
+    def _check_usable(self, calls: Sequence[Call]) -> None:
         """Refuse tables whose state on this server may not be their state on the others."""
         catalog, state = self._catalog, self._catalog.transactions
         if (state.open is None and not state.mixed) or catalog.is_replaying:
@@ -58,11 +67,7 @@ class Validator:
             if name in state.mixed and not isinstance(operation, Drop):
                 raise mixed_state(name)
 
-    def _check_home(self, operation: Operation[Any], target: Any) -> None:
-        if not operation.for_every_copy and not target.is_here:
-            raise misplaced("the table", *self._share)
-
-    def target(self, name: str, operation: Operation[Any]) -> Any:
+    def _target(self, name: str, operation: Operation[Any]) -> Any:
         if operation.target is Catalog:
             return self._catalog
         table = self._catalog[name]
@@ -73,15 +78,3 @@ class Validator:
                 f"a {table.config.kind} table has no such operation; it has {', '.join(known)}",
             )
         return table
-
-    def values_wanted(self, calls: Sequence[Call], max_values: int) -> int:
-        """How many values the calls would read, leaving out any that will be refused."""
-        total = 0
-        for name, operation in calls:
-            if not operation.writes:
-                try:
-                    table = self.target(name, operation)
-                    total += operation.trimmed(table, max_values - total).values_read(table)
-                except Refusal:
-                    continue
-        return total

@@ -14,7 +14,7 @@ import xxhash
 from paramserver.protocol import wire
 from paramserver.protocol.layout import Share
 
-from ..tables.base import KINDS, SavedCounts, Table, TableConfig, TableContext
+from ..tables.base import KINDS, TABLE_CLASSES, SavedCounts, Table, TableConfig, TableContext, build
 from ..threads import started_pool
 from . import Damaged, manifest
 from .folder import Folder
@@ -116,7 +116,8 @@ def bytes_needed(saved: SnapshotSet, share: Share) -> int:
         for origin, chain in saved.sources(name, share).items():
             entry = chain[0].manifest.tables[name]
             summaries[origin] = SavedCounts(entry.rows, entry.bytes, entry.state)
-        total += saved.config(name).bytes_to_load(share, summaries)
+        config = saved.config(name)
+        total += TABLE_CLASSES[config.kind].bytes_to_load(config, share, summaries)
     return total
 
 
@@ -152,7 +153,7 @@ def _filled(
     sources: Mapping[Share, Sequence[Snapshot]],
     context: TableContext,
 ) -> Table[Any]:
-    table = saved.config(name).build(saved.top.manifest.tables[name].state["epoch"], context)
+    table = build(saved.config(name), saved.top.manifest.tables[name].state["epoch"], context)
     table.config = saved.config(name, "config")
     for origin, chain in sources.items():
         layers = _layers(chain, name)

@@ -4,8 +4,7 @@ A table's own attributes change only on the event loop, at the moment a write is
 Its shards change later, in the steps of that write's plan, each under its shard's lock.
 """
 
-from abc import abstractmethod
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, ClassVar, Generic, NamedTuple, TypeVar
 
 import xxhash
@@ -44,10 +43,6 @@ class TableConfig(Model):
     kind: str
     examples: ClassVar[dict[str, dict[str, Any]]] = {}  # for OpenAPI, by the table's name
 
-    @abstractmethod
-    def build(self, epoch: str, context: TableContext) -> "Table[Any]":
-        """The table, which is usable once its `reset` plan has run."""
-
     def references(self) -> dict[str, str]:
         """The tables that this one names, by their kind."""
         return {}
@@ -76,10 +71,6 @@ class TableConfig(Model):
         """The memory of its Python objects, whatever it holds."""
         return _TABLE_OVERHEAD
 
-    def bytes_to_load(self, share: Share, saved: Mapping[Share, "SavedCounts"]) -> int:
-        """The least that this share takes once loaded from what its `sources` saved."""
-        return self.bytes_needed(share)
-
 
 KINDS: Registry[TableConfig] = Registry(
     "kind",
@@ -107,6 +98,13 @@ class Table(Generic[ConfigT]):
         self.tables, self.share = context
         # For epochs that this one was loaded from, the version up to which they are its past.
         self.ancestry: dict[str, int] = {}
+
+    @classmethod
+    def bytes_to_load(
+        cls, config: ConfigT, share: Share, saved: Mapping[Share, SavedCounts]
+    ) -> int:
+        """The least that this share takes once loaded from what its `sources` saved."""
+        return config.bytes_needed(share)
 
     def reset(self) -> Plan:
         """Put the table in its first state."""
@@ -222,3 +220,22 @@ class Table(Generic[ConfigT]):
         servers = self.share.servers
         place = {"home": self.config.home(servers)} if servers > 1 else {}
         return {"config": self.config.model_dump(mode="json"), "stats": self.stats(), **place}
+
+
+TableT = TypeVar("TableT", bound=type[Table[Any]])
+TABLE_CLASSES: dict[str, type[Table[Any]]] = {}  # by kind
+
+
+def kind(config: type[TableConfig]) -> Callable[[TableT], TableT]:
+    """Register a table class as the kind that this config describes."""
+
+    def register(table: TableT) -> TableT:
+        TABLE_CLASSES[KINDS.register(config).model_fields["kind"].default] = table
+        return table
+
+    return register
+
+
+def build(config: TableConfig, epoch: str, context: TableContext) -> Table[Any]:
+    """The table, which is usable once its `reset` plan has run."""
+    return TABLE_CLASSES[config.kind](config, epoch, context)

@@ -3,14 +3,13 @@
 from typing import Literal
 
 from .barrier.table import Workers
-from .base import KINDS, TableContext
+from .base import kind
 from .operation import public
 from .optimizers.sgd import Sum
 from .sparse import SparseConfig, SparseTable
 from .sparse.changes import Changes
 
 
-@KINDS.register
 class GeoConfig(SparseConfig):
     kind: Literal["geo"] = "geo"  # type: ignore[assignment]
     workers: Workers
@@ -18,10 +17,8 @@ class GeoConfig(SparseConfig):
     mode: Literal["async"] = "async"
     examples = {"averaged": {"dim": 2, "workers": 2}}
 
-    def build(self, epoch: str, context: TableContext) -> "GeoTable":
-        return GeoTable(self, epoch, context)
 
-
+@kind(GeoConfig)
 class GeoTable(SparseTable):
     pass
 

@@ -7,7 +7,7 @@ from pydantic import Field, SerializeAsAny
 
 from paramserver.protocol.arrays import MAX_MAGNITUDE
 
-from .base import KINDS, Table, TableConfig, TableContext
+from .base import Table, TableConfig, kind
 from .differences import refuse_changes
 from .model import Index, Name
 from .operation import Operation, public
@@ -17,7 +17,6 @@ from .schedules import SCHEDULES, Schedule
 _LAST_STEP = 2**53
 
 
-@KINDS.register
 class GlobalStepConfig(TableConfig):
     kind: Literal["global_step"] = "global_step"
     schedule: Annotated[SerializeAsAny[Schedule], SCHEDULES.validator()]
@@ -27,10 +26,8 @@ class GlobalStepConfig(TableConfig):
     def references(self) -> dict[str, str]:
         return {"barrier": self.barrier} if self.barrier else {}
 
-    def build(self, epoch: str, context: TableContext) -> "GlobalStepTable":
-        return GlobalStepTable(self, epoch, context)
 
-
+@kind(GlobalStepConfig)
 class GlobalStepTable(Table[GlobalStepConfig]):
     step = 0
 

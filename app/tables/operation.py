@@ -2,8 +2,9 @@
 
 from abc import abstractmethod
 from collections import Counter
-from collections.abc import Hashable, Iterable, Sequence
-from typing import Any, ClassVar, Generic, NamedTuple, Self, TypeVar
+from collections.abc import Hashable, Iterable
+from dataclasses import dataclass
+from typing import Any, ClassVar, Generic, NamedTuple, TypeVar, final
 
 from paramserver.protocol.splitting import Splitter, to_every_server
 
@@ -28,23 +29,71 @@ class Growth(NamedTuple):
         return cls(*map(sum, zip(*parts, strict=True)))
 
 
+class Needs(NamedTuple):
+    """What `check` found that an operation will take. The sizes are quick upper bounds."""
+
+    values: int = 0  # gathered for its reply
+    growth: int = 0  # bytes that it adds for good
+    scratch: int = 0  # bytes that it needs only while it runs
+    is_repeat: bool = False  # for a `repeatable` write: it has been made already
+    instead: "Operation[Any] | None" = None  # to run in its place, such as for a smaller page
+
+
+NOTHING = Needs()
+
+
+class CheckedCall(NamedTuple):
+    table: str
+    operation: "Operation[Any]"
+    target: Any  # the table, or the catalog
+    needs: Needs
+
+
+@dataclass(slots=True)
+class CheckContext:
+    """The request that an operation is checked in. On a lone server it is not whole, nor a part."""
+
+    max_values: int  # that the rest of it may still read
+    earlier: list[CheckedCall]
+    is_whole: bool  # It is about to be split, so what only the owners know is left to them.
+    is_part: bool  # It has been split, so it must name only what this server holds.
+
+
 class Operation(Model, Generic[TargetT]):
-    """One thing to do to a table. Routes, schemas and batches are derived from its fields."""
+    """One thing to do to a table. Its route, schema and log record derive from its fields.
+
+    A subclass needs `op`, `target`, its fields and `plan`. All else has a default.
+    """
 
     op: ClassVar[str]
     target: ClassVar[type]  # the tables that have this operation
     writes: ClassVar[bool] = False
+    syncs_log: ClassVar[bool] = False  # It is answered once the log is on disk.
     batchable: ClassVar[bool] = True
     repeatable: ClassVar[bool] = False  # a write that is safe to repeat without a retry key
-    reply: ClassVar[dict[str, Any]] = {}  # the result's fields and their types, for OpenAPI
+    # For OpenAPI:
+    reply: ClassVar[dict[str, Any]] = {}  # the result's fields and their types
     example: ClassVar[dict[str, Any]] = {}
     example_table: ClassVar[str] = "items"  # one of the kinds' `examples`
     # In a cluster:
     splitter: ClassVar[Splitter] = to_every_server
-    ordered: ClassVar[bool] = False  # all servers must see such writes in one order
-    checked_by_owners: ClassVar[bool] = False  # its check needs what only they know
-    for_every_copy: ClassVar[bool] = False  # it goes to the stand-ins of an undivided table too
+    ordered: ClassVar[bool] = False  # All servers must see such writes in one order.
+    checked_by_owners: ClassVar[bool] = False  # They may refuse it when the whole has passed.
+    for_every_copy: ClassVar[bool] = False  # It goes to an undivided table's placeholders too.
 
+    def check(self, table: TargetT, context: CheckContext) -> Needs:
+        """Raise a `Refusal` if this does not fit the table. It must change nothing."""
+        return NOTHING
+
+    def growth(self, table: TargetT, claims: Claims) -> Growth | None:
+        """Near --max-memory: exactly what it adds, if `Needs.growth` is too rough for that."""
+        return None
+
+    @abstractmethod
+    def plan(self, table: TargetT) -> Plan:
+        """Update the table's own attributes, and say what its shards must do."""
+
+    @final
     def fields(self) -> Result:
         """What `parse` makes this operation from again. Arrays are not copied."""
         return {
@@ -52,56 +101,6 @@ class Operation(Model, Generic[TargetT]):
             for name, value in self.__dict__.items()
             if value is not None
         }
-
-    @classmethod
-    def only_reads(cls) -> bool:
-        """Whether the read token may send it."""
-        return not cls.writes
-
-    def needs_order(self) -> bool:
-        return self.ordered
-
-    def is_repeat(self, table: TargetT) -> bool:
-        """Whether this `repeatable` write has been made already, and so is not counted again."""
-        return False
-
-    def check(self, table: TargetT) -> None:
-        """Raise a `Refusal` if this does not fit the table. Changes nothing."""
-
-    def check_after(self, earlier: Sequence["Operation[Any]"], table: TargetT) -> None:
-        """`check`, for an operation that these come before in its batch, on the same table."""
-        self.check(table)
-
-    def check_placement(self, table: TargetT) -> None:
-        """In a cluster, refuse a part that is meant for another server."""
-
-    def trimmed(self, table: TargetT, max_values: int) -> Self:
-        """This operation, asking for a smaller page if it reads pages and must."""
-        return self
-
-    def values_read(self, table: TargetT) -> int:
-        """How many values it may gather for its reply."""
-        return 0
-
-    def most_growth(self, table: TargetT) -> int:
-        """A quick bound on the bytes that it adds. It may not have been checked yet."""
-        return 0
-
-    def growth(self, table: TargetT, claims: Claims) -> Growth:
-        """What it would add. No write may be running."""
-        return Growth(new=self.most_growth(table))
-
-    def scratch(self, table: TargetT) -> int:
-        """A quick bound on the bytes that it needs only while it runs."""
-        return 0
-
-    def news(self, result: Result) -> str | None:
-        """What the log should say happened to the table, if anything."""
-        return None
-
-    @abstractmethod
-    def plan(self, table: TargetT) -> Plan:
-        """Update the table's own attributes, and say what its shards must do."""
 
 
 OPERATIONS: dict[str, type[Operation[Any]]] = {}

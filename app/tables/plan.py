@@ -32,6 +32,7 @@ class Plan:
     cost: int = 0  # roughly, the values touched; costly plans run in threads
     result_cost: int = 0
     in_turn: bool = False  # whether each step needs the one before it to have finished
+    event: str | None = None  # for the server's log, after the table's name
     # For a call that waits on other callers: its result, or why there will be none.
     release: "asyncio.Future[Result | Refusal] | None" = None
 

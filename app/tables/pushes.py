@@ -7,6 +7,7 @@ from pydantic.json_schema import SkipJsonSchema
 
 from .barrier import BarrierTable, JoinNumber, Worker
 from .model import Index, Model, NonNegative
+from .operation import CheckContext
 from .plan import Result
 from .refusals import invalid
 from .trainable import Trainable
@@ -20,7 +21,7 @@ class Push(Model):
     join: JoinNumber = None
     lr: NonNegative | None = Field(None, description="For this step, in place of the optimizer's.")
 
-    def check_round(self, table: Trainable[Any]) -> None:
+    def check_round(self, table: Trainable[Any], context: CheckContext) -> None:
         if table.config.barrier is None:
             return
         if self.worker is None or self.round is None:
@@ -28,6 +29,8 @@ class Push(Model):
                 f"its pushes belong to rounds of the barrier {table.config.barrier!r}; "
                 "send `worker` and `round`, which `join` tells"
             )
+        if context.is_whole:  # A resent push would look too late here. Its owners know its key.
+            return
         barrier = table.tables[table.config.barrier]
         assert isinstance(barrier, BarrierTable)
         barrier.check_push(self.worker, self.round, self.join)
@@ -37,7 +40,7 @@ class Push(Model):
         table.set_so_far = None
         if table.config.mode != "sync":
             return None
-        worker = (self.worker or 0) if table.config.barrier else 0
+        worker = table.holder(self.worker)
         table.held_pushes[worker] += 1
         table.held_cost += cost
         if self.lr is not None:
@@ -46,14 +49,11 @@ class Push(Model):
 
 
 class SetIfUnset(Model):
-    """The fields that make setting weights an offer."""
+    """The fields with which every worker may send its initial weights, and the first one wins."""
 
     if_unset: bool = Field(False, description="Apply only to a table that was never written.")
     # In one server's part: the start and the length of what was divided.
     whole: SkipJsonSchema[Annotated[list[Index], Field(min_length=2, max_length=2)] | None] = None
-
-    def needs_order(self) -> bool:
-        return self.if_unset
 
 
 def applied(flag: bool) -> Result:

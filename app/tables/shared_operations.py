@@ -1,11 +1,12 @@
 """Operations that dense and sparse tables both have."""
 
 import math
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
 from .activity import COUNTS, split_activity
-from .operation import Operation, public
+from .operation import NOTHING, CheckContext, Needs, Operation, public
 from .plan import Plan, Result, ShardTask
 from .refusals import Refusal
 from .trainable import Trainable
@@ -21,15 +22,12 @@ class Clear(Operation[Trainable[Any]]):
     for_every_copy = True
     ordered = True
 
-    def news(self, result: Result) -> str:
-        return "was cleared"
-
     def plan(self, table: Trainable[Any]) -> Plan:
         table.next_epoch()
         table.set_so_far = 0
         table.held_pushes.clear()
         table.held_rates.clear()
-        return table.reset()
+        return replace(table.reset(), event="was cleared")
 
 
 @public
@@ -43,12 +41,13 @@ class Pour(Operation[Trainable[Any]]):
     reply = {"pushes": int}
     example_table = "held"
 
-    def check(self, table: Trainable[Any]) -> None:
+    def check(self, table: Trainable[Any], context: CheckContext) -> Needs:
         if table.config.mode != "sync":
             raise Refusal("unsupported_operation", "an async table holds no pushes to pour")
         if table.config.barrier:
             detail = f"it is poured when a round of {table.config.barrier!r} closes; call `barrier`"
             raise Refusal("unsupported_operation", detail)
+        return NOTHING
 
     def plan(self, table: Trainable[Any]) -> Plan:
         pushes = table.held_pushes.total()

@@ -1,6 +1,6 @@
 """Tensor tables: named variables, which come back exactly as they were sent."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from typing import Annotated, Any, Literal, Self
 
 import numpy as np
@@ -10,9 +10,9 @@ from pydantic import Field, PlainValidator, ValidationInfo, WithJsonSchema, mode
 from paramserver.protocol.layout import Share, home_of
 
 from .arrays import Integers, check_boundaries, check_rows, from_lists
-from .base import KINDS, SavedCounts, Table, TableConfig, TableContext
+from .base import SavedCounts, Table, TableConfig, TableContext, kind
 from .model import Index
-from .operation import Operation, public
+from .operation import NOTHING, CheckContext, Needs, Operation, public
 from .plan import Plan, Result
 from .refusals import Refusal, quoted
 
@@ -62,7 +62,6 @@ def _values(value: Any, info: ValidationInfo) -> NDArray[Any]:
 Values = Annotated[NDArray[Any], PlainValidator(_values), WithJsonSchema({})]
 
 
-@KINDS.register
 class TensorConfig(TableConfig):
     kind: Literal["tensor"] = "tensor"
     examples = {"variables": {}}
@@ -70,14 +69,8 @@ class TensorConfig(TableConfig):
     def home(self, servers: int) -> int | None:
         return home_of(self.name, servers)
 
-    def bytes_to_load(self, share: Share, saved: Mapping[Share, SavedCounts]) -> int:
-        is_here = self.home(share.servers) == share.rank
-        return is_here * sum(summary.nbytes for summary in saved.values())
 
-    def build(self, epoch: str, context: TableContext) -> "TensorTable":
-        return TensorTable(self, epoch, context)
-
-
+@kind(TensorConfig)
 class TensorTable(Table[TensorConfig]):
     """A variable is replaced whole and never changed, so this table needs no shards."""
 
@@ -85,6 +78,13 @@ class TensorTable(Table[TensorConfig]):
         super().__init__(config, epoch, context)
         self.variables: dict[str, Result] = {}
         self._nbytes = 0
+
+    @classmethod
+    def bytes_to_load(
+        cls, config: TensorConfig, share: Share, saved: Mapping[Share, SavedCounts]
+    ) -> int:
+        is_here = config.home(share.servers) == share.rank
+        return is_here * sum(counts.nbytes for counts in saved.values())
 
     def growth(self, variable: Mapping[str, Any]) -> int:
         replaced = self.variables.get(variable["name"])
@@ -140,8 +140,8 @@ class Send(Operation[TensorTable]):
             count = len(offsets) - 1
         return self
 
-    def most_growth(self, table: TensorTable) -> int:
-        return max(0, table.growth(self.__dict__))
+    def check(self, table: TensorTable, context: CheckContext) -> Needs:
+        return Needs(growth=max(0, table.growth(self.__dict__)))
 
     def plan(self, table: TensorTable) -> Plan:
         variable = {name: value for name, value in self if value is not None}
@@ -164,18 +164,18 @@ class Recv(Operation[TensorTable]):
 
     name: VariableName
 
-    def check_after(self, earlier: Sequence[Operation[Any]], table: TensorTable) -> None:
-        sent = {operation.name for operation in earlier if isinstance(operation, Send)}
-        if self.name not in table.variables and self.name not in sent:
+    def check(self, table: TensorTable, context: CheckContext) -> Needs:
+        if variable := table.variables.get(self.name):
+            return Needs(values=variable["values"].nbytes // 4)
+        earlier = (call.operation for call in context.earlier if call.target is table)
+        is_sent = any(isinstance(each, Send) and each.name == self.name for each in earlier)
+        if not is_sent and not context.is_whole:
             raise Refusal(
                 "variable_not_found",
                 f"there is no variable {quoted(self.name)}, only "
                 f"{quoted(sorted(table.variables))}; `send` it first",
             )
-
-    def values_read(self, table: TensorTable) -> int:
-        variable = table.variables.get(self.name)
-        return variable["values"].nbytes // 4 if variable else 0
+        return NOTHING
 
     def plan(self, table: TensorTable) -> Plan:
         return Plan(result=table.variables[self.name].copy)

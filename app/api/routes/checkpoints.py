@@ -9,7 +9,7 @@ from paramserver.protocol.keys import RetryKey
 from paramserver.protocol.wire import JSON, Message
 
 from ...engine.save_requests import Named, Save
-from .. import encoding, openapi
+from .. import openapi
 from ..context import RequestContext
 from ..handler import OperationHandler, retry_key
 
@@ -19,7 +19,7 @@ def add_routes(app: FastAPI, handler: OperationHandler) -> None:
     tags: list[Any] = ["checkpoints"]
 
     def accept(request: Request, name: str) -> tuple[str, RetryKey | None]:
-        handler.engine.check_ready()
+        handler.service.engine.check_ready()
         return Named.parse({"name": name}).name, retry_key(RequestContext.of(request))
 
     def reply(message: Message, status: int = 200) -> Response:
@@ -28,10 +28,7 @@ def add_routes(app: FastAPI, handler: OperationHandler) -> None:
     @app.post("/v1/checkpoints", tags=tags, status_code=201, openapi_extra=openapi.of_save(Save))
     async def save_checkpoint(request: Request) -> Response:
         """Save every table. Writes wait meanwhile, and reads go on."""
-        context = RequestContext.of(request)
-        sent = encoding.request_type(context)
-        body = await handler.limiter.read_body(context, sent)
-        save = Save.parse(handler.limiter.decode(body, sent))
+        save = Save.parse(await handler.read_message(RequestContext.of(request)))
         name, key = accept(request, save.name)
         return reply(await checkpoint_manager.save(name, save.base, save.meta, key), 201)
 

@@ -1,24 +1,33 @@
-"""The route on which a server takes its part of a request, and the other servers' errands."""
+"""The routes on which a server takes its part of a request, and other servers' messages."""
 
 import re
+from collections.abc import Sequence
 from functools import partial
 
-from starlette.responses import Response
+from fastapi import FastAPI, Request, Response
 
-from paramserver.protocol.wire import SAFETENSORS
+from paramserver.protocol.keys import RetryKey
+from paramserver.protocol.wire import SAFETENSORS, Message
 
 from ...cluster import ClusterService, actions, identity
-from ...cluster.peers import IDENTITY_HEADER, WAIT_SECONDS
-from ...engine import Service
+from ...cluster.parts import DRY_RUN
+from ...cluster.peers import IDENTITY_HEADER
+from ...engine import Call, Execution, Service
+from ...engine.calls import parse_parts
+from ...engine.engine import Reserve
 from ...settings import Limits
+from ...tables.model import Count, Model
 from ...tables.refusals import Refusal, quoted
 from .. import encoding
 from ..context import RequestContext
-from ..handler import OperationHandler, decoding_cost, retry_key
+from ..handler import Endpoint, OperationHandler, retry_key
 
 PATH = re.compile(r"/v1/cluster/(\w+)/([0-9]{1,5})/(\w+)")
-_WAIT = re.compile(r"\bwait=([0-9]{1,8})\b")
 _DECISIONS_SIZE = 4 << 20
+
+
+class _Relayed(Model):
+    room: Count  # the most values that the first server's caller may read
 
 
 def is_control(path: str) -> bool:
@@ -26,32 +35,45 @@ def is_control(path: str) -> bool:
     return match is not None and match[3] in actions.CONTROL
 
 
-def note_wait_seconds(request: RequestContext) -> None:
-    if match := _WAIT.search(request.headers.get("prefer", "")):
-        WAIT_SECONDS.set(int(match[1]))
+def find_endpoint(served: Service, request: RequestContext, path: re.Match[str]) -> Endpoint | None:
+    """For the actions that run operations."""
+    if (action := path[3]) not in ("parts", DRY_RUN, "whole"):
+        return None
+    service = _addressed(served, request, path)
+    limits, size = service.engine.limits, _largest_body(service.engine.limits, is_control=False)
+    if action == "whole":
+        return _relayed(service, size)
+    execute = service.parts.run_here if action == "parts" else service.parts.dry_run_here
+    return Endpoint(partial(parse_parts, limits=limits), True, execute, size)
 
 
-async def answer(
-    handler: OperationHandler, request: RequestContext, path: re.Match[str]
-) -> Response:
-    service = _addressed(handler.service, digest=path[1], rank=int(path[2]))
-    action, sent, limiter = actions.find(path[3]), encoding.request_type(request), handler.limiter
-    request.route = "parts" if path[3] == "parts" else "peer"
-    theirs, own = request.headers.get(IDENTITY_HEADER), service.peers.identity()
-    if theirs and own and theirs != own and path[3] != "identity":
-        here = service.peers.layout.name(service.peers.rank)
-        raise identity.stranger(f"{here} is of cluster {own}", f"its caller of {quoted(theirs)}")
-    if sent != SAFETENSORS:
-        raise Refusal("unsupported_media_type", f"this route takes only {SAFETENSORS}")
-    body = await limiter.read_body(request, sent, _largest_body(limiter.limits, request.is_control))
-    admit = partial(handler.admit, request, value_size=4)
-    asked = actions.PeerRequest(
-        limiter.decode(body, sent), decoding_cost(body, sent), retry_key(request), admit
-    )
-    reply = await action(service, asked)
-    if "results" in reply:
-        reply["results"] = await handler.in_wanted_precision(request, reply["results"])
-    return encoding.PiecesResponse(encoding.encode(reply, sent), sent)
+def add_routes(app: FastAPI, handler: OperationHandler) -> None:
+    @app.post("/v1/cluster/{layout}/{rank}/{action}", include_in_schema=False)
+    async def act(request: Request) -> Response:
+        context, path = RequestContext.of(request), PATH.fullmatch(request.scope["path"])
+        if path is None:
+            raise Refusal("not_found", f"there is no route {quoted(request.scope['path'])}")
+        service, action = _addressed(handler.service, context, path), actions.find(path[3])
+        size = _largest_body(service.engine.limits, context.is_control)
+        reply = await action(service, await handler.read_message(context, size), retry_key(context))
+        return encoding.PiecesResponse(encoding.encode(reply, SAFETENSORS), SAFETENSORS)
+
+
+def _relayed(service: ClusterService, max_body_size: int) -> Endpoint:
+    """A whole request that another server has passed on to the lead."""
+    callers_limit = 0
+
+    def parse(message: Message) -> list[Call]:
+        nonlocal callers_limit
+        callers_limit = _Relayed.parse({"room": message.pop("room", None)}).room
+        return parse_parts(message, service.engine.limits)
+
+    async def execute(
+        calls: Sequence[Call], key: RetryKey | None, max_values: int, reserve: Reserve
+    ) -> Execution:
+        return await service.executor.execute(calls, key, min(max_values, callers_limit), reserve)
+
+    return Endpoint(parse, True, execute, max_body_size)
 
 
 def _largest_body(limits: Limits, is_control: bool) -> int:
@@ -61,12 +83,20 @@ def _largest_body(limits: Limits, is_control: bool) -> int:
     return 2 * part + _DECISIONS_SIZE if is_control else part
 
 
-def _addressed(service: Service, digest: str, rank: int) -> ClusterService:
+def _addressed(service: Service, request: RequestContext, path: re.Match[str]) -> ClusterService:
+    """Refuses a request that is meant for another server, or comes from another cluster."""
+    request.route = "parts" if path[3] == "parts" else "peer"
     if not isinstance(service, ClusterService):
         detail = "this server was started alone, without --peers"
         raise Refusal("wrong_server", detail, rank=0, peers=[])
-    layout, own = service.peers.layout, service.peers.rank
-    if (digest, rank) != (layout.digest, own):
-        detail = f"this server was started as rank {own} of {', '.join(layout.peers)}"
-        raise Refusal("wrong_server", detail, rank=own, peers=layout.peers)
+    layout, rank = service.peers.layout, service.peers.rank
+    if (path[1], int(path[2])) != (layout.digest, rank):
+        detail = f"this server was started as rank {rank} of {', '.join(layout.peers)}"
+        raise Refusal("wrong_server", detail, rank=rank, peers=layout.peers)
+    theirs, own = request.headers.get(IDENTITY_HEADER), service.peers.identity()
+    if theirs and own and theirs != own and path[3] != "identity":
+        here = f"{layout.name(rank)} is of cluster {own}"
+        raise identity.stranger(here, f"its caller of {quoted(theirs)}")
+    if encoding.request_type(request) != SAFETENSORS:
+        raise Refusal("unsupported_media_type", f"this route takes only {SAFETENSORS}")
     return service

@@ -1,47 +1,42 @@
 """A route for each operation, and one for batches."""
 
 import re
-from collections.abc import Awaitable
 from typing import Any
 
 from fastapi import FastAPI, Request, Response
 
+from ...engine import Service
 from ...engine.calls import parse_batch, parse_call
 from ...tables.operation import OPERATIONS
 from .. import openapi
 from ..context import RequestContext
-from ..handler import OperationHandler
+from ..handler import Endpoint, OperationHandler
 from . import cluster
 
 _OPERATION_PATH = re.compile(r"/v1/tables/([^/]+)/([^/]+)")
 
 
-def dispatch(
-    handler: OperationHandler, request: RequestContext, path: str
-) -> Awaitable[Response] | None:
-    """The answer to a POST, if `path` is one of these routes."""
+def find_endpoint(service: Service, request: RequestContext, path: str) -> Endpoint | None:
+    """For a POST, if `path` is one of these routes or a cluster's."""
     if path == "/v1/batch":
         request.route = "batch"
-        return handler.run(
-            request,
-            lambda message: parse_batch(message, handler.limiter.limits),
-            lambda results: {"results": results},
-        )
+        return Endpoint(lambda message: parse_batch(message, service.engine.limits), is_batch=True)
     if match := _OPERATION_PATH.fullmatch(path):
         request.route = match[2] if match[2] in OPERATIONS else "other"
-        return handler.run(request, lambda fields: [parse_call(match[1], match[2], fields)])
-    if errand := cluster.PATH.fullmatch(path):
-        return cluster.answer(handler, request, errand)
+        return Endpoint(lambda fields: [parse_call(match[1], match[2], fields)])
+    if part := cluster.PATH.fullmatch(path):
+        return cluster.find_endpoint(service, request, part)
     return None
 
 
 def add_routes(app: FastAPI, handler: OperationHandler) -> None:
-    """Declare the routes to FastAPI. `Middleware` normally dispatches them before it sees them."""
+    """Declare the routes for OpenAPI. The middleware answers them before FastAPI sees them."""
 
     async def answer(request: Request) -> Response:
-        pending = dispatch(handler, RequestContext.of(request), request.url.path)
-        assert pending is not None
-        return await pending
+        context = RequestContext.of(request)
+        endpoint = find_endpoint(handler.service, context, request.url.path)
+        assert endpoint is not None
+        return await handler.handle(context, endpoint)
 
     tags: list[Any] = ["operations"]
     app.post(

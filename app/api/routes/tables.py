@@ -12,7 +12,7 @@ from ...engine.catalog import Create, Drop, Patch, parse_config
 from ...tables.refusals import Refusal
 from .. import openapi
 from ..context import RequestContext
-from ..handler import OperationHandler
+from ..handler import Endpoint, OperationHandler
 
 
 def _parse_create(message: Message) -> list[Call]:
@@ -30,7 +30,7 @@ def add_routes(app: FastAPI, handler: OperationHandler) -> None:
     executor = handler.service.executor
 
     async def run(request: Request, parse: Callable[[Message], list[Call]]) -> Response:
-        return await handler.run(RequestContext.of(request), parse)
+        return await handler.handle(RequestContext.of(request), Endpoint(parse))
 
     @app.post("/v1/tables", tags=["tables"], status_code=201, openapi_extra=openapi.of_create())
     async def create_table(request: Request) -> Response:

@@ -3,7 +3,7 @@
 from pydantic import Field
 
 from ..model import Index
-from ..operation import Claims, Growth, Operation, internal, public
+from ..operation import NOTHING, CheckContext, Claims, Growth, Needs, Operation, internal, public
 from ..plan import Plan
 from ..refusals import Refusal
 from .table import MEMBER_BYTES, BarrierTable, Decision, JoinNumber, Worker
@@ -13,7 +13,6 @@ class _OfWorker(Operation[BarrierTable]):
     target = BarrierTable
     writes = True
     batchable = False
-    checked_by_owners = True
     example = {"worker": 0}
     example_table = "round"
 
@@ -33,12 +32,11 @@ class Barrier(_OfWorker):
     join: JoinNumber = None
     brief: bool = Field(False, description="Give null for `workers`, who can be thousands.")
 
-    def is_repeat(self, table: BarrierTable) -> bool:
-        return table.members.get(self.worker) != self.round
-
-    def check(self, table: BarrierTable) -> None:
-        table.check_join(self.worker, self.join)
-        table.check_arrival(self.worker, self.round)
+    def check(self, table: BarrierTable, context: CheckContext) -> Needs:
+        if not context.is_whole:
+            table.check_join(self.worker, self.join)
+            table.check_arrival(self.worker, self.round)
+        return Needs(is_repeat=table.members.get(self.worker) != self.round)
 
     def plan(self, table: BarrierTable) -> Plan:
         return table.arrive(self.worker, self.round, self.brief)
@@ -54,12 +52,15 @@ class Join(_OfWorker):
     op = "join"
     reply = {"round": int, "join": int}
 
-    def most_growth(self, table: BarrierTable) -> int:
-        is_extra = self.worker >= table.config.workers and self.worker not in table.members
-        return MEMBER_BYTES * is_extra
+    def check(self, table: BarrierTable, context: CheckContext) -> Needs:
+        return Needs(growth=self._member_bytes(table))
 
     def growth(self, table: BarrierTable, claims: Claims) -> Growth:
-        return Growth(upkeep=self.most_growth(table))
+        return Growth(upkeep=self._member_bytes(table))
+
+    def _member_bytes(self, table: BarrierTable) -> int:
+        is_extra = self.worker >= table.config.workers and self.worker not in table.members
+        return MEMBER_BYTES * is_extra
 
     def plan(self, table: BarrierTable) -> Plan:
         plan = table.join(self.worker)
@@ -75,9 +76,11 @@ class Leave(_OfWorker):
 
     join: JoinNumber = None
 
-    def check(self, table: BarrierTable) -> None:
-        table.check_member(self.worker)
-        table.check_join(self.worker, self.join)
+    def check(self, table: BarrierTable, context: CheckContext) -> Needs:
+        if not context.is_whole:
+            table.check_member(self.worker)
+            table.check_join(self.worker, self.join)
+        return NOTHING
 
     def plan(self, table: BarrierTable) -> Plan:
         return table.remove([self.worker])
@@ -85,7 +88,7 @@ class Leave(_OfWorker):
 
 @internal
 class Follow(Operation[BarrierTable]):
-    """The lead's decision, at another server. One that was followed before is passed over."""
+    """The lead's decision, at another server. A duplicate is ignored."""
 
     op = "follow"
     target = BarrierTable
@@ -96,15 +99,13 @@ class Follow(Operation[BarrierTable]):
     epoch: str
     decision: Decision
 
-    def is_repeat(self, table: BarrierTable) -> bool:
-        return self.decision.number <= table.decided
-
-    def check(self, table: BarrierTable) -> None:
+    def check(self, table: BarrierTable, context: CheckContext) -> Needs:
         if table.is_here:
             raise Refusal("wrong_server", "this server makes the decisions, and follows none")
         if self.epoch != table.epoch:
             detail = "it is in another epoch here; repeat the load or the create that broke off"
             raise Refusal("barrier_dropped", detail)
+        return Needs(is_repeat=self.decision.number <= table.decided)
 
     def plan(self, table: BarrierTable) -> Plan:
-        return Plan() if self.is_repeat(table) else table.follow(self.decision)
+        return Plan() if self.decision.number <= table.decided else table.follow(self.decision)

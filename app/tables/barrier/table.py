@@ -12,7 +12,7 @@ from pydantic import Field, model_validator
 
 from paramserver.protocol.layout import LEAD
 
-from ..base import KINDS, Table, TableConfig, TableContext
+from ..base import Table, TableConfig, TableContext, kind
 from ..differences import refuse_changes
 from ..model import Count, Index, Model, Number
 from ..operation import Operation, internal
@@ -30,7 +30,6 @@ JoinNumber = Annotated[
 ]
 
 
-@KINDS.register
 class BarrierConfig(TableConfig):
     kind: Literal["barrier"] = "barrier"
     workers: Workers
@@ -52,9 +51,6 @@ class BarrierConfig(TableConfig):
     def overhead(self) -> int:
         return super().overhead() + MEMBER_BYTES * self.workers
 
-    def build(self, epoch: str, context: TableContext) -> "BarrierTable":
-        return BarrierTable(self, epoch, context)
-
 
 class Decision(Model):
     """A change in who is in which round. Decisions are numbered, so duplicates can be ignored."""
@@ -71,6 +67,7 @@ class Decision(Model):
 Release = asyncio.Future[Result | Refusal]
 
 
+@kind(BarrierConfig)
 class BarrierTable(Table[BarrierConfig]):
     """In a cluster, the lead's decides. The others follow its decisions, and check pushes."""
 

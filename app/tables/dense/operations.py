@@ -15,7 +15,7 @@ from paramserver.protocol.splitting.dense import (
 
 from ..arrays import F32, I64, Floats, Integers, check_magnitudes, check_rows
 from ..model import Count, Index, Number
-from ..operation import Claims, Growth, Operation, public
+from ..operation import NOTHING, CheckContext, Claims, Growth, Needs, Operation, public
 from ..plan import Plan, ShardTask
 from ..pushes import Push, SetIfUnset, applied
 from ..refusals import invalid, misplaced
@@ -75,18 +75,19 @@ class PullDense(_OfEntry):
     start: Index = Field(0, description="With `count`, reads a flat part of a large table.")
     count: Index | None = None
 
-    def check(self, table: DenseTable) -> None:
-        self.check_range(self.start, self.values_read(table), table)
+    def check(self, table: DenseTable, context: CheckContext) -> Needs:
+        count = self._count(table)
+        self.check_range(self.start, count, table)
+        if context.is_part:
+            self.check_section(self.start, count, table)
+        return Needs(values=count)
 
-    def check_placement(self, table: DenseTable) -> None:
-        self.check_section(self.start, self.values_read(table), table)
-
-    def values_read(self, table: DenseTable) -> int:
+    def _count(self, table: DenseTable) -> int:
         rest = max(0, table.entry(self.name).size - self.start)
         return rest if self.count is None else self.count
 
     def plan(self, table: DenseTable) -> Plan:
-        entry, values = table.entry(self.name), np.empty(self.values_read(table), np.float32)
+        entry, values = table.entry(self.name), np.empty(self._count(table), np.float32)
         start = entry.start + self.start
         table.activity.pulled()
         tasks = [ShardTask(shard, partial(shard.read, start, values)) for shard in table.shards]
@@ -120,7 +121,7 @@ class PushDense(Push, _OfEntry):
             raise ValueError("scale_data_norm needs `batch_size`, and whole entries")
         return self
 
-    def check(self, table: DenseTable) -> None:
+    def check(self, table: DenseTable, context: CheckContext) -> Needs:
         if self.start is not None:
             self.check_range(self.start, self.grads.size, table)
         elif self.rows is None:
@@ -134,17 +135,14 @@ class PushDense(Push, _OfEntry):
                 check_rows(self.rows, height)
             except ValueError as error:
                 raise invalid(str(error)) from None
-        self.check_round(table)
-
-    def check_placement(self, table: DenseTable) -> None:
-        if self.rows is None:  # Rows may straddle sections, and each server takes what is its own.
+        self.check_round(table, context)
+        # Rows may straddle sections, and each server takes what is its own.
+        if context.is_part and self.rows is None:
             self.check_section(self.start, self.grads.size, table)
-
-    def most_growth(self, table: DenseTable) -> int:
-        if table.config.mode != "sync":
-            return 0
-        sums = (4 if self._is_whole(table) else 8) * len(table.section)
-        return sums + HELD_OVERHEAD * len(table.shards) + PUSHER_OVERHEAD
+        held = self._most_held(table) if table.config.mode == "sync" else 0
+        in_blocks = self._covers_section(table) and not table.config.optimizer.needs_whole_rows()
+        copies = 1 if in_blocks else _COPIES_OF_A_PART
+        return Needs(growth=held, scratch=copies * self.grads.nbytes + 2 * held)
 
     def growth(self, table: DenseTable, claims: Claims) -> Growth:
         if table.config.mode != "sync" or (self.grads.size == 0 and self.start is None):
@@ -153,16 +151,15 @@ class PushDense(Push, _OfEntry):
         held = PUSHER_OVERHEAD * (worker not in table.held_pushes)
         for shard in table.shards:
             before = claims[shard, worker] or shard.held_sizes.get(worker, 0)
-            claims[shard, worker] = max(before, shard.size_held(self._is_whole(table)))
+            claims[shard, worker] = max(before, shard.size_held(self._covers_section(table)))
             held += claims[shard, worker] - before
         return Growth(held=held)
 
-    def scratch(self, table: DenseTable) -> int:
-        in_blocks = self._is_whole(table) and not table.config.optimizer.needs_whole_rows()
-        copies = 1 if in_blocks else _COPIES_OF_A_PART
-        return copies * self.grads.nbytes + 2 * self.most_growth(table)
+    def _most_held(self, table: DenseTable) -> int:
+        sums = (4 if self._covers_section(table) else 8) * len(table.section)
+        return sums + HELD_OVERHEAD * len(table.shards) + PUSHER_OVERHEAD
 
-    def _is_whole(self, table: DenseTable) -> bool:
+    def _covers_section(self, table: DenseTable) -> bool:
         return self.rows is None and self.grads.size == len(table.section)
 
     def plan(self, table: DenseTable) -> Plan:
@@ -175,7 +172,7 @@ class PushDense(Push, _OfEntry):
         grads, positions = self._gradient(table)
         optimizer, factor = table.optimizer_at(self.lr), table.factor()
         copy = worker is not None and not (
-            self._is_whole(table) and _buffer_size(grads) <= grads.nbytes + HELD_OVERHEAD // 2
+            self._covers_section(table) and _buffer_size(grads) <= grads.nbytes + HELD_OVERHEAD // 2
         )
 
         def push(shard: DenseShard) -> None:
@@ -229,14 +226,14 @@ class PushDenseParam(SetIfUnset, _OfEntry):
         check_magnitudes("values", self.values)
         return self
 
-    def check(self, table: DenseTable) -> None:
+    def check(self, table: DenseTable, context: CheckContext) -> Needs:
         if self.start is None:
             self.check_shape("values", self.values, table)
         else:
             self.check_range(self.start, self.values.size, table)
-
-    def check_placement(self, table: DenseTable) -> None:
-        self.check_section(self.start, self.values.size, table)
+        if context.is_part:
+            self.check_section(self.start, self.values.size, table)
+        return NOTHING
 
     def plan(self, table: DenseTable) -> Plan:
         origin, values = table.entry(self.name).start, self.values.reshape(-1)

@@ -11,7 +11,7 @@ from pydantic import Field, model_validator
 from paramserver.protocol.layout import Share, home_of, overlap
 
 from ..activity import mean_square
-from ..base import KINDS, TableContext
+from ..base import TableContext, kind
 from ..initializers import Constant
 from ..model import Count, Model
 from ..optimizers import Optimizer
@@ -29,7 +29,6 @@ class Shape(Model):
     shape: list[Count] = Field(max_length=16)
 
 
-@KINDS.register
 class DenseConfig(TrainableConfig):
     kind: Literal["dense"] = "dense"
     size: Count | None = None
@@ -87,9 +86,6 @@ class DenseConfig(TrainableConfig):
         entries = len(self.shapes or ())
         return super().overhead() + _SHARD_OVERHEAD * shards + _ENTRY_OVERHEAD * entries
 
-    def build(self, epoch: str, context: TableContext) -> "DenseTable":
-        return DenseTable(self, epoch, context)
-
 
 class Entry(NamedTuple):
     start: int
@@ -97,6 +93,7 @@ class Entry(NamedTuple):
     shape: tuple[int, ...]
 
 
+@kind(DenseConfig)
 class DenseTable(Trainable[DenseConfig]):
     shards: list[DenseShard]
 

@@ -77,7 +77,7 @@ class Changes(Paged):
     splitter = split_changes
     reply = {"ids": Ids, "values": Matrix, "deleted": Ids, "cursor": str, "more": bool}
 
-    def check(self, table: SparseTable) -> None:
+    def check_cursor(self, table: SparseTable) -> None:
         since = self._place(table).since
         if any(0 <= since < shard.deletions.floor for shard in table.shards):
             raise stale("more ids were deleted than the table remembers")

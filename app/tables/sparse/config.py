@@ -1,6 +1,5 @@
 """The config of a sparse table."""
 
-from collections.abc import Mapping
 from typing import Annotated, Any, Literal
 
 from pydantic import Field, SerializeAsAny, field_validator
@@ -8,7 +7,6 @@ from pydantic import Field, SerializeAsAny, field_validator
 from paramserver.protocol.layout import Share, overlap
 
 from ..arrays import Id
-from ..base import KINDS, SavedCounts, Table, TableContext
 from ..initializers import Uniform
 from ..trainable import AnyInitializer, TrainableConfig
 from .accessors import ACCESSORS, Accessor, Default
@@ -20,7 +18,6 @@ _SMALLEST_SHARE = 50_000
 _SHARD_OVERHEAD = 10_240
 
 
-@KINDS.register
 class SparseConfig(TrainableConfig):
     kind: Literal["sparse"] = "sparse"
     dim: int = Field(ge=1, le=MAX_DIM)
@@ -56,18 +53,3 @@ class SparseConfig(TrainableConfig):
 
     def overhead(self) -> int:
         return super().overhead() + _SHARD_OVERHEAD * self.shards
-
-    def bytes_to_load(self, share: Share, saved: Mapping[Share, SavedCounts]) -> int:
-        """By the count of rows, since the saved bytes include those of deleted ones."""
-        from .shard import SparseShard  # which imports this module
-
-        shard, total = SparseShard(self, 0, 1), 0
-        for origin, summary in saved.items():
-            size = shard.least_bytes(summary.rows, summary.state.get("pending", 0))
-            total += size * len(overlap(origin.slots(), share.slots())) // len(origin.slots())
-        return total
-
-    def build(self, epoch: str, context: TableContext) -> Table[Any]:
-        from .table import SparseTable  # which imports this module
-
-        return SparseTable(self, epoch, context)

@@ -1,6 +1,6 @@
 """The cursors of `scan` and `changes`.
 
-In a cluster, a cursor is the servers' own, joined. A mark stands before those that have ended a pass.
+In a cluster, a cursor is each server's own, joined. A dot marks those that have ended a pass.
 """
 
 from paramserver.protocol.splitting import ByRank, Split, TableLayout

@@ -17,11 +17,11 @@ from paramserver.protocol.splitting.sparse import (
 
 from ..arrays import F32, I64, U64, Ids, Matrix, Vector, check_magnitudes
 from ..model import Index
-from ..operation import Claims, Growth, Operation, public
+from ..operation import CheckContext, Claims, Growth, Needs, Operation, public
 from ..optimizers.base import STEP_COUNT, State
 from ..plan import Plan, Result
 from ..pushes import Push, SetIfUnset, applied
-from ..refusals import invalid
+from ..refusals import invalid, misplaced
 from ..rows.pages import aligned
 from .bags import Bags
 from .gradients import merge
@@ -46,21 +46,14 @@ class _OnIds(Operation[SparseTable]):
 
     ids: Ids
 
-    def check_placement(self, table: SparseTable) -> None:
-        table.check_placement(self.ids)
+    def check_owner(self, table: SparseTable, context: CheckContext) -> None:
+        if context.is_part and not (owned := table.share.owns(self.ids)).all():
+            raise misplaced(f"id {self.ids[owned.argmin()]}", *table.share)
 
-
-class _Creating(_OnIds):
-    writes = True
-
-    def most_growth(self, table: SparseTable) -> int:
-        return len(self.ids) * table.row_bytes
-
-    def growth(self, table: SparseTable, claims: Claims) -> Growth:
-        return table.growth(self.ids, claims, held=False)
-
-    def scratch(self, table: SparseTable) -> int:
-        return len(self.ids) * (_SCRATCH_AN_ID + 8 * table.dim)
+    def needs_rows(self, table: SparseTable, held_bytes: int = 0) -> Needs:
+        """For a write that may create a row for each of its ids."""
+        growth = len(self.ids) * table.row_bytes + held_bytes
+        return Needs(0, growth, len(self.ids) * (_SCRATCH_AN_ID + 8 * table.dim))
 
 
 @public
@@ -74,8 +67,9 @@ class PullSparse(Bags, _OnIds):
 
     training: bool = Field(True, description="If false, unknown ids give zeros.")
 
-    def values_read(self, table: SparseTable) -> int:
-        return max(len(self.ids), self.row_count) * table.dim
+    def check(self, table: SparseTable, context: CheckContext) -> Needs:
+        self.check_owner(table, context)
+        return Needs(max(len(self.ids), self.row_count) * table.dim)
 
     def plan(self, table: SparseTable) -> Plan:
         padding_id = table.config.padding_id
@@ -84,17 +78,18 @@ class PullSparse(Bags, _OnIds):
         if padding_id is not None:
             rows.fill(0)
         tasks = table.tasks(self.ids, partial(SparseShard.pull, out=rows, training=self.training))
-        cost = (self.values_read(table) + 8 * len(self.ids)) // 2
+        cost = (max(len(self.ids), self.row_count) * table.dim + 8 * len(self.ids)) // 2
         pooling = 0 if self.offsets is None else cost
         return Plan(tasks, lambda: {"values": self.pool(rows, padding_id)}, cost, pooling)
 
 
 @public
-class PushSparse(Push, Bags, _Creating):
+class PushSparse(Push, Bags, _OnIds):
     """Step each id once with the sum of its gradients, creating its row if need be."""
 
     op = "push_sparse"
     splitter = split_push_sparse
+    writes = True
     example = {"ids": [7], "grads": [[0.1, -0.2]]}
 
     grads: Matrix
@@ -114,15 +109,14 @@ class PushSparse(Push, Bags, _Creating):
             raise ValueError(f"counts[{self.counts.argmin()}] is below 1; leave that id out")
         return self
 
-    def check(self, table: SparseTable) -> None:
+    def check(self, table: SparseTable, context: CheckContext) -> Needs:
         _check_width("grads", self.grads, table)
         for name in self._tallies():
             if name not in ("counts", *table.config.accessor.tallies):
                 raise invalid(f'its accessor takes no {name}; create it with "accessor": "ctr"')
-        self.check_round(table)
-
-    def most_growth(self, table: SparseTable) -> int:
-        return len(self.ids) * (table.row_bytes + table.held_id_bytes) + table.held_overhead
+        self.check_round(table, context)
+        self.check_owner(table, context)
+        return self.needs_rows(table, len(self.ids) * table.held_id_bytes + table.held_overhead)
 
     def growth(self, table: SparseTable, claims: Claims) -> Growth:
         return table.growth(self.ids, claims, held=True)
@@ -160,11 +154,12 @@ class PushSparse(Push, Bags, _Creating):
 
 
 @public
-class PushSparseParam(SetIfUnset, _Creating):
+class PushSparseParam(SetIfUnset, _OnIds):
     """Set rows, and by default keep the optimizer's state. The last of a repeated id wins."""
 
     op = "push_sparse_param"
     splitter = split_push_sparse_param
+    writes = True
     reply = {"applied": bool}
     example = {"ids": [7], "values": [[1.0, 2.0]]}
 
@@ -183,9 +178,14 @@ class PushSparseParam(SetIfUnset, _Creating):
             check_magnitudes("state", self.state, self.ids)
         return self
 
-    def check(self, table: SparseTable) -> None:
+    def check(self, table: SparseTable, context: CheckContext) -> Needs:
         _check_width("values", self.values, table)
         self._slots(table)
+        self.check_owner(table, context)
+        return self.needs_rows(table)
+
+    def growth(self, table: SparseTable, claims: Claims) -> Growth:
+        return table.growth(self.ids, claims, held=False)
 
     def _slots(self, table: SparseTable) -> State:
         if self.state is None or len(self.ids) == 0:
@@ -225,8 +225,9 @@ class Delete(_OnIds):
     reply = {"deleted": int}
     example = {"ids": [7]}
 
-    def scratch(self, table: SparseTable) -> int:
-        return len(self.ids) * _SCRATCH_AN_ID
+    def check(self, table: SparseTable, context: CheckContext) -> Needs:
+        self.check_owner(table, context)
+        return Needs(scratch=len(self.ids) * _SCRATCH_AN_ID)
 
     def plan(self, table: SparseTable) -> Plan:
         counts: list[int] = []
@@ -266,7 +267,11 @@ class Inspect(_OnIds):
     reply = {"ids": Ids, "values": Matrix}
     example = {"ids": [7]}
 
-    def values_read(self, table: SparseTable) -> int:
+    def check(self, table: SparseTable, context: CheckContext) -> Needs:
+        self.check_owner(table, context)
+        return Needs(values=self._values(table))
+
+    def _values(self, table: SparseTable) -> int:
         return len(self.ids) * table.shards[0].rows.record_size // 4
 
     def plan(self, table: SparseTable) -> Plan:
@@ -290,5 +295,5 @@ class Inspect(_OnIds):
 
         none = np.empty(0, np.int64)
         parts = [facts(table.shards[0], none, none)]
-        cost = self.values_read(table)
+        cost = self._values(table)
         return Plan(table.tasks(self.ids, inspect), result, cost, cost)

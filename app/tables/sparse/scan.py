@@ -1,15 +1,15 @@
 """Reading a whole table, a page at a time."""
 
 import re
+from abc import abstractmethod
 from functools import partial
-from typing import Self
 
 import numpy as np
 from pydantic import Field
 
 from ..arrays import F32, I64, U64, Ids, Matrix
 from ..model import Count
-from ..operation import Operation, public
+from ..operation import CheckContext, Needs, Operation, public
 from ..plan import Plan, Result, ShardTask
 from ..refusals import invalid
 from .cursors import CURSOR_JOINT, cursor_text, split_scan, stale
@@ -29,15 +29,21 @@ class Paged(Operation[SparseTable]):
     def page_size(self, table: SparseTable) -> int:
         return self.limit or max(1, _DEFAULT_PAGE_VALUES // table.dim)
 
-    def trimmed(self, table: SparseTable, max_values: int) -> Self:
-        fitting = max(1, max_values // (table.dim + 2))
-        return self.model_copy(update={"limit": min(self.page_size(table), fitting)})
+    def check(self, table: SparseTable, context: CheckContext) -> Needs:
+        if not context.is_whole:
+            self.check_cursor(table)
+        fitting = max(1, context.max_values // (table.dim + 2))
+        trimmed = self.model_copy(update={"limit": min(self.page_size(table), fitting)})
+        return Needs(values=trimmed.values_read(table), instead=trimmed)
+
+    @abstractmethod
+    def check_cursor(self, table: SparseTable) -> None: ...
 
     def values_read(self, table: SparseTable) -> int:
         return min(self.page_size(table), table.row_count()) * (table.dim + 2)
 
     def read_cursor(self, table: SparseTable, numbers: int) -> tuple[str, list[int]]:
-        """The arrangement of rows that the cursor was made in, and its numbers."""
+        """The order of rows that the cursor was made in, and its numbers."""
         match = re.fullmatch(rf"(\w+)-(\w+)((?:-[0-9]{{1,16}}){{{numbers}}})", self.cursor or "")
         if match is None and CURSOR_JOINT in (self.cursor or ""):
             raise stale("the number of servers changed")
@@ -78,7 +84,7 @@ class Scan(Paged):
     reply = {"ids": Ids, "values": Matrix, "cursor": str | None}
     example = {"limit": 100}
 
-    def check(self, table: SparseTable) -> None:
+    def check_cursor(self, table: SparseTable) -> None:
         if self.cursor is not None and self.read_cursor(table, 2)[0] != table.row_order:
             raise stale("the server restarted")
 

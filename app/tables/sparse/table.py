@@ -1,21 +1,21 @@
 """The sparse table."""
 
 import secrets
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any
 
 import numpy as np
 
-from paramserver.protocol.layout import Share
+from paramserver.protocol.layout import Share, overlap
 
 from ..activity import mean_square
 from ..arrays import I64, U64
-from ..base import TableContext
+from ..base import SavedCounts, TableContext, kind
 from ..operation import Claims, Growth, Operation, internal
 from ..optimizers import Optimizer
 from ..plan import Plan, Result, ShardTask
-from ..refusals import invalid, misplaced
+from ..refusals import invalid
 from ..rows.hashing import distinct, partition
 from ..rows.recency import SCRATCH_A_ROW
 from ..trainable import HELD_OVERHEAD, PUSHER_OVERHEAD, Trainable
@@ -28,6 +28,7 @@ _TICK_SLACK = 0.1
 _SAMPLED_VALUES = 8192
 
 
+@kind(SparseConfig)
 class SparseTable(Trainable[SparseConfig]):
     shards: list[SparseShard]
 
@@ -50,6 +51,17 @@ class SparseTable(Trainable[SparseConfig]):
         # Seconds that the table has been served. It stands still while the server is down.
         self.clock = 0.0
         self._last_tick: float | None = None
+
+    @classmethod
+    def bytes_to_load(
+        cls, config: SparseConfig, share: Share, saved: Mapping[Share, SavedCounts]
+    ) -> int:
+        """By the count of rows, since the saved bytes include those of deleted ones."""
+        shard, total = SparseShard(config, 0, 1), 0
+        for origin, counts in saved.items():
+            size = shard.least_bytes(counts.rows, counts.state.get("pending", 0))
+            total += size * len(overlap(origin.slots(), share.slots())) // len(origin.slots())
+        return total
 
     def write_context(self, lr: float | None = None) -> WriteContext:
         optimizer = self.optimizer_at(lr)
@@ -183,10 +195,6 @@ class SparseTable(Trainable[SparseConfig]):
             "pending": sum(len(shard.pending.rows) for shard in self.shards),
             "evicted": sum(shard.evicted for shard in self.shards),
         }
-
-    def check_placement(self, ids: U64) -> None:
-        if not (owned := self.share.owns(ids)).all():
-            raise misplaced(f"id {ids[owned.argmin()]}", *self.share)
 
     def on_every_shard(self, work: Callable[[SparseShard], object]) -> list[ShardTask]:
         return [ShardTask(shard, partial(work, shard)) for shard in self.shards]
