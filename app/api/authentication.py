@@ -28,7 +28,7 @@ class Authenticator:
         self._last_local_host = "localhost"
 
     def may_write(self, method: str, path: str, headers: Mapping[str, str]) -> bool:
-        """Refuses a caller who may not do this. If False, its body must be checked for writes."""
+        """Refuse a wrong token. Returns False for the read token, whose body must not write."""
         if not self._token:
             self._check_is_no_foreign_page(headers)
             return True
@@ -49,7 +49,7 @@ class Authenticator:
         return is_full
 
     def _check_is_no_foreign_page(self, headers: Mapping[str, str]) -> None:
-        """What a web page can make a browser send, DNS rebinding included."""
+        """Refuse requests that another site's page made a browser send, even by DNS rebinding."""
         host, origin = headers.get("host", "localhost"), headers.get("origin")
         if (
             (origin is not None and origin.partition("://")[2] != host)

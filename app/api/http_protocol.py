@@ -194,7 +194,7 @@ def _delivered(transport: asyncio.Transport) -> int:
 
 
 class _Reader(asyncio.BufferedProtocol):
-    """Has the kernel put a body straight into its room, and hands all else to uvicorn."""
+    """Reads a body straight into the request's buffer, and passes all else to uvicorn."""
 
     def __init__(self, http: ArrayProtocol) -> None:
         self._http = http

@@ -59,7 +59,7 @@ class LargeRequests:
 
 
 def _updated(mark: _Mark | None, request: RequestContext) -> _Mark | None:
-    """The same mark if the caller has not got far enough past it. None if it owes nothing."""
+    """Keep the mark until the caller is well past it. None if we are not waiting for the caller."""
     connection = request.hooks.connection
     if connection is None or request.is_control or (now := connection.progress()) is None:
         return None

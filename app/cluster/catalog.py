@@ -86,7 +86,7 @@ class ClusterCatalog:
         return Execution([merged(self._peers.layout, shares) | {"created": False}])
 
     async def _create(self, name: str, create: Create, shares: Shares, key: RetryKey) -> Message:
-        # Completing a table that has been written warns its users: a share has been lost.
+        # If a written table has lost a share, a new epoch warns its users of that.
         epochs = set(_epochs(shares).values())
         is_intact = len(epochs) == 1 and not any(own["stats"]["version"] for own in shares.values())
         agreed = {"epoch": epochs.pop() if is_intact else new_epoch(), "rejoins": True}

@@ -14,7 +14,7 @@ def merged(layout: Layout, shares: Mapping[int, Message]) -> Message:
     whole = shares.get(LEAD if home is None else home) or shares[min(shares)]
     each = {rank: share["stats"] for rank, share in shares.items()}
     stats = dict(whole["stats"])
-    if home is None:  # Else the others are stand-ins, whose writes are not the table's.
+    if home is None:  # Otherwise the rest are placeholders, whose writes do not count.
         stats["version"] = max(own["version"] for own in each.values())
     for name in stats.keys() & _ADDED_UP:
         stats[name] = sum(own[name] for own in each.values())

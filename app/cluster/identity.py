@@ -22,7 +22,7 @@ async def check_at_start(peers: Peers) -> None:
         _check(peers, await _identities(peers, all_must_answer=False))
 
 
-def stranger(first: str, second: str) -> Refusal:
+def foreign_data(first: str, second: str) -> Refusal:
     return Refusal(
         "wrong_server",
         f"the servers hold data of different jobs: {first}, and {second}. Start each with the "
@@ -44,7 +44,7 @@ async def _identities(peers: Peers, all_must_answer: bool) -> dict[int, str]:
 def _check(peers: Peers, known: dict[int, str]) -> None:
     ranks = list(known)
     for other in [rank for rank in ranks if known[rank] != known[ranks[0]]]:
-        raise stranger(
+        raise foreign_data(
             *(
                 f"{peers.layout.name(rank)} is of cluster {known[rank]}"
                 for rank in (ranks[0], other)

@@ -37,7 +37,7 @@ class RoundBroadcaster:
                 await self.broadcast(barrier)
 
     async def resend_and_ping(self) -> None:
-        """Resend what no caller is waiting on, and blame no worker for a server that is down."""
+        """Resend unacknowledged decisions, and stop barriers timing out while a server is down."""
         while True:
             await asyncio.sleep(_WATCH_SECONDS)
             for barrier in self._barriers():

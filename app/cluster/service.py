@@ -64,7 +64,7 @@ class ClusterService(Service):
         await identity.check_at_start(self.peers)
 
     async def _restore(self, name: str) -> None:
-        """The lead restores every server, so that none goes back in time alone."""
+        """The lead restores all servers together, so that none is rolled back alone."""
         if not self.peers.is_lead:
             await _once_all_are_up(lambda: self.peers.ask_lead("ping", {}, None))
             if not self.engine.catalog.tables:

@@ -6,13 +6,13 @@ from typing import NamedTuple
 import psutil
 
 
-class Room(NamedTuple):
+class FreeAddresses(NamedTuple):
     free: int
     limit: int
     name: str
 
 
-def room() -> Room | None:
+def room() -> FreeAddresses | None:
     """Under the tightest limit, if there is any. Only Linux enforces them."""
     if sys.platform != "linux":
         return None
@@ -24,7 +24,9 @@ def room() -> Room | None:
         (resource.RLIMIT_DATA, "data", "ulimit -d (RLIMIT_DATA)"),
     ]:
         if (limit := resource.getrlimit(kind)[0]) != resource.RLIM_INFINITY:
-            rooms.append(Room(limit - getattr(psutil.Process().memory_info(), figure), limit, name))
+            rooms.append(
+                FreeAddresses(limit - getattr(psutil.Process().memory_info(), figure), limit, name)
+            )
     return min(rooms, default=None)
 
 

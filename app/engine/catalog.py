@@ -25,7 +25,7 @@ class Catalog:
         self.context = TableContext(self.tables, share)
         self.limits = limits
         self.transactions = Transactions()
-        self.is_replaying = False  # What was once acknowledged is not refused then.
+        self.is_replaying = False  # Replay skips the limits: those writes were acknowledged.
 
     def __getitem__(self, name: str) -> Table[Any]:
         if name not in self.tables:

@@ -166,7 +166,7 @@ class Engine:
 
     @asynccontextmanager
     async def writes_paused(self, extend_deadlines: bool = True) -> AsyncIterator[None]:
-        """Inside, no table changes. Reads go on."""
+        """Make writes wait until the block ends. Reads go on."""
         self._pauses += 1
         try:
             async with self._write_lock:
@@ -246,7 +246,7 @@ class Engine:
     async def _repeat(
         self, calls: Sequence[Call], key: RetryKey | None, max_values: int, reserve: Reserve | None
     ) -> Execution:
-        """The first attempt's write results, among fresh reads."""
+        """Answer a retry with the first attempt's write results, and run its reads again."""
         writes = [call for call in calls if call.operation.writes]
         record = key and self.idempotency.find(key, _shape(writes))
         assert record is not None

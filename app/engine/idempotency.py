@@ -106,5 +106,5 @@ class IdempotencyCache:
 
 
 def shape_of(*names: str) -> str:
-    """Tells a repeat from another request that bears the same key by mistake."""
+    """A digest of a request's operations, to catch a key that is reused by mistake."""
     return xxhash.xxh32_hexdigest(" ".join(names).encode())

@@ -25,7 +25,7 @@ _POUR_COPIES = 3  # of the held pushes, while they are added up
 
 
 class Memory:
-    """Counts down from the room last measured, taking every id that is written for a new row."""
+    """Assumes that every written id is a new row, and measures exactly only when room runs out."""
 
     def __init__(self, catalog: Catalog, idempotency: IdempotencyCache) -> None:
         self._catalog = catalog
@@ -147,7 +147,7 @@ def _next_mappings(tables: Iterable[Table[Any]]) -> int:
     return sum(table.next_mapping() for table in tables)
 
 
-def _unmappable(needed: int, room: address_space.Room) -> Refusal:
+def _unmappable(needed: int, room: address_space.FreeAddresses) -> Refusal:
     return Refusal(
         "out_of_memory",
         f"it needs {needed:,} bytes of address space, with what a restart takes, and "

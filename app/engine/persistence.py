@@ -41,7 +41,7 @@ class Persistence:
         return self._directory.generation == 0 and self._replayed == 0
 
     async def recover(self) -> None:
-        """Load the snapshot, and put the log through the path that its writes first took."""
+        """Load the snapshot, then replay the log through the engine."""
         engine, catalog = self._engine, self._engine.catalog
         await engine.log_writer.switch(None)
         catalog.tables.clear()
@@ -86,7 +86,7 @@ class Persistence:
                 logger.info("wrote a snapshot; writes waited %.1f s", time.monotonic() - start)
             except OSError as error:
                 logger.warning("no snapshot could be written, so the log keeps growing: %s", error)
-                # Each attempt holds writes back, so they must be rare next to their length.
+                # Each attempt pauses writes, so wait much longer than it took.
                 await asyncio.sleep(_RETRY_SECONDS + 10 * (time.monotonic() - start))
             await self.sweep()
 

@@ -14,7 +14,7 @@ OnFault = Callable[[Exception], None]
 
 # About a millisecond of work. Below it, a hop to a thread costs more than it frees.
 THREAD_COST = 200_000
-# A batch of small plans would run on the loop in any case, and a task for each step costs more.
+# A batch of small plans would run on the loop anyway, and an asyncio task a shard costs more.
 _LONGEST_INLINE = 4 * THREAD_COST
 
 
@@ -29,10 +29,10 @@ class Scheduler:
     async def submit(
         self, plans: Sequence[Plan], on_fault: OnFault
     ) -> asyncio.Future[list[Result]]:
-        """Take a place in every shard's queue, without yielding to the event loop.
+        """Queue the plans on their shards, without yielding to the event loop.
 
         The plans then run to their end, whether or not anyone awaits the returned future.
-        If a step fails, `on_fault` is called before anything else can see its shard.
+        If a task fails, `on_fault` is called before anything else can see its shard.
         """
         loop = asyncio.get_running_loop()
         costs = [plan.cost for plan in plans]

@@ -26,7 +26,7 @@ logger = logging.getLogger("paramserver")
 
 
 class Executor(Protocol):
-    """Answers whole requests: the engine itself, or in a cluster what divides them."""
+    """Executes a caller's requests: the engine, or in a cluster the forwarder."""
 
     async def execute(
         self, calls: Sequence[Call], key: RetryKey | None, max_values: int, reserve: Reserve

@@ -59,7 +59,9 @@ class Validator:
         catalog, state = self._catalog, self._catalog.transactions
         if (state.open is None and not state.mixed) or catalog.is_replaying:
             return
-        if calls and isinstance(calls[-1].operation, RecordTransaction):  # It ends with these.
+        if calls and isinstance(
+            calls[-1].operation, RecordTransaction
+        ):  # the transaction's own calls
             return
         for name, operation in calls:
             if catalog.is_locked(name):

@@ -1,4 +1,4 @@
-"""Named checkpoints: a folder of images, some of which build on others."""
+"""Named checkpoints: a folder of snapshots, some of which build on others."""
 
 import functools
 import re
@@ -74,7 +74,7 @@ class CheckpointStore:
         return snapshots.write(folder, tables, previous, with_open_round=False, **header)
 
     def publish(self, name: str, ids: list[str], **header: Any) -> Manifest:
-        """Make one checkpoint of the images with these ids, by rank."""
+        """Make one checkpoint of the snapshots with these ids, by rank."""
         shares = []
         for rank, id_ in enumerate(ids):
             snapshot = _find(self._root / name / _SHARE.format(rank))
@@ -174,7 +174,7 @@ class CheckpointStore:
         return [name for name in names if not (is_shared and data_dir.is_reserved(name))]
 
     def _is_data_dir(self) -> bool:
-        """A snapshot looks like a checkpoint, and must never be listed, deleted or pruned."""
+        """The data directory's own snapshot must never be listed, deleted or pruned."""
         return data_dir.CURRENT in self._root.names()
 
     def _remove(self, name: str) -> None:
@@ -208,7 +208,7 @@ def _in_all(table: str, shares: list[Manifest]) -> SavedTable:
 
 
 def _chain_of(chain: list[Snapshot], rank: int) -> list[Snapshot]:
-    """A rank's own images. After a change in the number of servers, all was saved whole."""
+    """A rank's own snapshots. After a change in the number of servers, all was saved whole."""
     servers = chain[0].manifest.servers
     alike = takewhile(lambda top: top.manifest.servers == servers, chain)
     return [_share_of(top, rank) if servers > 1 else top for top in alike]

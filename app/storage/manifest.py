@@ -53,7 +53,9 @@ class Manifest(BaseModel):
     retries: list[list[Any]] = []
     transactions: dict[str, Any] = {}
     tables: dict[str, SavedTable]
-    shares: list[SavedShare] = []  # of a cluster, by rank: each is an image in a folder of its own
+    shares: list[
+        SavedShare
+    ] = []  # of a cluster, by rank: each is a snapshot in a folder of its own
 
     @classmethod
     def new(cls, **fields: Any) -> Self:

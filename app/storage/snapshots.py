@@ -1,4 +1,4 @@
-"""Tables as files. Checkpoints and recovery snapshots are both such images."""
+"""Tables as files. Checkpoints and the data directory both use snapshots."""
 
 import re
 from collections import deque
@@ -55,7 +55,7 @@ class SnapshotSet(NamedTuple):
     """What some number of servers saved together."""
 
     top: Snapshot
-    chain_of: Callable[[int], Sequence[Snapshot]]  # a rank's image, then those that it builds on
+    chain_of: Callable[[int], Sequence[Snapshot]]  # a rank's snapshot, then those that it builds on
 
     def config(self, name: str, field: str = "created_with") -> TableConfig:
         try:
@@ -80,7 +80,7 @@ def write(
     try:
         for name, table in tables.items():
             since = _since(table, previous.tables.get(name) if previous else None)
-            parts = () if since == table.version else table.parts(since, with_open_round)
+            parts = () if since == table.version else table.serialize(since, with_open_round)
             jobs = (partial(_write_part, folder, next(names), part) for part in parts)
             stats = table.stats()
             saved[name] = SavedTable(
@@ -122,7 +122,7 @@ def bytes_needed(saved: SnapshotSet, share: Share) -> int:
 
 
 def load(saved: SnapshotSet, context: TableContext) -> dict[str, Table[Any]]:
-    """The site's share of the saved tables. They will look for each other there."""
+    """This server's share of the saved tables. They find each other through `context`."""
     tables = {}
     for name in saved.top.manifest.tables:
         sources = saved.sources(name, context.share)
@@ -167,7 +167,7 @@ def _filled(
 
 
 def remove(folder: Folder) -> None:
-    """The manifest goes first. Files that are not an image's are left alone."""
+    """The manifest goes first. Files that are not a snapshot's are left alone."""
     folder.remove(sorted(filter(_OUR_FILES.fullmatch, folder.names()), reverse=True))
 
 
@@ -189,7 +189,7 @@ def _write_part(folder: Folder, name: str, part: wire.Message) -> PartFile:
 
 
 def _layers(chain: Sequence[Snapshot], name: str) -> Sequence[Snapshot]:
-    """From the latest image that has the table whole to the newest."""
+    """From the latest snapshot that has the table whole to the newest."""
     first = next(n for n, snapshot in enumerate(chain) if snapshot.manifest.tables[name].whole)
     return chain[first::-1]
 

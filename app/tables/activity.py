@@ -18,11 +18,11 @@ _ARRAY_OVERHEAD = 16  # An array's own object takes as much memory as this many 
 HOT_IDS = 10
 COUNTS = ("pulls", "pushes", "ids_pulled", "ids_pushed", "refused")
 _STRETCHES = np.arange(_IDS_A_SAMPLE)
-_JITTER = np.random.default_rng(0).integers(2**30, size=_IDS_A_SAMPLE)  # against regular requests
+_JITTER = np.random.default_rng(0).integers(2**30, size=_IDS_A_SAMPLE)  # to avoid aliasing
 
 
 def mean_square(values: F32) -> float | None:
-    """Of an even sample."""
+    """Estimate it from evenly spaced values."""
     flat = values.reshape(-1)
     sample = flat[:: len(flat) // _VALUES_A_SAMPLE | 1].astype(np.float64)
     return float(sample @ sample) / len(sample) if len(sample) else None
@@ -61,7 +61,7 @@ class Activity:
         return [{"id": str(ids[n]), "share": int(counts[n]) / total} for n in top if counts[n] > 1]
 
     def _sample(self, ids: U64) -> None:
-        if len(ids) > _IDS_A_SAMPLE:  # One from each of so many equal stretches, so none twice.
+        if len(ids) > _IDS_A_SAMPLE:  # One id from each equal stretch, so none is drawn twice.
             stretch = len(ids) // _IDS_A_SAMPLE
             places = _STRETCHES * len(ids) // _IDS_A_SAMPLE + _JITTER % stretch
             ids = ids.take(places + random.randrange(len(ids)), mode="wrap")

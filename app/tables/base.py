@@ -1,7 +1,7 @@
-"""What every kind of table is made of: a config, shards, and plans of work on them.
+"""What every kind of table is made of: a config, and a table that may have shards.
 
 A table's own attributes change only on the event loop, at the moment a write is committed.
-Its shards change later, in the steps of that write's plan, each under its shard's lock.
+Its shards change later, in the tasks of that write's plan, each under its shard's lock.
 """
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -24,7 +24,7 @@ _TABLE_OVERHEAD = 4096
 
 
 class TableContext(NamedTuple):
-    """Where a table stands: among these tables, on this one of the servers."""
+    """What a table needs from its server: the other tables, and which share it holds."""
 
     tables: Mapping[str, "Table[Any]"]
     share: Share
@@ -96,7 +96,7 @@ class Table(Generic[ConfigT]):
         self.epoch = epoch
         self.version = 0
         self.tables, self.share = context
-        # For epochs that this one was loaded from, the version up to which they are its past.
+        # For each epoch that this one was loaded from, the last version that they share.
         self.ancestry: dict[str, int] = {}
 
     @classmethod
@@ -117,7 +117,7 @@ class Table(Generic[ConfigT]):
 
     @property
     def is_here(self) -> bool:
-        """False for the empty stand-in of a table that is all on another server."""
+        """False for the empty placeholder of a table that is all on another server."""
         return self.config.home(self.share.servers) in (None, self.share.rank)
 
     def close_round(self, workers: Sequence[int], factors: Mapping[str, float]) -> Plan:
@@ -129,11 +129,11 @@ class Table(Generic[ConfigT]):
         return Plan()
 
     def timed_operation(self, now: float) -> Operation[Any] | None:
-        """A write that the passing of time calls for. State depends on time in no other way."""
+        """A timeout or expiry that is due. It is logged, so replay never reads the clock."""
         return None
 
     def extend_deadlines(self, seconds: float) -> None:
-        """Writes were held back for this long, which must not count against any timeout."""
+        """Add the length of a pause of writes to any running timeout."""
 
     def interrupt(self, refusal: Refusal) -> None:
         """Release the callers that wait on this table."""
@@ -152,7 +152,7 @@ class Table(Generic[ConfigT]):
         version = max(state["version"] for state in states)
         self.restore(states[0] | {"epoch": "resharded", "version": version, "ancestry": {}})
 
-    def parts(self, since: int | None, with_open_round: bool) -> Iterator[Result]:
+    def serialize(self, since: int | None, with_open_round: bool) -> Iterator[Result]:
         """The shards' contents, for `load`: all, or what changed after the version `since`.
 
         Each part is a message of about PART_BYTES at most. No write may run meanwhile.
@@ -160,10 +160,10 @@ class Table(Generic[ConfigT]):
         return iter(())
 
     def preview(self, parts: Iterator[Result]) -> None:
-        """See the deltas that `load` will be given, so as to pass over what they delete."""
+        """Look at the deltas before `load`, so that it can skip the rows they delete."""
 
     def load(self, part: Result, origin: Share) -> None:
-        """Take this share of one of `parts`, in their order, before the table is served."""
+        """Take this share of a saved part. Parts come in order, before the table is served."""
         raise NotImplementedError
 
     def knows_changes_since(self, version: int) -> bool:
@@ -173,7 +173,7 @@ class Table(Generic[ConfigT]):
         return version <= (self.ancestry | {self.epoch: self.version}).get(epoch, -1)
 
     def branch(self, epoch: str) -> None:
-        """Go on from a loaded state, in a new epoch."""
+        """Start a new epoch after a load. The old one is kept, so that deltas can build on it."""
         self.ancestry = dict([*self.ancestry.items(), (self.epoch, self.version)][-_ANCESTORS:])
         self.epoch = epoch
 
@@ -183,7 +183,7 @@ class Table(Generic[ConfigT]):
 
     def next_epoch(self) -> None:
         self.ancestry = {}
-        # Derived, not drawn, so that replaying the log gives the same one.
+        # Derived from the old one, so that replaying the log gives the same one.
         self.epoch = xxhash.xxh64_hexdigest(self.epoch.encode())
 
     def check_patch(self, config: ConfigT) -> None:

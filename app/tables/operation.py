@@ -21,7 +21,7 @@ class Growth(NamedTuple):
 
     new: int = 0  # of tables, rows and variables
     held: int = 0  # until a round closes
-    upkeep: int = 0  # of records that work on what exists cannot do without
+    upkeep: int = 0  # of bookkeeping, without which training on existing rows would stop
     mapped: int = 0  # of address space, beyond those
 
     @classmethod

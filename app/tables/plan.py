@@ -28,10 +28,10 @@ class Plan:
     """The work that an operation leaves to do once it is committed. It cannot be refused."""
 
     tasks: Sequence[ShardTask] = ()
-    result: Callable[[], Result] = dict  # called after the steps
+    result: Callable[[], Result] = dict  # called after the tasks
     cost: int = 0  # roughly, the values touched; costly plans run in threads
     result_cost: int = 0
-    in_turn: bool = False  # whether each step needs the one before it to have finished
+    in_turn: bool = False  # whether each task needs the one before it to have finished
     event: str | None = None  # for the server's log, after the table's name
     # For a call that waits on other callers: its result, or why there will be none.
     release: "asyncio.Future[Result | Refusal] | None" = None

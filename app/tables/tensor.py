@@ -97,7 +97,7 @@ class TensorTable(Table[TensorConfig]):
     def nbytes(self) -> int:
         return self._nbytes
 
-    def parts(self, since: int | None, with_open_round: bool) -> Iterator[Result]:
+    def serialize(self, since: int | None, with_open_round: bool) -> Iterator[Result]:
         return iter(self.variables.values())
 
     def load(self, part: Result, origin: Share) -> None:

@@ -88,7 +88,7 @@ class Trainable(Table[ConfigT]):
 
     def __init__(self, config: ConfigT, epoch: str, context: TableContext) -> None:
         super().__init__(config, epoch, context)
-        # How much of an `if_unset` offer has been taken, or None after any other write.
+        # How many values or rows `if_unset` has set so far, or None after any other write.
         self.set_so_far: int | None = 0
         self.held_pushes: Counter[int] = Counter()  # by worker
         self.held_rates: dict[int, float] = {}  # the `lr` that each worker's latest push gave
@@ -97,7 +97,7 @@ class Trainable(Table[ConfigT]):
 
     @abstractmethod
     def mean_square(self, shard: Any) -> float | None:
-        """Of a sample of the shard's weights."""
+        """The mean square of a sample of the shard's weights."""
 
     @abstractmethod
     def norm_length(self) -> int:
@@ -107,7 +107,7 @@ class Trainable(Table[ConfigT]):
     def apply_held(
         self, workers: Sequence[int], divisor: int | None, optimizer: Optimizer, factor: float
     ) -> list[ShardTask]:
-        """One step with the sum over `divisor`, or if that is None over each id's own count."""
+        """Step once with the held sum divided by `divisor`, or if None by each id's count."""
 
     def optimizer_at(self, lr: float | None) -> Optimizer:
         optimizer = self.config.optimizer
@@ -121,7 +121,7 @@ class Trainable(Table[ConfigT]):
         return schedule.factor
 
     def accepts_set(self, if_unset: bool, start: int, count: int) -> bool:
-        """Whether to apply a set. An offer sent in parts is taken a part at a time, in order."""
+        """Whether to apply a set. With `if_unset`, each part is applied once, in order."""
         if if_unset and self.set_so_far != start:
             return False
         self.set_so_far = start + count if if_unset else None
@@ -148,7 +148,7 @@ class Trainable(Table[ConfigT]):
         return Plan([ShardTask(shard, partial(shard.discard, worker)) for shard in self.shards])
 
     def holder(self, worker: int | None) -> int:
-        """Whom a sync table holds this worker's push for."""
+        """The key that a worker's push is held under. Without a barrier, all share one."""
         return (worker or 0) if self.config.barrier else 0
 
     def bytes_held(self) -> int:

@@ -50,7 +50,7 @@ def guarded(tmp_path_factory):
 def secure(guarded):
     client, ca = guarded
     with httpx.Client(
-        base_url=client.url, verify=ps._transport.tls_context(ca), trust_env=False
+        base_url=client.url, verify=ps.transport.tls_context(ca), trust_env=False
     ) as http:
         yield http
 
@@ -114,7 +114,7 @@ def test_a_token_is_checked_before_the_body_is_sent(guarded):
     client, ca = guarded
     with (
         socket.create_connection(("127.0.0.1", httpx.URL(client.url).port), 10) as plain,
-        ps._transport.tls_context(ca).wrap_socket(plain, server_hostname="127.0.0.1") as connection,
+        ps.transport.tls_context(ca).wrap_socket(plain, server_hostname="127.0.0.1") as connection,
     ):
         head = "POST /v1/tables/rows/push_sparse HTTP/1.1\r\nhost: x\r\ncontent-length: 9999\r\n"
         connection.sendall(f"{head}authorization: Bearer {READ}\r\n\r\n".encode())

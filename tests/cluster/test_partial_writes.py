@@ -82,8 +82,8 @@ def test_a_refusal_for_good_raises_at_once_and_can_be_finished_later(cluster, ta
     with ps.Client(cluster.urls[0], direct=direct, timeout=3600) as client:
         names = (f"{table.name}.{n}" for n in range(99))
         hog = next(each for each in map(client.tensor_table, names) if each._home == 1)
-        hog.send("large", np.zeros(3 << 18, np.float32))
-        ids = np.arange(120_000)
+        hog.send("large", np.zeros(3 << 18, np.float32))  # 3 of the 4 MiB
+        ids = np.arange(60_000)
         with pytest.raises(ps.Unavailable, match="--max-memory") as raised:
             client.table(table.name).push(ids, np.ones((len(ids), 1)))
         hog.drop()
@@ -117,7 +117,10 @@ def test_a_write_that_is_finished_after_a_clear_is_whole(cluster, table, direct)
 def test_ctrl_c_leaves_a_write_that_the_client_can_finish(cluster, table):
     def interrupt():
         wait_until_the_lead_has_logged(cluster, started.set)
-        os.kill(os.getpid(), signal.SIGINT)
+        os.kill(os.getpid(), signal.SIGUSR1)
+
+    # Not SIGINT itself, which a shell has its background jobs ignore.
+    signal.signal(signal.SIGUSR1, signal.default_int_handler)
 
     with ps.Client(cluster.urls[0]) as client, ThreadPoolExecutor() as pool:
         own, started = client.table(table.name), threading.Event()

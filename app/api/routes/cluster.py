@@ -96,7 +96,7 @@ def _addressed(service: Service, request: RequestContext, path: re.Match[str]) -
     theirs, own = request.headers.get(IDENTITY_HEADER), service.peers.identity()
     if theirs and own and theirs != own and path[3] != "identity":
         here = f"{layout.name(rank)} is of cluster {own}"
-        raise identity.stranger(here, f"its caller of {quoted(theirs)}")
+        raise identity.foreign_data(here, f"its caller of {quoted(theirs)}")
     if encoding.request_type(request) != SAFETENSORS:
         raise Refusal("unsupported_media_type", f"this route takes only {SAFETENSORS}")
     return service

@@ -69,7 +69,7 @@ Release = asyncio.Future[Result | Refusal]
 
 @kind(BarrierConfig)
 class BarrierTable(Table[BarrierConfig]):
-    """In a cluster, the lead's decides. The others follow its decisions, and check pushes."""
+    """In a cluster, the lead's copy makes the decisions. Other copies apply them."""
 
     def __init__(self, config: BarrierConfig, epoch: str, context: TableContext) -> None:
         super().__init__(config, epoch, context)
@@ -271,7 +271,7 @@ class BarrierTable(Table[BarrierConfig]):
         self.decided = decision.number
         plans = self._discard_pushes(decision.discarded)
         for worker in decision.discarded:
-            self._take_out(worker)  # A call that its former self left waiting must not count.
+            self._take_out(worker)  # An arrival from before a restart must not count.
             if decision.joined:
                 self.members[worker], self.joins[worker] = self.round, decision.number
                 self._awaited.add(worker)

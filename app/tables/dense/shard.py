@@ -123,7 +123,7 @@ class DenseShard(TrainableShard[Held]):
             }
             optimizer.step(self.weights[:, span], grads[None, span], state, factor)
 
-    def parts(self, with_open_round: bool) -> Iterator[Result]:
+    def serialize(self, with_open_round: bool) -> Iterator[Result]:
         step = PART_BYTES // (4 * (1 + len(self.slots)))
         for first in range(0, self.stop - self.start, step):
             span = slice(first, first + step)

@@ -143,9 +143,9 @@ class DenseTable(Trainable[DenseConfig]):
         ]
         return Plan(tasks, cost=4 * len(self.section))
 
-    def parts(self, since: int | None, with_open_round: bool) -> Iterator[Result]:
+    def serialize(self, since: int | None, with_open_round: bool) -> Iterator[Result]:
         for shard in self.shards:
-            yield from shard.parts(with_open_round)
+            yield from shard.serialize(with_open_round)
 
     def load(self, part: Result, origin: Share) -> None:
         for shard in self.shards:

@@ -102,7 +102,7 @@ def _move_column(
 def move(
     where: Any, rows: I64, group: Any, spans: I64, batch: int, places: I64, store: bool
 ) -> None:
-    """Copy a group of rows that are in cache to their places in a slab, or with `store` back."""
+    """Copy a group of rows that are in cache to their places in a batch, or with `store` back."""
     for column in range(len(spans)):
         offset, size = spans[column, 0], spans[column, 1]
         # A size known to the compiler becomes a few moves, in place of a call.
@@ -192,9 +192,9 @@ class Records:
         return batch
 
     def write(self, rows: I64, batch: RowBatch) -> None:
-        """Store a slab in these rows, in order, so that the last of a repeated row wins."""
+        """Store a batch in these rows, in order, so that the last of a repeated row wins."""
         if len(rows) != batch.count:
-            raise ValueError(f"a slab of {batch.count} rows cannot go to {len(rows)}")
+            raise ValueError(f"a batch of {batch.count} rows cannot go to {len(rows)}")
         _transfer(self.layout, rows, batch.spans, batch.words, True)
 
     def set(self, rows: I64, **values: Any) -> None:

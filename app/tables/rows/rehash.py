@@ -35,5 +35,5 @@ class IncrementalRehash:
         self._done = max(self._done, goal)
 
     def taken(self, rows: I64) -> I64:
-        """Those that it has passed, and so must be told of."""
+        """The rows that it has already copied, whose changes it must therefore get too."""
         return rows[rows < self._done - self._touching]

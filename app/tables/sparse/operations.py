@@ -164,7 +164,7 @@ class PushSparseParam(SetIfUnset, _OnIds):
     example = {"ids": [7], "values": [[1.0, 2.0]]}
 
     values: Matrix
-    start: Index = Field(0, description="With `if_unset`: the rows sent in this offer so far.")
+    start: Index = Field(0, description="With `if_unset`: the rows of this set sent so far.")
     state: Matrix | None = Field(
         None, description="Sets the optimizer's state too: its arrays side by side, in order."
     )

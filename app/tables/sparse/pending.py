@@ -34,7 +34,7 @@ class PendingIds:
         admitted = np.ones((len(ids), 1), bool) & config.accessor.admits(batch)
         if config.admission is not None:
             counts = batch["count"], pushed.tallies["count"][unknown]
-            # Without these two, an id whose count was lost would draw the same again.
+            # These vary the draw, or an id whose count was forgotten would lose it every time.
             draw = write.shrinks + self.forgotten
             admitted &= config.admission.admits(config.name, ids, *counts, draw)
         self.rows.remove(rows[admitted[:, 0]])

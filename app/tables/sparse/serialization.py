@@ -38,7 +38,7 @@ class DeletedLater(NamedTuple):
         return (self.ids[places] != ids) | (self.stamps[places] <= stamps)
 
 
-def parts(
+def serialize(
     shards: Sequence[SparseShard], since: int | None, with_open_round: bool
 ) -> Iterator[Result]:
     if since is not None:

@@ -37,7 +37,7 @@ class SparseShard(TrainableShard[list[Gradients]]):
         dim = self._config.dim
         state = {name: Column(slot.dtype, slot.width(dim)) for name, slot in self._slots.items()}
         self.rows = RowStore({"weights": Column(np.float32, dim), **state, **self.usage.columns})
-        # The 8-byte columns come first, so that they are aligned in a slab.
+        # The 8-byte columns come first, so that they are aligned in a RowBatch.
         self._written = ("stamp", *self.usage.columns, "weights", *state)
         self._recency = recency.Recency(self.rows)
         self.pending = PendingIds(self.usage)
@@ -63,7 +63,7 @@ class SparseShard(TrainableShard[list[Gradients]]):
         return size + min(if_all_deleted, max(deletions.room_for(extent), self.deletions.nbytes))
 
     def least_bytes(self, rows: int, pending: int) -> int:
-        """Never more than was asked of the limit when so many were made."""
+        """A lower bound, so that rows which once fitted --max-memory fit it again."""
         records = rows * self.rows.record_size + pending * self.pending.rows.record_size
         return records + _LEAST_INDEX_BYTES * (rows + pending)
 
@@ -166,15 +166,15 @@ class SparseShard(TrainableShard[list[Gradients]]):
     def shrink(self, write: WriteContext) -> int:
         """Drop the rows that have grown too old or score too little. Returns how many."""
 
-        def doomed(store: RowStore) -> Iterator[I64]:
+        def dropped(store: RowStore) -> Iterator[I64]:
             for rows in store.sweep() if "shrinks" in self.usage.columns else ():
                 yield rows[
                     ~self.usage.outlasts_shrink(store.read(rows, *self.usage.columns), write)
                 ]
 
-        for rows in doomed(self.pending.rows):
+        for rows in dropped(self.pending.rows):
             self.pending.rows.remove(rows)
-        return sum([self._evict(rows, write) for rows in doomed(self.rows)])
+        return sum([self._evict(rows, write) for rows in dropped(self.rows)])
 
     def expire(self, before: float, write: WriteContext) -> None:
         """Drop the rows that were last written before this time on the table's clock."""

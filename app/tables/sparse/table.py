@@ -38,14 +38,14 @@ class SparseTable(Trainable[SparseConfig]):
         count, (rank, servers) = config.shard_count(), self.share
         self.shards = [SparseShard(config, rank * count + n, servers * count) for n in range(count)]
         self.row_bytes = self.shards[0].most_row_bytes()
-        # What holding a push takes at most: for each id, and besides.
+        # The most memory that a held push takes: for each id, and in addition.
         self.held_id_bytes = self.held_overhead = 0
         if config.mode == "sync":
             tallies = len(config.tallies()) + (config.reduce == "mean_per_id")
             self.held_id_bytes = 8 * (1 + tallies) + 4 * config.dim
             self.held_overhead = HELD_OVERHEAD * count + PUSHER_OVERHEAD
         self._deleted_later: serialization.DeletedLater | None = None  # while it is being loaded
-        # Names this arrangement of rows in memory, which is what a cursor points into.
+        # Rows lie in another order after a restart, and this tells a cursor so.
         self.row_order = secrets.token_hex(4)
         self.shrinks = 0
         # Seconds that the table has been served. It stands still while the server is down.
@@ -136,8 +136,8 @@ class SparseTable(Trainable[SparseConfig]):
         for shard in self.shards:
             shard.deletions.clear()
 
-    def parts(self, since: int | None, with_open_round: bool) -> Iterator[Result]:
-        return serialization.parts(self.shards, since, with_open_round)
+    def serialize(self, since: int | None, with_open_round: bool) -> Iterator[Result]:
+        return serialization.serialize(self.shards, since, with_open_round)
 
     def preview(self, parts: Iterator[Result]) -> None:
         self._deleted_later = serialization.DeletedLater.among(parts)
@@ -231,6 +231,6 @@ class Tick(Operation[SparseTable]):
     def plan(self, table: SparseTable) -> Plan:
         table.clock += self.seconds
         write, ttl = table.write_context(), table.config.eviction.ttl_seconds or 0
-        # A row bears the time of the tick before its write, so allow for the length of a tick.
+        # A row has the time of the tick before its write, so allow for the length of a tick.
         before = table.clock - ttl - _longest_tick(ttl)
         return Plan(table.on_every_shard(lambda s: s.expire(before, write)), cost=table.row_count())

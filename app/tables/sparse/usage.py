@@ -24,7 +24,7 @@ class WriteContext(NamedTuple):
 
 
 class Usage:
-    """Ages and decay are reckoned from when a row was last written, so `shrink` rewrites no row."""
+    """Ages and decay are computed from when a row was last written, so `shrink` rewrites no row."""
 
     def __init__(self, config: SparseConfig) -> None:
         self.columns = {name: Column(np.float64) for name in config.tallies()}
