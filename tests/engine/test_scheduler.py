@@ -9,8 +9,11 @@ from functools import partial
 import pytest
 
 from paramserver.app.engine import scheduler as module
+from paramserver.app.engine.calls import parse_call
 from paramserver.app.engine.scheduler import THREAD_COST, Scheduler
 from paramserver.app.tables.plan import Plan, Shard, ShardTask
+
+from .test_engine import running
 
 
 @pytest.fixture
@@ -41,7 +44,7 @@ class HeldStep:
         self.ran, self.go = ran, threading.Event()
 
     def __call__(self):
-        assert self.go.wait(30)
+        assert self.go.wait(20)
         self.ran.append("held")
 
 
@@ -114,24 +117,21 @@ def test_only_steps_in_turn_wait_for_other_shards_and_they_keep_their_place(sche
     asyncio.run(main())
 
 
-def test_a_plan_runs_to_its_end_though_its_caller_is_cancelled(scheduler):
+def test_a_write_runs_to_its_end_though_its_caller_is_cancelled():
     async def main():
-        shard, ran = Shard(), []
-        held = HeldStep(ran)
-
-        async def caller():
-            steps = (shard, held), (shard, partial(ran.append, "rest"))
-            await asyncio.shield(await submit(scheduler, plan(*steps, large=True)))
-
-        call = asyncio.create_task(caller())
-        await let_others_run()
-        call.cancel()
-        await let_others_run()
-        assert call.cancelled()
-        await submit(scheduler, plan((shard, partial(ran.append, "next"))))
-        held.go.set()
-        await scheduler.drain()
-        assert ran == ["held", "rest", "next"]
+        async with running() as engine:
+            held, table = HeldStep([]), engine.catalog["rows"]
+            (busy, *idle), push = table.shards, {"ids": list(range(99)), "grads": [[1]] * 99}
+            await submit(engine.scheduler, plan((busy, held), large=True))
+            call = asyncio.create_task(engine.execute([parse_call("rows", "push_sparse", push)]))
+            await let_others_run()
+            call.cancel()
+            await let_others_run()
+            assert call.cancelled()
+            assert len(busy.rows) == 0
+            held.go.set()
+            await engine.scheduler.drain()
+            assert len(busy.rows) == 99 - sum(len(shard.rows) for shard in idle) > 0
 
     asyncio.run(main())
 
