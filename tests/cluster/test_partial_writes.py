@@ -34,6 +34,8 @@ def direct(request):
 def table(cluster, name):
     with ps.Client(cluster.urls[0]) as client:
         yield client.sparse_table(name, **COUNTER)
+        for each in client.tables():  # They would count against the next test's --max-memory.
+            each.drop()
 
 
 def values(table):
@@ -89,7 +91,6 @@ def test_a_refusal_for_good_raises_at_once_and_can_be_finished_later(cluster, ta
         hog.drop()
         raised.value.finish()
     assert set(table.pull(ids)[:, 0]) == {1}
-    table.drop()
 
 
 def test_a_caller_that_sent_no_key_is_given_one(cluster, table):
@@ -115,6 +116,8 @@ def test_a_write_that_is_finished_after_a_clear_is_whole(cluster, table, direct)
 
 
 def test_ctrl_c_leaves_a_write_that_the_client_can_finish(cluster, table):
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job starts ignoring it.
+
     def interrupt():
         wait_until_the_lead_has_logged(cluster, started.set)
         os.kill(os.getpid(), signal.SIGUSR1)
