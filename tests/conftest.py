@@ -18,7 +18,30 @@ hypothesis.settings.load_profile("seeded")
 # The tests keep every core busy, and threads that spin for their turn would only add to that.
 os.environ.update(OMP_NUM_THREADS="1", OPENBLAS_NUM_THREADS="1")
 
+# These start first, so that no core is left idle while the last of them runs.
+SLOWEST_FILES = [
+    "test_ray.py",
+    "test_examples.py",
+    "test_state_machine.py",
+    "test_mixed_versions.py",
+    "test_retries.py",
+    "test_torch.py",
+    "test_cluster_faults.py",
+    "test_openapi.py",
+    "test_checkpoints.py",
+    "test_recovery.py",
+    "test_resharding.py",
+    "test_public_names.py",
+    "test_sync_training.py",
+]
+
 _numbers = itertools.count()
+
+
+@pytest.hookimpl(trylast=True)
+def pytest_collection_modifyitems(items):
+    places = {name: place for place, name in enumerate(SLOWEST_FILES)}
+    items.sort(key=lambda item: places.get(item.path.name, len(places)))
 
 
 @pytest.fixture(scope="session", autouse=True)
