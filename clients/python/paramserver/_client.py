@@ -32,7 +32,7 @@ _HANDLES: dict[str, type[Table[Any]]] = {
 }
 
 
-class _Calls(Closing[Mode]):
+class _BaseClient(Closing[Mode]):
     def __init__(
         self,
         url: str = "http://127.0.0.1:8000",
@@ -126,7 +126,7 @@ class _Calls(Closing[Mode]):
         exchange_every: int = 10,
         barrier: Mapping[str, Any] | None = None,
     ) -> Communicator[Mode]:
-        """A training loop's way to the server. Each mode ignores the others' options.
+        """A communicator for a training loop. Each mode ignores the others' options.
 
         workers: how many trainers there are, for sync and geo.
         threads: how many threads here call `step` together, for half-async and sync.
@@ -169,25 +169,25 @@ class _Calls(Closing[Mode]):
     ) -> Message:
         """Save every table, or with `base` what changed since that one. `meta` is any JSON."""
         fields = {"name": name, "base": base, "meta": meta}
-        return await self._slowly("POST", "/v1/checkpoints", fields)
+        return await self._checkpoint_request("POST", "/v1/checkpoints", fields)
 
     @call
     async def load_checkpoint(self, name: str) -> Any:
         """Replace the saved tables with their saved state. Returns the checkpoint's `meta`."""
-        loaded = await self._slowly("POST", f"{path_of('checkpoints', name)}/load")
+        loaded = await self._checkpoint_request("POST", f"{path_of('checkpoints', name)}/load")
         for table in loaded["tables"]:
-            self._session.memberships.pop(table, None)  # Its round is now another: join again.
+            self._session.memberships.pop(table, None)  # Its round changed, so join again.
         return loaded["meta"]
 
     @call
     async def verify_checkpoint(self, name: str) -> Message:
         """Have the server read all of a checkpoint. Raises if a file is damaged or missing."""
-        return await self._slowly("POST", f"{path_of('checkpoints', name)}/verify")
+        return await self._checkpoint_request("POST", f"{path_of('checkpoints', name)}/verify")
 
     @call
     async def delete_checkpoint(self, name: str) -> None:
         """Remove a checkpoint that no other builds on."""
-        await self._slowly("DELETE", path_of("checkpoints", name))
+        await self._checkpoint_request("DELETE", path_of("checkpoints", name))
 
     @call
     async def checkpoints(self) -> list[Message]:
@@ -204,7 +204,7 @@ class _Calls(Closing[Mode]):
     @call
     async def finish_writes(self) -> None:
         """Complete the writes that Ctrl-C or a cancellation left on only some of the servers."""
-        await self._session.finish_writes(self._session.timeout)
+        await self._session.finish_writes()
 
     @call
     async def close(self) -> None:
@@ -214,7 +214,9 @@ class _Calls(Closing[Mode]):
     async def _descriptions(self) -> list[Message]:
         return list((await self._session.request("GET", "/v1/tables"))["tables"])
 
-    async def _slowly(self, method: str, path: str, fields: Message | None = None) -> Message:
+    async def _checkpoint_request(
+        self, method: str, path: str, fields: Message | None = None
+    ) -> Message:
         return await self._session.request(
             method, path, fields, writes=True, extra_seconds=CHECKPOINT_SECONDS
         )
@@ -227,13 +229,13 @@ class _Calls(Closing[Mode]):
         return handle(self._session, description)
 
 
-class Client(_Calls[Blocking]):
+class Client(_BaseClient[Blocking]):
     """A connection to a server or a cluster. Threads may share it, and it survives a fork."""
 
     _mode = Blocking
 
 
-class AsyncClient(_Calls[Awaiting]):
+class AsyncClient(_BaseClient[Awaiting]):
     """`Client` for asyncio: the same calls, awaited."""
 
     _mode = Awaiting

@@ -1,44 +1,45 @@
-"""A client's dealings with one server or cluster: its limits, its layout, and retry keys."""
+"""What a client knows about its server or cluster, and how it builds requests for it."""
 
 import os
-import warnings
-from collections.abc import Awaitable, Callable, Collection, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import partial
 from pathlib import Path
 from typing import Any, Generic
 from urllib.parse import quote
 
 from ._modes import Mode
 from ._old_pickles import restore_attributes
+from ._writes import Combine, Write, WriteTracker
 from .protocol.errors import Error, InvalidInput, TooLarge, Unavailable
 from .protocol.keys import RetryKey
 from .protocol.layout import Layout
 from .protocol.precision import HALVES, Precision, widen, with_narrow_gradients
 from .protocol.splitting import SplitRequest
 from .protocol.wire import SAFETENSORS, Message
-from .transport.key_pool import KeyPool
-from .transport.sender import PreparedRequest, RetryingSender, check_url, encoded, requests_to
+from .transport.messages import Headers
+from .transport.sender import (
+    Answers,
+    PreparedRequest,
+    RetryingSender,
+    check_url,
+    encoded,
+    requests_to,
+)
 from .transport.tokens import credentials
-from .transport.writes import Answers, Write
-
-# How long Ctrl-C, a cancellation or `close` waits for a write that only some servers may have.
-_GRACE_SECONDS = 1.0
 
 
 @dataclass
-class _Process:
-    """What a forked child must not share with its parent."""
+class _ProcessState:
+    """Connections and retry keys, which a forked child must not share with its parent."""
 
     sender: RetryingSender
+    writes: WriteTracker
     pid: int = field(default_factory=os.getpid)
-    keys: KeyPool = field(default_factory=KeyPool)
-    interrupted: list[Write] = field(default_factory=list)
 
 
 @dataclass
 class Membership:
-    """Where this worker is in a barrier's rounds."""
+    """This worker's state in one barrier."""
 
     epoch: str
     round: int
@@ -46,12 +47,14 @@ class Membership:
     left: bool = False
 
     def fields(self, worker: int | None) -> Message:
-        """What a push or an arrival says of its sender."""
+        """The fields that identify this worker and its round in a push or a barrier call."""
         join = {} if self.join is None else {"join": self.join}
         return {"worker": worker, "round": self.round, **join}
 
 
 class Session(Generic[Mode]):
+    """Shared by a client and all its tables, batches and communicators."""
+
     def __init__(
         self,
         mode: type[Mode],
@@ -83,7 +86,7 @@ class Session(Generic[Mode]):
         self._ca = ca or os.environ.get("PARAMSERVER_CA") or None
         self._credentials = credentials(token)
         self._limits: Mapping[str, int] | None = None
-        self._process: _Process | None = None
+        self._process: _ProcessState | None = None
 
     def __getstate__(self) -> dict[str, Any]:
         return {**self.__dict__, "_process": None}
@@ -93,15 +96,13 @@ class Session(Generic[Mode]):
     async def limits(self) -> Mapping[str, int]:
         """The server's limits. This is the first contact, so a wrong URL fails quickly."""
         if self._limits is None:
-            letters, deliver = (
-                [PreparedRequest(self.url, "GET", "/v1/info")],
-                self._here().sender.send,
-            )
-            answers = await deliver(letters, [], self._connect_timeout)
-            is_busy = isinstance(answers[0], Unavailable) and answers[0].status is not None
+            requests, send = [PreparedRequest(self.url, "GET", "/v1/info")], self.sender().send
+            (info,) = await send(requests, [], self._connect_timeout)
+            is_busy = isinstance(info, Unavailable) and info.status is not None
             if is_busy and self.timeout > self._connect_timeout:
-                answers = await deliver(letters, [], self.timeout - self._connect_timeout)
-            info = _only(answers)
+                (info,) = await send(requests, [], self.timeout - self._connect_timeout)
+            if isinstance(info, Error):
+                raise info
             if "limits" not in info:
                 raise Error(f"{self.url} answers, but it is not a paramserver")
             self._is_cluster = len(info["peers"]) > 1
@@ -122,160 +123,115 @@ class Session(Generic[Mode]):
     ) -> Message:
         """Send until there is an answer or the deadline passes. A write is applied at most once.
 
-        `extra_seconds` is how long the server may rightly keep this request waiting.
+        `extra_seconds` is added to the timeout, for calls that wait on purpose, as at a barrier.
         """
         if message and binary and self._half_precision is not None:
             message = with_narrow_gradients(message, self._half_precision)
         body = () if message is None else encoded(message, binary)
-        letter = PreparedRequest(self.url, method, path, body, binary)
 
-        async def conclude(key: RetryKey | None, answers: Answers) -> Message:
-            return _only(answers)
+        async def combine(answers: Answers, key: RetryKey | None) -> Message:
+            if isinstance(reply := answers[0], Error):
+                raise reply
+            if binary:
+                self._widen(answers)
+            return reply
 
-        return await self._exchange([letter], [0] if writes else [], conclude, extra_seconds)
+        request = PreparedRequest(self.url, method, path, body, binary)
+        return await self._send([request], [0] if writes else [], combine, extra_seconds)
 
-    async def request_parts(
-        self, divided: SplitRequest, writes: bool, extra_seconds: float
-    ) -> Message:
-        """`request`, with a part for each server, all under one retry key."""
-        layout, ranks = self.layout, list(divided.messages)
+    async def request_split(self, split: SplitRequest, extra_seconds: float = 0.0) -> Message:
+        """Like `request`, but each server of the cluster is sent its own part."""
+        layout, ranks = self.layout, list(split.messages)
         assert layout is not None
 
+        def prepare(messages: Mapping[int, Message]) -> list[PreparedRequest]:
+            if (half := self._half_precision) is not None:
+                messages = {n: with_narrow_gradients(part, half) for n, part in messages.items()}
+            return requests_to(layout, "parts", messages)
+
         async def resend(messages: Mapping[int, Message], key: RetryKey | None) -> Answers:
-            return await self._deliver(key, extra_seconds, self._parts(messages), self.timeout)
+            requests, headers = prepare(messages), self.headers(True, key)
+            return await self.sender().send(requests, headers, self.timeout, extra_seconds)
 
-        async def conclude(key: RetryKey | None, answers: Answers) -> Message:
+        async def combine(answers: Answers, key: RetryKey | None) -> Message:
             by_rank = dict(zip(ranks, answers, strict=True))
-            await divided.repair(by_rank, key, self._epoch_of, resend)
-            return divided.join(layout, by_rank)
+            await split.repair(by_rank, key, self._epoch_of, resend)
+            self._widen(by_rank.values())
+            return split.join(layout, by_rank)
 
-        writers = [n for n, rank in enumerate(ranks) if writes and rank in divided.writers]
-        return await self._exchange(self._parts(divided.messages), writers, conclude, extra_seconds)
+        writing = [n for n, rank in enumerate(ranks) if rank in split.writers]
+        return await self._send(prepare(split.messages), writing, combine, extra_seconds)
 
-    async def finish_writes(self, seconds: float) -> None:
-        interrupted = self._here().interrupted
-        while interrupted:
-            write = interrupted.pop(0)
-            try:
-                await write.send(seconds)
-            except BaseException as error:
-                if isinstance(error, Unavailable) or not isinstance(error, Error):
-                    interrupted.insert(0, write)
-                    raise
+    async def finish_writes(self) -> None:
+        await self._process_state().writes.finish_interrupted(self.timeout)
 
     async def close(self) -> None:
         if self._process is None:
             return
+        process = self._process_state()
         try:
-            await self.finish_writes(_GRACE_SECONDS)
-        except Unavailable as error:
-            warning = f"an interrupted write may be on only some of the servers: {error}"
-            warnings.warn(warning, RuntimeWarning, stacklevel=2)
+            await process.writes.close()
         finally:
-            await self._here().sender.io.close()
+            await process.sender.io.close()
             self._process = None
+
+    def sender(self) -> RetryingSender:
+        return self._process_state().sender
+
+    def headers(self, binary: bool, key: RetryKey | None) -> Headers:
+        headers = []
+        if self._is_cluster:  # A server then reports which peer is down before we time out.
+            headers.append((b"prefer", b"wait=%d" % (self.timeout / 2)))
+        if binary and self._half_precision is not None:
+            headers.append((b"accept", f"{SAFETENSORS}; precision={self._half_precision}".encode()))
+        if key:
+            headers.append((b"idempotency-key", str(key).encode()))
+        return headers
+
+    async def _send(
+        self,
+        requests: Sequence[PreparedRequest],
+        writing: Collection[int],
+        combine: Combine,
+        extra_seconds: float,
+    ) -> Message:
+        """Check the sizes, and send. If any request writes, all get one retry key."""
+        limit = (self._limits or await self.limits())["max_body_size"]
+        for request in requests:
+            if request.size > limit:
+                raise TooLarge(
+                    f"{request.path}: the request has {request.size:,} bytes and the server takes "
+                    f"{limit:,}. Send less at a time, or raise the server's --max-body-size.",
+                    {"code": "body_too_large", "status": 413},
+                )
+        process = self._process_state()
+        if not writing:
+            headers = self.headers(requests[0].binary, None)
+            answers = await process.sender.send(requests, headers, self.timeout, extra_seconds)
+            return await combine(answers, None)
+        write = Write(self, requests, writing, combine, process.writes.keys.take(), extra_seconds)
+        try:
+            reply = await write.send(self.timeout)
+        except BaseException as error:
+            # A single server applies a write atomically, as does the lead with a checkpoint call.
+            await process.writes.on_failure(write, error, self._is_cluster and not extra_seconds)
+            raise
+        process.writes.keys.release(write.key)
+        return reply
+
+    def _widen(self, answers: Collection[Message | Error]) -> None:
+        """Convert weights that came in half precision to float32, in place."""
+        for answer in answers if self._half_precision is not None else ():
+            if not isinstance(answer, Error):
+                widen(answer)
 
     async def _epoch_of(self, table: str) -> str:
         return str((await self.request("GET", f"/v1/tables/{quote(table)}"))["stats"]["epoch"])
 
-    def _parts(self, messages: Mapping[int, Message]) -> list[PreparedRequest]:
-        assert self.layout is not None
-        if (half := self._half_precision) is not None:
-            messages = {rank: with_narrow_gradients(own, half) for rank, own in messages.items()}
-        return requests_to(self.layout, "parts", messages)
-
-    async def _exchange(
-        self,
-        letters: Sequence[PreparedRequest],
-        writers: Collection[int],
-        conclude: Callable[[RetryKey | None, Answers], Awaitable[Message]],
-        extra_seconds: float,
-    ) -> Message:
-        limit = (await self.limits())["max_body_size"]
-        for letter in letters:
-            if letter.size > limit:
-                raise TooLarge(
-                    f"{letter.path}: the request has {letter.size:,} bytes and the server takes "
-                    f"{limit:,}. Send less at a time, or raise the server's --max-body-size.",
-                    {"code": "body_too_large", "status": 413},
-                )
-        if not writers:
-            answers = await self._deliver(None, extra_seconds, letters, self.timeout)
-            return await conclude(None, answers)
-        here = self._here()
-        key, sleep = here.keys.take(), here.sender.io.sleep
-        deliver = partial(self._deliver, key, extra_seconds)
-        write = Write(letters, writers, deliver, partial(conclude, key), sleep)
-        try:
-            reply = await self._send(write)
-        except Error as error:
-            if not isinstance(error, Unavailable):  # Otherwise `finish` still needs the key.
-                here.keys.release(key)
-            raise
-        except BaseException as interruption:
-            # One server applies a write whole, and so does the lead with a checkpoint call.
-            if self._is_cluster and not extra_seconds:
-                await self._finish_or_keep(write, interruption)
-            raise
-        here.keys.release(key)
-        return reply
-
-    async def _send(self, write: Write) -> Message:
-        async def finish() -> None:
-            await self._send(write)
-
-        try:
-            return await write.send(self.timeout)
-        except Unavailable as error:
-            write.copy_arrays()
-            error._finish = lambda: self.mode.drive(finish())
-            error.add_note("To apply this write exactly once, call finish() on this error.")
-            raise
-
-    async def _finish_or_keep(self, write: Write, interruption: BaseException) -> None:
-        if isinstance(interruption, GeneratorExit):  # Nothing may be awaited now.
-            return
-        write.copy_arrays()
-        self._here().interrupted.append(write)
-        try:
-            await self.finish_writes(_GRACE_SECONDS)
-        except Unavailable:
-            interruption.add_note(
-                "A write may be on only some of the servers; client.finish_writes() completes it."
-            )
-
-    async def _deliver(
-        self,
-        key: RetryKey | None,
-        extra_seconds: float,
-        letters: Sequence[PreparedRequest],
-        seconds: float,
-    ) -> Answers:
-        headers = []
-        if self._is_cluster:  # So that a server names the one it waits for, before we give up.
-            headers.append((b"prefer", b"wait=%d" % (self.timeout / 2)))
-        is_half = self._half_precision is not None and any(letter.binary for letter in letters)
-        if is_half:
-            headers.append((b"accept", f"{SAFETENSORS}; precision={self._half_precision}".encode()))
-        if key:
-            headers.append((b"idempotency-key", str(key).encode()))
-        answers = await self._here().sender.send(letters, headers, seconds, extra_seconds)
-        for answer in answers if is_half else ():
-            if not isinstance(answer, Error):
-                widen(answer)
-        return answers
-
-    def _here(self) -> _Process:
+    def _process_state(self) -> _ProcessState:
         process = self._process
         if process is None or process.pid != os.getpid():
-            sender = RetryingSender(
-                self.mode(self._transport, self._ca), self._credentials, self._connect_timeout
-            )
-            process = self._process = _Process(sender)
+            io = self.mode(self._transport, self._ca)
+            sender = RetryingSender(io, self._credentials, self._connect_timeout)
+            process = self._process = _ProcessState(sender, WriteTracker(self.mode.drive))
         return process
-
-
-def _only(answers: Answers) -> Message:
-    if isinstance(answers[0], Error):
-        raise answers[0]
-    return answers[0]

@@ -6,14 +6,14 @@ from typing import Any
 
 from .._modes import Mode
 from .._session import Session
-from .._tables.base import Op
+from .._tables.base import Operation
 from ..protocol.arrays import Floats
 from .base import Handle
-from .relaying import Job, Relaying
+from .merging import Merging, Queued
 
 
-class Background(Relaying[Mode]):
-    """One sender takes all that has queued up while its last request was under way."""
+class Background(Merging[Mode]):
+    """A background thread or task sends the queue, merging what arrives during each request."""
 
     def __init__(self, session: Session[Any], queue_size: int) -> None:
         super().__init__(session)
@@ -21,7 +21,7 @@ class Background(Relaying[Mode]):
 
     def _reset(self) -> None:
         super()._reset()
-        self._queue: list[Job] = []
+        self._queue: list[Queued] = []
         self._queue_sent: Future[None] = Future()
         self._unsent_steps: deque[Future[None]] = deque()
         self._sender: object | None = None
@@ -31,11 +31,11 @@ class Background(Relaying[Mode]):
         super()._check()
         self._raise_error()
 
-    async def _prefetch(self, table: Handle, op: Op[Floats]) -> None:
-        job = Job(table, op, Future())
+    async def _prefetch(self, table: Handle, op: Operation[Floats]) -> None:
+        item = Queued(table, op, Future())
         with self._lock:
-            self._prefetched.append(job)
-            self._enqueue([job])
+            self._prefetched.append(item)
+            self._enqueue([item])
 
     async def _step(self) -> None:
         await self._wait_until_at_most(self._queue_size - 1)
@@ -59,8 +59,8 @@ class Background(Relaying[Mode]):
                 oldest = self._unsent_steps[0]
             await self._mode.wait(oldest)
 
-    def _enqueue(self, jobs: list[Job]) -> None:
-        self._queue += jobs
+    def _enqueue(self, items: list[Queued]) -> None:
+        self._queue += items
         if self._sender is None:
             self._sender = self._mode.spawn(self._send_queued())
 
@@ -70,16 +70,16 @@ class Background(Relaying[Mode]):
                 if not self._queue:
                     self._sender = None
                     return
-                jobs, self._queue = self._queue, []
+                items, self._queue = self._queue, []
                 sent, self._queue_sent = self._queue_sent, Future()
             try:
-                await self._send(jobs)
+                await self._send(items)
             except Exception as error:
-                if any(job.rows is None for job in jobs):
+                if any(item.rows is None for item in items):
                     self._error = self._error or error
-                for job in jobs:
-                    if job.rows is not None and not job.rows.done():
-                        job.rows.set_exception(error)
+                for item in items:
+                    if item.rows is not None and not item.rows.done():
+                        item.rows.set_exception(error)
             finally:
                 sent.set_result(None)
 

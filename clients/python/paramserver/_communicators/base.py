@@ -10,7 +10,7 @@ import numpy as np
 
 from .._modes import Closing, Mode, call
 from .._session import Session
-from .._tables.base import Op, create
+from .._tables.base import Operation, create
 from .._tables.dense import DenseTable
 from .._tables.sparse import SparseTable
 from ..protocol.arrays import Floats
@@ -54,7 +54,7 @@ class Parameters(Generic[Mode]):
             await self._communicator._push(self.table, _copied(op))
 
 
-def _copied(op: Op[Any]) -> Op[Any]:
+def _copied(op: Operation[Any]) -> Operation[Any]:
     for name, value in op.fields.items():
         if isinstance(value, np.ndarray):
             op.fields[name] = value.copy()
@@ -69,7 +69,7 @@ class Communicator(Closing[Mode], ABC):
         self._mode: type[Mode] = session.mode
         self._closed = False
         self._reset()
-        _ALIVE.add(self)
+        _INSTANCES.add(self)
 
     @call
     async def dense_table(self, /, name: str, **config: Any) -> Parameters[Mode]:
@@ -83,7 +83,7 @@ class Communicator(Closing[Mode], ABC):
 
     @call
     async def step(self) -> None:
-        """End a training step. What was pushed in it is merged, and goes on its way."""
+        """End a training step. Its pushes are merged and sent, or queued in async mode."""
         self._check()
         await self._step()
 
@@ -104,7 +104,7 @@ class Communicator(Closing[Mode], ABC):
             try:
                 await self._finish(failed)
             except Error:
-                if not failed:  # Otherwise the error that ended the block says more.
+                if not failed:  # Do not hide the error that ended the block.
                     raise
 
     def _check(self) -> None:
@@ -119,10 +119,10 @@ class Communicator(Closing[Mode], ABC):
         lr: float = table.config["optimizer"]["lr"]
         return lr
 
-    async def _prefetch(self, table: Handle, op: Op[Floats]) -> None:
+    async def _prefetch(self, table: Handle, op: Operation[Floats]) -> None:
         return None
 
-    async def _pull_all(self, wanted: Sequence[tuple[Handle, Op[Floats]]]) -> list[Floats]:
+    async def _pull_all(self, wanted: Sequence[tuple[Handle, Operation[Floats]]]) -> list[Floats]:
         return [await self._pull(table, op) for table, op in wanted]
 
     async def _finish(self, failed: bool) -> None:
@@ -130,13 +130,13 @@ class Communicator(Closing[Mode], ABC):
 
     @abstractmethod
     def _reset(self) -> None:
-        """Start with nothing unsent: when new, and in a forked child, whose parent will send it."""
+        """Drop unsent work. It runs at creation, and after a fork, since the parent sends it."""
 
     @abstractmethod
-    async def _pull(self, table: Handle, op: Op[Floats]) -> Floats: ...
+    async def _pull(self, table: Handle, op: Operation[Floats]) -> Floats: ...
 
     @abstractmethod
-    async def _push(self, table: Handle, op: Op[None]) -> None: ...
+    async def _push(self, table: Handle, op: Operation[None]) -> None: ...
 
     @abstractmethod
     async def _step(self) -> None: ...
@@ -145,11 +145,11 @@ class Communicator(Closing[Mode], ABC):
     async def _flush(self) -> None: ...
 
 
-_ALIVE: weakref.WeakSet[Communicator[Any]] = weakref.WeakSet()
+_INSTANCES: weakref.WeakSet[Communicator[Any]] = weakref.WeakSet()
 
 
 def _reset_all() -> None:
-    for communicator in _ALIVE:
+    for communicator in _INSTANCES:
         communicator._reset()
 
 

@@ -6,7 +6,7 @@ import numpy as np
 
 from .._modes import Mode
 from .._session import Session
-from .._tables.base import Op
+from .._tables.base import Operation
 from .._tables.dense import DenseTable
 from .._tables.sparse import SparseTable
 from ..protocol.arrays import Floats, Ids
@@ -16,7 +16,7 @@ from ..protocol.wire import Message
 from .base import Communicator, Handle
 from .replica import Positions, Replica, local_rule
 
-_THE_ROW = np.zeros(1, np.uint64)
+_DENSE_ROW_ID = np.zeros(1, np.uint64)
 
 
 class Geo(Communicator[Mode]):
@@ -51,20 +51,22 @@ class Geo(Communicator[Mode]):
     def _rate(self, table: Handle) -> float:
         return self._replicas[table].lr
 
-    async def _pull(self, table: Handle, op: Op[Floats]) -> Floats:
+    async def _pull(self, table: Handle, op: Operation[Floats]) -> Floats:
         if "training" in op.fields:  # Evaluation reads the shared model.
             return await table._fetch(op)
         fields = _supported(op)
-        rows = self._replicas[table].read(await self._positions(table, fields.get("ids", _THE_ROW)))
+        rows = self._replicas[table].read(
+            await self._positions(table, fields.get("ids", _DENSE_ROW_ID))
+        )
         if isinstance(table, DenseTable):
             return rows.reshape(-1)
         if "offsets" in fields:
             rows = Bags(fields, table.config["padding_id"]).pool(rows)
         return op.read({"values": rows})
 
-    async def _push(self, table: Handle, op: Op[None]) -> None:
+    async def _push(self, table: Handle, op: Operation[None]) -> None:
         fields = _supported(op)
-        ids, grads = fields.get("ids", _THE_ROW), np.atleast_2d(fields["grads"])
+        ids, grads = fields.get("ids", _DENSE_ROW_ID), np.atleast_2d(fields["grads"])
         if "offsets" in fields:
             bags = Bags(fields, table.config["padding_id"])
             grads, scales = grads[bags.of_each_id], bags.scales()
@@ -87,12 +89,12 @@ class Geo(Communicator[Mode]):
                     await table._run(table._push(deltas))
                 await self._refresh(table, replica.ids)
                 continue
-            step = await table._per_request(8 + 4 * table.dim, 0)
+            step = await table._items_per_request(8 + 4 * table.dim, 0)
             for start in range(0, len(ids), step):
                 await table._run(table._push(ids[start:][:step], deltas[start:][:step]))
-            await self._follow(table)
+            await self._apply_changes(table)
 
-    async def _follow(self, table: SparseTable[Any]) -> None:
+    async def _apply_changes(self, table: SparseTable[Any]) -> None:
         more = True
         try:
             while more:
@@ -124,7 +126,7 @@ async def _download(table: Handle, ids: Ids) -> Floats:
     return (await table._fetch(op)).reshape(len(ids), -1)
 
 
-def _supported(op: Op[Any]) -> Message:
+def _supported(op: Operation[Any]) -> Message:
     others = op.fields.keys() - {"ids", "grads", "offsets", "combiner", "weights", "counts", "lr"}
     if others:
         raise InvalidInput(f"geo mode does not take {', '.join(sorted(others))}")

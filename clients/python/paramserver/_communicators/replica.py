@@ -54,7 +54,7 @@ class Replica:
         return np.where(self._sorted_ids[nearest] == ids, self._sorted_positions[nearest], -1)
 
     def add(self, ids: Ids, values: Floats) -> None:
-        """Take on rows for new ids, which are sorted and distinct."""
+        """Add rows for new ids, which are sorted and distinct."""
         start, stop = len(self._sorted_ids), len(self._sorted_ids) + len(ids)
         if stop > len(self._rows):
             self._rows = np.concatenate([self._rows[:start], np.zeros(stop, self._rows.dtype)])
@@ -85,7 +85,7 @@ class Replica:
         self._touched.append(positions)
 
     def take_deltas(self) -> tuple[Ids, Floats]:
-        """How each row has moved since the last exchange. That movement then counts as sent."""
+        """Each row's change since the last exchange, which is then marked as sent."""
         positions = np.unique(np.concatenate([np.empty(0, np.intp), *self._touched]))
         self._touched = []
         rows = self._rows[positions]
@@ -93,7 +93,7 @@ class Replica:
         return np.ascontiguousarray(rows["id"]), rows["local"] - rows["shared"]
 
     def receive(self, ids: Ids, values: Floats) -> None:
-        """Take the server's values for those of `ids` that are here, keeping unsent movement."""
+        """Update the local rows among `ids` from the server's values, keeping unsent changes."""
         positions = self.positions(ids)
         positions, values = positions[positions >= 0], values[positions >= 0]
         unsent = self._rows["local"][positions] - self._rows["shared"][positions]

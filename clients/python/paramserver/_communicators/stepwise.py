@@ -6,15 +6,15 @@ from typing import Any
 from .._modes import Mode
 from .._session import Session
 from .._tables.barrier import Barrier, open_barrier
-from .._tables.base import Op
+from .._tables.base import Operation
 from ..protocol.arrays import Floats
 from ..protocol.errors import Error
 from ..protocol.wire import Message
 from .base import Handle
-from .relaying import Job, Relaying
+from .merging import Merging, Queued
 
 
-class Stepwise(Relaying[Mode]):
+class Stepwise(Merging[Mode]):
     def __init__(self, session: Session[Any], threads: int, barrier: Message | None) -> None:
         super().__init__(session)
         self._threads = threads
@@ -23,7 +23,7 @@ class Stepwise(Relaying[Mode]):
 
     def _reset(self) -> None:
         super()._reset()
-        self._announced: list[Job] = []
+        self._pulls_to_prefetch: list[Queued] = []
         self._arrived = 0
         self._step_done: Future[None] = Future()
         self._round_has_pushes = False
@@ -36,9 +36,9 @@ class Stepwise(Relaying[Mode]):
             config = config | {"mode": "sync", "barrier": self._barrier.name}
         return await super()._open(handle, name, kind, config)
 
-    async def _prefetch(self, table: Handle, op: Op[Floats]) -> None:
+    async def _prefetch(self, table: Handle, op: Operation[Floats]) -> None:
         with self._lock:
-            self._announced.append(Job(table, op, Future()))
+            self._pulls_to_prefetch.append(Queued(table, op, Future()))
 
     async def _step(self) -> None:
         """The last of this trainer's threads to arrive does the work for all of them."""
@@ -68,11 +68,11 @@ class Stepwise(Relaying[Mode]):
                         f"only {arrived} of {self._threads} threads called step() within "
                         f"{self._session.timeout:g} s; each must call it as often as the others"
                     ) from None
-            await self._mode.wait(done)  # All have come, and the server is being waited for.
+            await self._mode.wait(done)  # All threads arrived; the request is in flight.
 
     async def _exchange(self) -> None:
         with self._lock:
-            pulls, self._announced = self._announced, []
+            pulls, self._pulls_to_prefetch = self._pulls_to_prefetch, []
             self._prefetched.clear()
         if self._barrier is not None:
             await self._flush()

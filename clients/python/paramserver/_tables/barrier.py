@@ -8,7 +8,7 @@ from .._session import Session
 from ..protocol.errors import Conflict, Error
 from ..protocol.splitting import to_every_server
 from ..protocol.wire import Message
-from .base import Op, Table, create, given, join, nothing
+from .base import Operation, Table, create, join, no_result, without_none
 
 
 class Round(NamedTuple):
@@ -51,7 +51,7 @@ class Barrier(Table[Mode], Closing[Mode]):
         fields = membership.fields(self._session.worker)
         if brief and membership.join is not None:  # The two fields came with the same release.
             fields["brief"] = True
-        op = Op(
+        op = Operation(
             "barrier",
             fields,
             lambda reply: Round(reply["round"], reply["workers"] or []),
@@ -65,10 +65,10 @@ class Barrier(Table[Mode], Closing[Mode]):
         membership = (
             self._session.memberships.get(self.name) if worker == self._session.worker else None
         )
-        # A worker that has been replaced must not take its successor out.
-        fields = given(worker=worker, join=membership and membership.join)
+        # The join number stops a replaced worker from removing its replacement.
+        fields = without_none(worker=worker, join=membership and membership.join)
         try:
-            await self._run(Op("leave", fields, nothing, True, to_every_server))
+            await self._run(Operation("leave", fields, no_result, True, to_every_server))
         except Conflict as error:
             if error.code not in ("not_member", "stale_join"):
                 raise
@@ -77,7 +77,7 @@ class Barrier(Table[Mode], Closing[Mode]):
 
     async def _exit(self, failed: bool) -> None:
         if self._session.worker is not None:
-            # The error that ended the block says more than one met while leaving.
+            # Do not hide the error that ended the block behind one from leaving.
             with suppress(Error) if failed else nullcontext():
                 await self._leave(self._session.worker)
 

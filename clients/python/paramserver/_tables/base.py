@@ -1,4 +1,4 @@
-"""What handles of every kind share."""
+"""The base classes of table handles, and how their operations are sent."""
 
 import warnings
 from collections.abc import Callable, Iterable, Sequence
@@ -13,36 +13,36 @@ from ..protocol.arrays import MAX_MAGNITUDE, Floats, first_unfit
 from ..protocol.errors import EpochWarning, Error, InvalidInput
 from ..protocol.splitting import SplitRequest, Splitter, TableLayout, split
 from ..protocol.wire import Message
-from .direct import can_divide
+from .splitting import can_split
 
 T = TypeVar("T")
 
-# Room for the header and the JSON fields, when a call is split to fit the server's limits.
-_HEADER_ROOM = 512
+# Reserved for the header and the JSON fields, when a call is split to fit the server's limits.
+_HEADER_BYTES = 512
 
 
 @dataclass
-class Op(Generic[T]):
+class Operation(Generic[T]):
     """An operation ready to send, alone or in a batch, and how to read its reply."""
 
     name: str
     fields: Message
     read: Callable[[Message], T]
     writes: bool = False
-    splitter: Splitter | None = None  # Without one, a server of a cluster divides it.
+    splitter: Splitter | None = None  # Without one, it goes whole to one server.
 
 
-def given(**fields: Any) -> Message:
+def without_none(**fields: Any) -> Message:
     return {name: value for name, value in fields.items() if value is not None}
 
 
-def rate(lr: float | None) -> Message:
+def lr_field(lr: float | None) -> Message:
     if lr is not None and not 0 <= lr <= MAX_MAGNITUDE:  # JSON would turn a NaN into none at all.
         raise InvalidInput(f"lr must be a finite number from 0 up, not {lr}")
     return {} if lr is None else {"lr": float(lr)}
 
 
-def nothing(reply: Message) -> None:
+def no_result(reply: Message) -> None:
     return None
 
 
@@ -101,20 +101,22 @@ class Table(Generic[Mode]):
     @call
     async def flush(self) -> bool:
         """Force earlier writes to disk. False if the server keeps its state in memory only."""
-        return await self._run(Op("flush", {}, itemgetter("durable")))
+        return await self._run(Operation("flush", {}, itemgetter("durable")))
 
     @call
     async def drop(self) -> None:
         """Remove the table from the server."""
         await self._session.request("DELETE", self._path, writes=True)
 
-    async def _complete(self, op: Op[Any]) -> None:
+    async def _before_send(self, op: Operation[Any]) -> None:
         """Add the fields that are known only when `op` is about to be sent."""
 
-    async def _run(self, op: Op[T], extra_seconds: float = 0.0) -> T:
-        await self._complete(op)
-        if self._session.layout and (divided := await _divided(self._session, [(self, op)])):
-            replies = await self._session.request_parts(divided, op.writes, extra_seconds)
+    async def _run(self, op: Operation[T], extra_seconds: float = 0.0) -> T:
+        await self._before_send(op)
+        if self._session.layout and (
+            split_request := await _try_split(self._session, [(self, op)])
+        ):
+            replies = await self._session.request_split(split_request, extra_seconds)
             return self._read(op, replies["results"][0])
         reply = await self._session.request(
             "POST",
@@ -126,11 +128,11 @@ class Table(Generic[Mode]):
         )
         return self._read(op, reply)
 
-    def _reply_size(self, op: Op[Any]) -> int:
+    def _reply_size(self, op: Operation[Any]) -> int:
         """The bytes that the server gathers for a pull."""
         return 0
 
-    def _read(self, op: Op[T], reply: Message) -> T:
+    def _read(self, op: Operation[T], reply: Message) -> T:
         known, self._epoch = self._epoch, reply["epoch"]
         if known != self._epoch and op.name != "clear":
             warnings.warn(
@@ -140,10 +142,10 @@ class Table(Generic[Mode]):
             )
         return op.read(reply)
 
-    async def _per_request(self, sent: int, received: int) -> int:
+    async def _items_per_request(self, sent: int, received: int) -> int:
         """How many items fit in one request, if each takes this many bytes out and back."""
         limits = await self._session.limits()
-        out = (limits["max_body_size"] - _HEADER_ROOM) // sent if sent else 2**63
+        out = (limits["max_body_size"] - _HEADER_BYTES) // sent if sent else 2**63
         back = limits["max_reply_size"] // received if received else 2**63
         return max(1, min(out, back))
 
@@ -154,26 +156,26 @@ class TrainableTable(Table[Mode]):
     @call
     async def clear(self) -> None:
         """Return to the state at creation: initial weights, and no optimizer state."""
-        await self._run(Op("clear", {}, nothing, writes=True))
+        await self._run(Operation("clear", {}, no_result, writes=True))
 
     @call
     async def activity(self) -> Message:
         """Counts of pulls and pushes, sampled gradient and weight norms, and hot ids."""
-        return await self._run(Op("activity", {}, dict))
+        return await self._run(Operation("activity", {}, dict))
 
     @call
     async def pour(self) -> int:
         """For a sync table without a barrier: step with the held pushes. Returns their number."""
-        return await self._run(Op("pour", {}, itemgetter("pushes"), writes=True))
+        return await self._run(Operation("pour", {}, itemgetter("pushes"), writes=True))
 
-    async def _complete(self, op: Op[Any]) -> None:
+    async def _before_send(self, op: Operation[Any]) -> None:
         if op.name in ("push_dense", "push_sparse") and (barrier := self.config["barrier"]):
             membership = self._session.memberships.get(barrier) or await join(
                 self._session, barrier
             )
             op.fields |= membership.fields(self._session.worker)
 
-    async def _assign_in_parts(self, parts: Iterable[Op[bool]]) -> bool:
+    async def _assign_in_parts(self, parts: Iterable[Operation[bool]]) -> bool:
         applied = False
         for number, part in enumerate(parts):
             try:
@@ -190,7 +192,7 @@ class TrainableTable(Table[Mode]):
         return applied
 
     def _check_magnitudes(self, name: str, values: Floats) -> None:
-        """Refuse here what the server would refuse too late: after other parts, or merged."""
+        """Check values early, for a call that will be sent in parts or merged with others."""
         position = first_unfit(values)
         if position is not None:
             raise InvalidInput(
@@ -199,30 +201,30 @@ class TrainableTable(Table[Mode]):
             )
 
 
-Calls = Sequence[tuple[Table[Any], Op[Any]]]
+TableOperations = Sequence[tuple[Table[Any], Operation[Any]]]
 
 
-async def send_together(session: Session[Any], calls: Calls) -> list[Any]:
+async def send_batch(session: Session[Any], calls: TableOperations) -> list[Any]:
     for table, op in calls:
-        await table._complete(op)
-    writes = any(op.writes for _, op in calls)
-    if session.layout and (divided := await _divided(session, calls)):
-        reply = await session.request_parts(divided, writes, 0)
+        await table._before_send(op)
+    if session.layout and (split_request := await _try_split(session, calls)):
+        reply = await session.request_split(split_request)
     else:
+        writes = any(op.writes for _, op in calls)
         ops = [{"table": table.name, "op": op.name, **op.fields} for table, op in calls]
         reply = await session.request("POST", "/v1/batch", {"ops": ops}, writes=writes, binary=True)
     results = zip(calls, reply["results"], strict=True)
     return [table._read(op, result) for (table, op), result in results]
 
 
-async def _divided(session: Session[Any], calls: Calls) -> SplitRequest | None:
-    """The calls in a part for each server, or None to leave them to one server."""
+async def _try_split(session: Session[Any], calls: TableOperations) -> SplitRequest | None:
+    """A part for each server, or None if the calls must go whole to one server."""
     assert session.layout is not None
     limits, servers = await session.limits(), session.layout.servers
     if not (
         len(calls) <= limits["max_batch_ops"]
         and all(op.splitter for _, op in calls)
-        and all(can_divide(op.fields) for _, op in calls)
+        and all(can_split(op.fields) for _, op in calls)
         and sum(table._reply_size(op) for table, op in calls) <= limits["max_reply_size"]
     ):
         return None

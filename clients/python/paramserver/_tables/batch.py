@@ -8,7 +8,7 @@ from .._modes import Closing, Mode
 from .._session import Session
 from ..protocol.arrays import Floats
 from ..protocol.errors import Error, InvalidInput
-from .base import Op, Table, send_together
+from .base import Operation, Table, send_batch
 from .dense import DenseTable
 from .global_step import GlobalStep, Progress
 from .sparse import SparseTable
@@ -38,7 +38,7 @@ class Batch(Closing[Mode]):
     def __init__(self, session: Session[Mode]) -> None:
         self._session: Session[Mode] = session
         self._mode = session.mode
-        self._queued: list[tuple[Table[Mode], Op[Any], Pending[Any]]] | None = None
+        self._queued: list[tuple[Table[Mode], Operation[Any], Pending[Any]]] | None = None
 
     def pull(
         self, table: DenseTable[Mode] | SparseTable[Mode], *args: Any, **options: Any
@@ -69,7 +69,7 @@ class Batch(Closing[Mode]):
         self._queued = []
         return self
 
-    def _add(self, table: Table[Mode], op: Op[T]) -> Pending[T]:
+    def _add(self, table: Table[Mode], op: Operation[T]) -> Pending[T]:
         if self._queued is None:
             raise Error("a batch takes operations only inside `with client.batch() as batch:`")
         if table._session.url != self._session.url:
@@ -82,6 +82,6 @@ class Batch(Closing[Mode]):
         queued, self._queued = self._queued, None
         if failed or not queued:
             return
-        results = await send_together(self._session, [(table, op) for table, op, _ in queued])
+        results = await send_batch(self._session, [(table, op) for table, op, _ in queued])
         for (_, _, pending), result in zip(queued, results, strict=True):
             pending._results.append(result)

@@ -13,7 +13,7 @@ from .._modes import Mode, call
 from ..protocol.arrays import Floats
 from ..protocol.errors import InvalidInput
 from ..protocol.splitting.dense import split_pull_dense, split_push_dense, split_push_dense_param
-from .base import Op, TrainableTable, given, nothing, rate
+from .base import Operation, TrainableTable, lr_field, no_result, without_none
 
 
 class DenseTable(TrainableTable[Mode]):
@@ -41,7 +41,7 @@ class DenseTable(TrainableTable[Mode]):
         lr: float | None = None,
     ) -> None:
         """Take one optimizer step. With `name` and `rows`, only those rows of that entry move."""
-        options = given(name=name, batch_size=batch_size, scale_data_norm=scale_data_norm)
+        options = without_none(name=name, batch_size=batch_size, scale_data_norm=scale_data_norm)
         await self._run(self._push(grads, rows=rows, lr=lr, **options))
 
     @call
@@ -54,7 +54,7 @@ class DenseTable(TrainableTable[Mode]):
         """
         whole, step = (
             self._assign(values, name=name, if_unset=if_unset),
-            await self._per_request(4, 0),
+            await self._items_per_request(4, 0),
         )
         flat = whole.fields["values"]
         if len(flat) <= step:
@@ -64,12 +64,12 @@ class DenseTable(TrainableTable[Mode]):
         parts = (whole.fields | {"start": n, "values": flat[n : n + step]} for n in starts)
         return await self._assign_in_parts(replace(whole, fields=part) for part in parts)
 
-    def _reply_size(self, op: Op[Any]) -> int:
+    def _reply_size(self, op: Operation[Any]) -> int:
         size: int = op.fields.get("count") or math.prod(self._shape(op.fields.get("name")))
         return 0 if op.writes else 4 * size
 
-    async def _fetch(self, op: Op[Floats]) -> Floats:
-        shape, step = self._shape(op.fields.get("name")), await self._per_request(0, 4)
+    async def _fetch(self, op: Operation[Floats]) -> Floats:
+        shape, step = self._shape(op.fields.get("name")), await self._items_per_request(0, 4)
         size = math.prod(shape)
         if size <= step:
             return await self._run(op)
@@ -79,8 +79,10 @@ class DenseTable(TrainableTable[Mode]):
             values[start : start + step] = await self._run(replace(op, fields=part))
         return values.reshape(shape)
 
-    def _pull(self, name: str | None = None) -> Op[Floats]:
-        return Op("pull_dense", given(name=name), itemgetter("values"), splitter=split_pull_dense)
+    def _pull(self, name: str | None = None) -> Operation[Floats]:
+        return Operation(
+            "pull_dense", without_none(name=name), itemgetter("values"), splitter=split_pull_dense
+        )
 
     def _push(
         self,
@@ -91,19 +93,23 @@ class DenseTable(TrainableTable[Mode]):
         batch_size: int | None = None,
         scale_data_norm: float | None = None,
         lr: float | None = None,
-    ) -> Op[None]:
-        fields = given(name=name, batch_size=batch_size, scale_data_norm=scale_data_norm)
+    ) -> Operation[None]:
+        fields = without_none(name=name, batch_size=batch_size, scale_data_norm=scale_data_norm)
         if rows is None:
             fields["grads"] = self._flat(grads, "grads", name)
         else:
             fields |= {"rows": as_integers(rows, "rows"), "grads": as_floats(grads, "grads")}
-        return Op("push_dense", fields | rate(lr), nothing, True, split_push_dense)
+        return Operation("push_dense", fields | lr_field(lr), no_result, True, split_push_dense)
 
     def _assign(
         self, values: ArrayLike, *, name: str | None = None, if_unset: bool = False
-    ) -> Op[bool]:
-        fields = given(values=self._flat(values, "values", name), name=name, if_unset=if_unset)
-        return Op("push_dense_param", fields, itemgetter("applied"), True, split_push_dense_param)
+    ) -> Operation[bool]:
+        fields = without_none(
+            values=self._flat(values, "values", name), name=name, if_unset=if_unset
+        )
+        return Operation(
+            "push_dense_param", fields, itemgetter("applied"), True, split_push_dense_param
+        )
 
     def _shape(self, name: str | None) -> tuple[int, ...]:
         if name is None:

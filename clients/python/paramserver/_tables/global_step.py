@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from .._modes import Mode, call
 from ..protocol.splitting import to_every_server
-from .base import Op, Table
+from .base import Operation, Table
 
 
 class Progress(NamedTuple):
@@ -20,8 +20,8 @@ class GlobalStep(Table[Mode]):
         """Add to the count."""
         return await self._run(self._advance(steps))
 
-    def _advance(self, steps: int) -> Op[Progress]:
-        return Op(
+    def _advance(self, steps: int) -> Operation[Progress]:
+        return Operation(
             "push_global_step",
             {"steps": steps},
             lambda reply: Progress(reply["step"], reply["factor"]),

@@ -20,7 +20,7 @@ from ..protocol.splitting.sparse import (
     split_push_sparse_param,
 )
 from ..protocol.wire import Message
-from .base import Op, TrainableTable, given, nothing, rate
+from .base import Operation, TrainableTable, lr_field, no_result, without_none
 
 Combiner = Literal["sum", "mean", "sqrtn"]
 
@@ -90,7 +90,9 @@ class SparseTable(TrainableTable[Mode]):
         `shows` and `clicks`, one for each row of `grads`, are for the ctr accessor. `counts` says
         how many occurrences each row is the sum of. `lr` replaces the optimizer's, for this step.
         """
-        options = given(offsets=offsets, combiner=combiner, weights=weights, counts=counts, lr=lr)
+        options = without_none(
+            offsets=offsets, combiner=combiner, weights=weights, counts=counts, lr=lr
+        )
         await self._run(self._push(ids, grads, shows=shows, clicks=clicks, **options))
 
     @call
@@ -109,7 +111,9 @@ class SparseTable(TrainableTable[Mode]):
         """
         op = self._assign(ids, values, if_unset=if_unset, state=state)
         floats = {name: op.fields[name] for name in ("values", "state") if name in op.fields}
-        step = await self._per_request(8 + sum(4 * rows.shape[-1] for rows in floats.values()), 0)
+        step = await self._items_per_request(
+            8 + sum(4 * rows.shape[-1] for rows in floats.values()), 0
+        )
         if len(op.fields["ids"]) <= step:
             return await self._run(op)
         for name, rows in floats.items():
@@ -126,7 +130,7 @@ class SparseTable(TrainableTable[Mode]):
     async def scan(self, cursor: str | None = None, limit: int | None = None) -> Page:
         """One page of rows. A row that is present throughout appears in exactly one page."""
         fields = {"cursor": cursor, "limit": limit}
-        return Page(*await self._run(Op("scan", fields, itemgetter(*Page._fields))))
+        return Page(*await self._run(Operation("scan", fields, itemgetter(*Page._fields))))
 
     @call
     async def changes(self, cursor: str | None = None, limit: int | None = None) -> Changes:
@@ -139,21 +143,21 @@ class SparseTable(TrainableTable[Mode]):
     @call
     async def shrink(self) -> int:
         """Age the rows, and drop those too old or scoring too little. Returns how many."""
-        return await self._run(Op("shrink", {}, itemgetter("deleted"), writes=True))
+        return await self._run(Operation("shrink", {}, itemgetter("deleted"), writes=True))
 
     @call
     async def inspect(self, ids: ArrayLike) -> dict[str, NDArray[Any]]:
         """All that is kept for those of `ids` that have a row: weights, state, tallies, age."""
-        reply = await self._run(Op("inspect", {"ids": as_ids(ids).reshape(-1)}, dict))
+        reply = await self._run(Operation("inspect", {"ids": as_ids(ids).reshape(-1)}, dict))
         return {name: value for name, value in reply.items() if isinstance(value, np.ndarray)}
 
-    def _reply_size(self, op: Op[Any]) -> int:
+    def _reply_size(self, op: Operation[Any]) -> int:
         rows = max(len(op.fields.get("ids", ())), len(op.fields.get("offsets", ())) - 1)
         return 0 if op.writes else 4 * self.dim * rows
 
-    async def _fetch(self, op: Op[Floats]) -> Floats:
+    async def _fetch(self, op: Operation[Floats]) -> Floats:
         fields, pooled = op.fields, "offsets" in op.fields
-        step = await self._per_request(20 if pooled else 8, 4 * self.dim)
+        step = await self._items_per_request(20 if pooled else 8, 4 * self.dim)
         if max(len(fields["ids"]), len(fields.get("offsets", ())) - 1) <= step:
             return await self._run(op)
         parts = _split_bags(fields, step) if pooled else _split_ids(fields, step)
@@ -162,9 +166,11 @@ class SparseTable(TrainableTable[Mode]):
         ]
         return op.read({"values": np.concatenate(rows)})
 
-    def _changes(self, cursor: str | None, limit: int | None = None) -> Op[Changes]:
+    def _changes(self, cursor: str | None, limit: int | None = None) -> Operation[Changes]:
         fields = {"cursor": cursor, "limit": limit}
-        return Op("changes", fields, lambda reply: Changes(*itemgetter(*Changes._fields)(reply)))
+        return Operation(
+            "changes", fields, lambda reply: Changes(*itemgetter(*Changes._fields)(reply))
+        )
 
     def _pull(
         self,
@@ -174,11 +180,11 @@ class SparseTable(TrainableTable[Mode]):
         offsets: ArrayLike | None = None,
         combiner: Combiner | None = None,
         weights: ArrayLike | None = None,
-    ) -> Op[Floats]:
+    ) -> Operation[Floats]:
         fields, shape = self._bags(ids, offsets, combiner, weights)
         if not training:
             fields["training"] = False
-        return Op(
+        return Operation(
             "pull_sparse",
             fields,
             lambda reply: reply["values"].reshape(shape),
@@ -197,12 +203,12 @@ class SparseTable(TrainableTable[Mode]):
         clicks: ArrayLike | None = None,
         counts: ArrayLike | None = None,
         lr: float | None = None,
-    ) -> Op[None]:
+    ) -> Operation[None]:
         fields, shape = self._bags(ids, offsets, combiner, weights)
         fields["grads"] = self._rows(grads, "grads", shape)
-        for name, values in given(shows=shows, clicks=clicks, counts=counts).items():
+        for name, values in without_none(shows=shows, clicks=clicks, counts=counts).items():
             fields[name] = as_floats(values, name).reshape(-1)
-        return Op("push_sparse", fields | rate(lr), nothing, True, split_push_sparse)
+        return Operation("push_sparse", fields | lr_field(lr), no_result, True, split_push_sparse)
 
     def _assign(
         self,
@@ -211,17 +217,19 @@ class SparseTable(TrainableTable[Mode]):
         *,
         if_unset: bool = False,
         state: ArrayLike | None = None,
-    ) -> Op[bool]:
+    ) -> Operation[bool]:
         fields, shape = self._bags(ids, None, None, None)
         fields |= {"values": self._rows(values, "values", shape), "if_unset": if_unset}
         if state is not None:
             fields["state"] = as_floats(state, "state")
             if fields["state"].shape[:-1] != fields["ids"].shape:
                 raise InvalidInput(f"table {self.name!r}: state must have one row for each id")
-        return Op("push_sparse_param", fields, itemgetter("applied"), True, split_push_sparse_param)
+        return Operation(
+            "push_sparse_param", fields, itemgetter("applied"), True, split_push_sparse_param
+        )
 
-    def _delete(self, ids: ArrayLike) -> Op[int]:
-        return Op(
+    def _delete(self, ids: ArrayLike) -> Operation[int]:
+        return Operation(
             "delete", {"ids": as_ids(ids).reshape(-1)}, itemgetter("deleted"), True, split_delete
         )
 

@@ -9,7 +9,7 @@ from numpy.typing import ArrayLike, NDArray
 from .._arrays import as_array, as_integers
 from .._modes import Mode, call
 from ..protocol.errors import InvalidInput
-from .base import Op, Table, given, nothing
+from .base import Operation, Table, no_result, without_none
 
 _DTYPES = ("float32", "float64", "int32", "int64", "bool")
 
@@ -40,15 +40,17 @@ class TensorTable(Table[Mode]):
         array = as_array(values, "values")
         if array.dtype.name not in _DTYPES:
             raise InvalidInput(f"values are {array.dtype}; convert them to one of {_DTYPES}")
-        fields = given(name=name, values=array.astype(array.dtype.name, copy=False), height=height)
+        fields = without_none(
+            name=name, values=array.astype(array.dtype.name, copy=False), height=height
+        )
         if lod is not None:
             fields["lod"] = [as_integers(level, "lod").tolist() for level in lod]
         if rows is not None:
             fields["rows"] = as_integers(rows, "rows")
-        await self._run(Op("send", fields, nothing, writes=True))
+        await self._run(Operation("send", fields, no_result, writes=True))
 
     @call
     async def recv(self, name: str) -> Variable:
         """The variable last sent under this name."""
-        reply = await self._run(Op("recv", {"name": name}, dict))
+        reply = await self._run(Operation("recv", {"name": name}, dict))
         return Variable(reply["values"], *map(reply.get, ["lod", "rows", "height"]))

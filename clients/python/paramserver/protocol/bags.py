@@ -1,4 +1,4 @@
-"""Pooling away from the table, to the same bits as the server's own."""
+"""Pooling bags outside the table, with bit-for-bit the same result as the table's."""
 
 from collections.abc import Mapping
 from typing import Any

@@ -23,7 +23,7 @@ class Layout:
         self.digest = xxhash.xxh64_hexdigest(",".join(peers).encode())
 
     def path(self, rank: int, action: str) -> str:
-        """It says whom the sender means, so that any other server can refuse."""
+        """The path names the cluster and the rank, so that the wrong server refuses it."""
         return f"/v1/cluster/{self.digest}/{rank}/{action}"
 
     def name(self, rank: int) -> str:
@@ -31,7 +31,7 @@ class Layout:
 
 
 class Share(NamedTuple):
-    """One server's place among them all."""
+    """One server's part of the data, given by its rank and the number of servers."""
 
     rank: int = 0
     servers: int = 1
@@ -49,7 +49,7 @@ class Share(NamedTuple):
 
 
 def owners(ids: Ids, servers: int) -> NDArray[np.uint16]:
-    """Each id's rank. Its slot is the top bits of SplitMix64's output, and slots go in runs."""
+    """Each id's rank. A rank owns a range of slots; a slot is the top bits of SplitMix64."""
     bits = ids + np.uint64(0x9E3779B97F4A7C15)
     bits ^= bits >> np.uint64(30)
     bits *= np.uint64(0xBF58476D1CE4E5B9)

@@ -19,7 +19,7 @@ SAFETENSORS = "application/x-safetensors"
 
 Message = dict[str, Any]
 Buffer = bytes | memoryview
-_Layout = tuple[int, int, str, np.dtype[Any], list[int]]  # start, end, name, dtype, shape
+_TensorEntry = tuple[int, int, str, np.dtype[Any], list[int]]  # start, end, name, dtype, shape
 
 ALIGNMENT = 64
 DTYPES: dict[str, np.dtype[Any]] = {
@@ -33,7 +33,7 @@ DTYPES: dict[str, np.dtype[Any]] = {
 _DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
 _LISTS = ("ops", "results")
 _JOIN_BELOW = 32 << 10
-_REMEMBERED_SIZE = 16 << 10
+_MAX_CACHED_HEADER = 16 << 10
 
 
 class WireError(ValueError):
@@ -58,15 +58,17 @@ def encode(message: Mapping[str, Any]) -> list[Buffer]:
             fields[key] = [
                 _take_arrays(entry, f"{n}.", tensors) for n, entry in enumerate(fields[key])
             ]
-    layout = tuple([(name, array.dtype, array.shape) for name, array in tensors.items()])
+    specs = tuple([(name, array.dtype, array.shape) for name, array in tensors.items()])
     text = dump_json(fields)
-    head, order = (_remembered_layout if len(text) < _REMEMBERED_SIZE else _lay_out)(layout, text)
+    head, order = (_cached_build_header if len(text) < _MAX_CACHED_HEADER else _build_header)(
+        specs, text
+    )
     pieces: list[Buffer] = [head, *[raw_bytes(tensors[name]) for name in order]]
     # Copying a small message costs less than a system call for each piece.
     return [b"".join(pieces)] if sum(map(len, pieces)) < _JOIN_BELOW else pieces
 
 
-def _lay_out(
+def _build_header(
     tensors: tuple[tuple[str, np.dtype[Any], tuple[int, ...]], ...], fields: bytes
 ) -> tuple[bytes, list[str]]:
     """The header, and the names of the tensors whose bytes must follow it."""
@@ -84,7 +86,7 @@ def _lay_out(
 
 
 # Steps of one size repeat their header.
-_remembered_layout = functools.lru_cache(64)(_lay_out)
+_cached_build_header = functools.lru_cache(64)(_build_header)
 
 
 def dump_json(value: Any) -> bytes:
@@ -102,11 +104,13 @@ def decode(
 ) -> Message:
     """The message in `document`. Its arrays are views of the document where that is aligned."""
     text, data = _split(memoryview(document), max_header_size)
-    fields, layouts = (_remembered_header if len(text) < _REMEMBERED_SIZE else _read_header)(text)
+    fields, tensors = (_cached_read_header if len(text) < _MAX_CACHED_HEADER else _read_header)(
+        text
+    )
     if check_json is not None:
         check_json(fields)
     message, position = _json_object(fields, "__metadata__.fields"), 0
-    for start, position, name, dtype, shape in layouts:
+    for start, position, name, dtype, shape in tensors:
         if position > len(data):
             raise WireError(
                 f"tensor {name!r} ends at byte {position}, but the data has {len(data)}"
@@ -121,7 +125,7 @@ def decode(
     return message
 
 
-def _read_header(text: bytes) -> tuple[bytes, list[_Layout]]:
+def _read_header(text: bytes) -> tuple[bytes, list[_TensorEntry]]:
     """The JSON of the fields, and the tensors in the order of their bytes."""
     entries = _json_object(text, "its header")
     metadata = entries.pop("__metadata__", None)
@@ -129,15 +133,15 @@ def _read_header(text: bytes) -> tuple[bytes, list[_Layout]]:
     fields = metadata.get("fields", "{}") if isinstance(metadata, dict) else None
     if not isinstance(fields, str):
         raise WireError("__metadata__ must be an object, and its `fields` a string")
-    layouts, position = sorted(_layout(name, entry) for name, entry in entries.items()), 0
-    for start, end, name, _, _ in layouts:
+    tensors, position = sorted(_tensor_entry(name, entry) for name, entry in entries.items()), 0
+    for start, end, name, _, _ in tensors:
         if start != position:
             raise WireError(f"tensor {name!r} starts at byte {start}, but should at {position}")
         position = end
-    return fields.encode(), layouts
+    return fields.encode(), tensors
 
 
-_remembered_header = functools.lru_cache(64)(_read_header)
+_cached_read_header = functools.lru_cache(64)(_read_header)
 
 
 def _take_arrays(
@@ -190,7 +194,7 @@ def _json_object(text: bytes, what: str) -> Message:
     return value
 
 
-def _layout(name: str, entry: Any) -> _Layout:
+def _tensor_entry(name: str, entry: Any) -> _TensorEntry:
     try:
         dtype, shape, (start, end) = DTYPES[entry["dtype"]], entry["shape"], entry["data_offsets"]
     except (KeyError, TypeError, ValueError):

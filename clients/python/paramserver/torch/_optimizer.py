@@ -8,7 +8,7 @@ from torch import nn
 
 from .._client import Client
 from .._communicators import Background, Communicator
-from .._tables.base import Op
+from .._tables.base import Operation
 from ..protocol.arrays import Floats
 from ..protocol.errors import InvalidInput
 from ..transport.io import Blocking
@@ -119,11 +119,11 @@ class _Dense:
         self._is_prefetched = False
         self.load_latest()
 
-    def push(self, lr: float | None) -> Op[None] | None:
+    def push(self, lr: float | None) -> Operation[None] | None:
         if all(p.grad is None for p in self.parameters):
             return None
         grads = [torch.zeros_like(p) if p.grad is None else p.grad for p in self.parameters]
-        op: Op[None] = self.table._push(_flat(grads), lr=lr)
+        op: Operation[None] = self.table._push(_flat(grads), lr=lr)
         return op
 
     def prefetch(self) -> None:

@@ -9,7 +9,7 @@ import torch
 from numpy.typing import NDArray
 
 from .._communicators import Communicator, Parameters, Stepwise
-from .._tables.base import Op
+from .._tables.base import Operation
 from .._tables.sparse import SparseTable
 from ..protocol.arrays import Floats, Ids
 from ..protocol.errors import InvalidInput
@@ -86,7 +86,7 @@ class Rows:
             )
         return rows
 
-    def take_push(self, scale: float, lr: float | None) -> Op[None] | None:
+    def take_push(self, scale: float, lr: float | None) -> Operation[None] | None:
         """What was gathered, which is then forgotten."""
         grads = self.holder.grad
         self.discard()

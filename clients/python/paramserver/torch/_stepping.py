@@ -5,13 +5,13 @@ from typing import Any
 
 from .._communicators import Communicator
 from .._communicators.base import Handle
-from .._tables.base import Op
+from .._tables.base import Operation
 from ..protocol.arrays import MAX_MAGNITUDE, first_unfit
 from ..protocol.errors import InvalidInput
 from ..transport.io import Blocking
 from ._rows import Rows
 
-Pushes = Sequence[tuple[Handle, Op[None] | None]]
+Pushes = Sequence[tuple[Handle, Operation[None] | None]]
 
 
 def first_fault(pushes: Pushes) -> InvalidInput | None:

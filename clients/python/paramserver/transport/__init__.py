@@ -3,6 +3,5 @@
 from .awaiting import AsyncArrayTransport
 from .blocking import ArrayTransport
 from .connections import probing, tls_context
-from .framing import Pieces
 
-__all__ = ["ArrayTransport", "AsyncArrayTransport", "Pieces", "probing", "tls_context"]
+__all__ = ["ArrayTransport", "AsyncArrayTransport", "probing", "tls_context"]

@@ -11,15 +11,16 @@ import httpx
 
 from ..protocol.wire import Buffer
 from .connections import KEEP_ALIVE_SECONDS, SOCKET_OPTIONS, Addresses, raise_as_httpx
-from .framing import Reply, framed
+from .framing import ResponseParser
 from .idle import has_input
+from .messages import HttpRequest, HttpResponse
 
-_MOST_PIECES_A_CALL = 512
+_MAX_BUFFERS_PER_CALL = 512
 _NOTICEABLE_SECONDS = 0.1
 
 
 class ArrayTransport(httpx.BaseTransport):
-    """Sends a request in one system call, and reads its reply into one aligned buffer."""
+    """Sends a request in one system call, and reads its response into one aligned buffer."""
 
     def __init__(self, ca: str | Path | None = None) -> None:
         # Appending and popping are atomic, so threads share these lists without a lock.
@@ -27,47 +28,45 @@ class ArrayTransport(httpx.BaseTransport):
         self._addresses = Addresses(ca)
 
     def handle_request(self, request: httpx.Request) -> httpx.Response:
-        exchange = self.exchange(request)
+        exchange = self.exchange(HttpRequest.from_httpx(request))
         next(exchange)
-        return cast(httpx.Response, next(exchange))
+        return cast(HttpResponse, next(exchange)).to_httpx()
 
-    def exchange(self, request: httpx.Request) -> Iterator[httpx.Response | None]:
-        """Yields once the request is sent, so that others can be, and then yields the response."""
-        host, pieces = framed(request)
-        idle = self._idle.setdefault(host, [])
-        connection = _take_fresh(idle) or self._connect(request)
+    def exchange(self, request: HttpRequest) -> Iterator[HttpResponse | None]:
+        """Yields None once the request is sent, so that others can be, then the response."""
+        idle = self._idle.setdefault(request.host, [])
+        connection = _take_reusable(idle) or self._connect(request)
         try:
-            if connection.gettimeout() != (timeout := request.extensions["timeout"]["read"]):
+            if connection.gettimeout() != (timeout := request.read_timeout):
                 connection.settimeout(timeout)
-            _send(connection, pieces)
-            sent_at, reply = time.monotonic(), Reply()
+            _send(connection, request.serialize())
+            sent_at, parser = time.monotonic(), ResponseParser()
             yield None
             if (spent := time.monotonic() - sent_at) > _NOTICEABLE_SECONDS:
                 connection.settimeout(max(timeout - spent, _NOTICEABLE_SECONDS))
-            while reply.room:
-                reply.took(connection.recv_into(reply.room))
+            while parser.buffer:
+                parser.advance(connection.recv_into(parser.buffer))
         except BaseException as error:
             connection.close()
             raise_as_httpx(error)
             raise
-        if reply.keep_alive:
+        if parser.keep_alive:
             idle.append((time.monotonic(), connection))
         else:
             connection.close()
-        yield reply.response()
+        yield parser.response()
 
     def close(self) -> None:
         for idle in list(self._idle.values()):
-            while connection := _take_fresh(idle):
+            while connection := _take_reusable(idle):
                 connection.close()
 
     __del__ = close
 
-    def _connect(self, request: httpx.Request) -> socket.socket:
+    def _connect(self, request: HttpRequest) -> socket.socket:
         host, port, tls = self._addresses.of(request.url)
-        timeout = request.extensions["timeout"]["connect"]
         try:
-            connection = socket.create_connection((host, port), timeout)
+            connection = socket.create_connection((host, port), request.connect_timeout)
             for option in SOCKET_OPTIONS:
                 connection.setsockopt(*option)
             return tls.wrap_socket(connection, server_hostname=host) if tls else connection
@@ -75,27 +74,27 @@ class ArrayTransport(httpx.BaseTransport):
             raise httpx.ConnectError(str(error)) from error
 
 
-def _take_fresh(idle: list[tuple[float, socket.socket]]) -> socket.socket | None:
+def _take_reusable(idle: list[tuple[float, socket.socket]]) -> socket.socket | None:
     while True:
         try:
             since, connection = idle.pop()
         except IndexError:
             return None
         is_buffered = isinstance(connection, ssl.SSLSocket) and connection.pending()
-        has_strays = is_buffered or has_input(connection.fileno())
-        if time.monotonic() - since < KEEP_ALIVE_SECONDS and not has_strays:
+        has_unread = is_buffered or has_input(connection.fileno())
+        if time.monotonic() - since < KEEP_ALIVE_SECONDS and not has_unread:
             return connection
         connection.close()
 
 
-def _send(connection: socket.socket, pieces: list[Buffer]) -> None:
+def _send(connection: socket.socket, buffers: list[Buffer]) -> None:
     if isinstance(connection, ssl.SSLSocket) or not hasattr(connection, "sendmsg"):
-        for piece in pieces:
-            connection.sendall(piece)
+        for buffer in buffers:
+            connection.sendall(buffer)
         return
-    while pieces:
-        sent = connection.sendmsg(pieces[:_MOST_PIECES_A_CALL])
-        while pieces and sent >= len(pieces[0]):
-            sent -= len(pieces.pop(0))
+    while buffers:
+        sent = connection.sendmsg(buffers[:_MAX_BUFFERS_PER_CALL])
+        while buffers and sent >= len(buffers[0]):
+            sent -= len(buffers.pop(0))
         if sent:
-            pieces[0] = memoryview(pieces[0])[sent:]
+            buffers[0] = memoryview(buffers[0])[sent:]

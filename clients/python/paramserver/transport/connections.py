@@ -1,4 +1,4 @@
-"""How both transports set a connection up, and how they word its faults."""
+"""Connection setup and error translation, shared by both transports."""
 
 import socket
 import ssl
@@ -14,7 +14,7 @@ KEEP_ALIVE_SECONDS = 30.0
 
 
 def probing(seconds: float) -> list[tuple[int, int, int]]:
-    """Socket options that turn so long a silence, as of a host that vanished, into an error."""
+    """TCP keep-alive options that fail a connection whose peer is silent for this long."""
     wanted = {"TCP_KEEPIDLE": 5, "TCP_KEEPINTVL": 2, "TCP_USER_TIMEOUT": int(1000 * seconds)}
     known = [
         (getattr(socket, name), value) for name, value in wanted.items() if hasattr(socket, name)
@@ -36,7 +36,7 @@ def tls_context(ca: str | Path | None) -> ssl.SSLContext:
 
 
 class Addresses:
-    """Where a URL leads. Without `ca`, the usual authorities are loaded only when needed."""
+    """A URL's host, port and TLS context. The default CAs are loaded only when needed."""
 
     def __init__(self, ca: str | Path | None) -> None:
         self._tls = None if ca is None else tls_context(ca)
@@ -49,7 +49,7 @@ class Addresses:
 
 
 def raise_as_httpx(error: BaseException) -> None:
-    """Returns if the error is no fault of the connection's."""
+    """Raise a connection error as httpx's equivalent. For any other error, just return."""
     if isinstance(error, TimeoutError):
         raise httpx.ReadTimeout("timed out") from error
     if isinstance(error, OSError | httptools.HttpParserError):

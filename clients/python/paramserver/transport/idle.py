@@ -1,4 +1,4 @@
-"""Whether a connection that has lain idle can carry another request."""
+"""Whether an idle connection can carry another request."""
 
 import select
 

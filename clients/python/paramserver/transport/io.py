@@ -10,15 +10,16 @@ from collections.abc import Coroutine, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import aclosing, closing
 from pathlib import Path
-from typing import Any, TypeVar, cast
+from typing import Any, TypeVar
 
 import httpx
 
-from ..protocol import wire
-from . import ArrayTransport, AsyncArrayTransport, Pieces
+from .awaiting import AsyncArrayTransport
+from .blocking import ArrayTransport
+from .messages import HttpRequest, HttpResponse
 
 T = TypeVar("T")
-SendResult = tuple[httpx.Response, wire.Buffer] | httpx.TransportError
+SendResult = HttpResponse | httpx.TransportError
 
 
 class Blocking:
@@ -44,19 +45,29 @@ class Blocking:
     async def wait(future: Future[T], timeout: float | None = None) -> T:
         return future.result(timeout)
 
-    async def send(self, requests: Sequence[httpx.Request]) -> list[SendResult]:
-        """Have all of them in flight at once."""
-        if isinstance(self._transport, ArrayTransport):
-            return _overlapped(self._transport, requests)
-        if len(requests) == 1:
-            return [self._send(requests[0])]
-        with ThreadPoolExecutor(len(requests)) as threads:
-            return list(threads.map(self._send, requests))
+    async def send(self, requests: Sequence[HttpRequest]) -> list[SendResult]:
+        """Send the requests concurrently, and return each one's response or error."""
+        if not isinstance(self._transport, ArrayTransport):
+            if len(requests) == 1:
+                return [self._send_with_httpx(requests[0])]
+            with ThreadPoolExecutor(len(requests)) as threads:
+                return list(threads.map(self._send_with_httpx, requests))
+        # Sending every request before reading any response needs no threads.
+        exchanges = [self._transport.exchange(request) for request in requests]
+        results: dict[int, SendResult] = {}
+        for _ in ("send", "read"):
+            for n, exchange in enumerate(exchanges):
+                try:
+                    if response := next(exchange, None):
+                        results[n] = response
+                except httpx.TransportError as error:
+                    results[n] = error
+        return [results[n] for n in range(len(requests))]
 
-    def _send(self, request: httpx.Request) -> SendResult:
+    def _send_with_httpx(self, request: HttpRequest) -> SendResult:
         try:
-            with closing(self._transport.handle_request(request)) as response:
-                return response, _own(response.read())
+            with closing(self._transport.handle_request(request.to_httpx())) as response:
+                return HttpResponse.from_httpx(response, response.read())
         except httpx.TransportError as error:
             return error
 
@@ -83,18 +94,18 @@ class Awaiting:
     async def wait(future: Future[T], timeout: float | None = None) -> T:
         return await asyncio.wait_for(asyncio.shield(asyncio.wrap_future(future)), timeout)
 
-    async def send(self, requests: Sequence[httpx.Request]) -> list[SendResult]:
+    async def send(self, requests: Sequence[HttpRequest]) -> list[SendResult]:
         if len(requests) == 1:
             return [await self._send(requests[0])]
         return await asyncio.gather(*map(self._send, requests))
 
-    async def _send(self, request: httpx.Request) -> SendResult:
+    async def _send(self, request: HttpRequest) -> SendResult:
         try:
-            response = await self._transport.handle_async_request(request)
-            if isinstance(response.stream, Pieces):
-                return response, response.stream.buffers[0]
+            if isinstance(self._transport, AsyncArrayTransport):
+                return await self._transport.exchange(request)
+            response = await self._transport.handle_async_request(request.to_httpx())
             async with aclosing(response):
-                return response, _own(await response.aread())
+                return HttpResponse.from_httpx(response, await response.aread())
         except httpx.TransportError as error:
             return error
 
@@ -103,22 +114,3 @@ class Awaiting:
 
     async def close(self) -> None:
         await self._transport.aclose()
-
-
-def _overlapped(transport: ArrayTransport, requests: Sequence[httpx.Request]) -> list[SendResult]:
-    """Send every request, then read every reply, which needs no threads."""
-    exchanges = [transport.exchange(request) for request in requests]
-    outcomes: dict[int, SendResult] = {}
-    for _ in ("send", "read"):
-        for n, exchange in enumerate(exchanges):
-            try:
-                if response := next(exchange, None):
-                    outcomes[n] = response, cast(Pieces, response.stream).buffers[0]
-            except httpx.TransportError as error:
-                outcomes[n] = error
-    return [outcomes[n] for n in range(len(requests))]
-
-
-def _own(body: bytes) -> memoryview:
-    """A writable copy, since callers change the arrays they pull."""
-    return memoryview(bytearray(body))

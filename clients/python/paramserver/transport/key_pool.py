@@ -6,7 +6,7 @@ from ..protocol.keys import RetryKey
 
 
 class KeyPool:
-    """A server allows a name one request in flight, so requests that overlap get different ones.
+    """A server allows one request in flight for each key name, so concurrent ones need several.
 
     Threads may share this.
     """

@@ -1,4 +1,4 @@
-"""Getting requests answered: encoding, retries, deadlines and errors."""
+"""Sending requests with retries and a deadline, and turning responses into replies or errors."""
 
 import random
 import time
@@ -12,16 +12,17 @@ from ..protocol import wire
 from ..protocol.errors import Error, InvalidInput, Unavailable, from_problem
 from ..protocol.layout import Layout
 from ..protocol.wire import Message
-from . import Pieces
 from .certificates import certificate_error
 from .io import Awaiting, Blocking
+from .messages import Headers, HttpRequest, HttpResponse
 
-Headers = list[tuple[bytes, bytes]]
+Answers = list[Message | Error]  # for each request, its reply or its error
 
 CHECKPOINT_SECONDS = 86_400.0  # how long a checkpoint call may keep its caller waiting
 _RETRIED_STATUSES = frozenset({408, 429, 502, 503, 504})
-_LONGEST_PAUSE = 1.0
-_SLOWEST_REFUSAL = 3.0
+_REDIRECTS = frozenset({301, 302, 303, 307, 308})
+_MAX_PAUSE = 1.0
+_SLOWEST_REFUSAL = 3.0  # A server that takes longer to refuse was waiting on purpose.
 _JSON, _SAFETENSORS = wire.JSON.encode(), wire.SAFETENSORS.encode()
 
 
@@ -60,22 +61,22 @@ class RetryingSender:
         self.io = io
         self._credentials = credentials
         self._connect_timeout = connect
-        self._routes: dict[tuple[str, str, bool], tuple[httpx.URL, Headers, bytes]] = {}
+        self._urls: dict[tuple[str, str, bool], tuple[httpx.URL, Headers, bytes]] = {}
 
     async def send(
         self,
-        letters: Sequence[PreparedRequest],
+        requests: Sequence[PreparedRequest],
         headers: Headers,
         seconds: float,
         extra_seconds: float = 0,
-    ) -> list[Message | Error]:
+    ) -> Answers:
         """Send all at once, and each again until it has an answer or `seconds` have passed.
 
-        `extra_seconds` is how long a server may rightly keep a request waiting.
+        `extra_seconds` is added for requests that wait on purpose, as at a barrier.
         """
-        if not letters:
+        if not requests:
             return []
-        unanswered = {n: self._request(letter, headers) for n, letter in enumerate(letters)}
+        unanswered = {n: self._to_http(request, headers) for n, request in enumerate(requests)}
         answers: dict[int, Message | Error] = {}
         problems: dict[int, Message] = {}
         deadline, left, pause = time.monotonic() + seconds, seconds, 0.005
@@ -83,23 +84,22 @@ class RetryingSender:
         while True:
             connect, read = min(left, self._connect_timeout), left + extra_seconds
             for request in unanswered.values():
-                request.extensions["timeout"] = {"connect": connect, "read": read, "write": read}
+                request.connect_timeout, request.read_timeout = connect, read
             sent_at, wait = time.monotonic(), pause
-            outcomes = await self.io.send(list(unanswered.values()))
-            for n, outcome in zip(list(unanswered), outcomes, strict=True):
-                if isinstance(outcome, httpx.TransportError):
-                    if untrusted := certificate_error(letters[n].server, outcome):
+            results = await self.io.send(list(unanswered.values()))
+            for n, result in zip(list(unanswered), results, strict=True):
+                if isinstance(result, httpx.TransportError):
+                    if untrusted := certificate_error(requests[n].server, result):
                         answers[n] = untrusted
                         del unanswered[n]
-                    # A last attempt that was cut short says less than the answer before it.
-                    elif n not in problems or not isinstance(outcome, httpx.TimeoutException):
-                        problems[n] = {"detail": str(outcome) or type(outcome).__name__}
+                    # An earlier error is more useful than the timeout of the last attempt.
+                    elif n not in problems or not isinstance(result, httpx.TimeoutException):
+                        problems[n] = {"detail": str(result) or type(result).__name__}
                     continue
-                response, body = outcome
-                answer = _answer(letters[n].server, response, body)
+                answer = _answer(requests[n].server, result)
                 if isinstance(answer, Error) and _is_temporary(answer):
                     problems[n] = answer.problem
-                    asked = response.headers.get("retry-after", "")
+                    asked = result.header(b"retry-after") or ""
                     wait = max(wait, float(asked) if asked.isdecimal() else 0)
                 else:
                     answers[n] = answer
@@ -116,26 +116,21 @@ class RetryingSender:
             if left <= 0:
                 break
             await self.io.sleep(wait)
-            pause, is_first = min(pause * 2, _LONGEST_PAUSE), False
+            pause, is_first = min(pause * 2, _MAX_PAUSE), False
         for n in unanswered:
-            answers[n] = _unavailable(letters[n].server, seconds, problems[n])
-        return [answers[n] for n in range(len(letters))]
+            answers[n] = _unavailable(requests[n].server, seconds, problems[n])
+        return [answers[n] for n in range(len(requests))]
 
-    def _request(self, letter: PreparedRequest, headers: Headers) -> httpx.Request:
-        route = letter.server, letter.path, letter.binary
-        if route not in self._routes:
-            url = httpx.URL(letter.server + letter.path)
-            media_type = _SAFETENSORS if letter.binary else _JSON
+    def _to_http(self, request: PreparedRequest, headers: Headers) -> HttpRequest:
+        route = request.server, request.path, request.binary
+        if route not in self._urls:
+            url = httpx.URL(request.server + request.path)
+            media_type = _SAFETENSORS if request.binary else _JSON
             fixed = [(b"host", url.netloc), (b"content-type", media_type), *self._credentials]
-            self._routes[route] = url, fixed, url.raw_path
-        url, fixed, target = self._routes[route]
-        return httpx.Request(
-            letter.method,
-            url,
-            headers=[*fixed, (b"content-length", b"%d" % letter.size), *headers],
-            stream=Pieces(letter.body),
-            extensions={"target": target},
-        )
+            self._urls[route] = url, fixed, url.raw_path
+        url, fixed, target = self._urls[route]
+        headers = [*fixed, (b"content-length", b"%d" % request.size), *headers]
+        return HttpRequest(request.method, url, target, headers, request.body)
 
 
 def _is_temporary(error: Error) -> bool:
@@ -144,42 +139,39 @@ def _is_temporary(error: Error) -> bool:
     return error.status in _RETRIED_STATUSES and cause in (None, "disk_full")
 
 
-def _answer(server: str, response: httpx.Response, body: wire.Buffer) -> Message | Error:
-    if response.status_code >= 300:
-        return from_problem(_problem(server, response, body))
-    message = _decode(response, body)
+def _answer(server: str, response: HttpResponse) -> Message | Error:
+    if response.status >= 300:
+        return from_problem(_problem(server, response))
+    message = _decode(response)
     return Error(f"{server} answers, but it is not a paramserver") if message is None else message
 
 
-def _decode(response: httpx.Response, body: wire.Buffer) -> Message | None:
-    binary = _media_type(response) == _SAFETENSORS
+def _decode(response: HttpResponse) -> Message | None:
+    binary = _media_type(response) == wire.SAFETENSORS
     try:
-        message = wire.decode(body) if binary else orjson.loads(body)
+        message = wire.decode(response.body) if binary else orjson.loads(response.body)
     except ValueError:
         return None
     return message if isinstance(message, dict) else None
 
 
-def _media_type(response: httpx.Response) -> bytes:
-    for name, value in response.headers.raw:
-        if name.lower() == b"content-type":
-            return value.partition(b";")[0].strip().lower()
-    return b""
+def _media_type(response: HttpResponse) -> str:
+    return (response.header(b"content-type") or "").partition(";")[0].strip().lower()
 
 
-def _problem(server: str, response: httpx.Response, body: wire.Buffer) -> Message:
-    if response.has_redirect_location:
+def _problem(server: str, response: HttpResponse) -> Message:
+    if response.status in _REDIRECTS and (location := response.header(b"location")) is not None:
         # Following it would send the token, and perhaps a write, to a place nobody chose.
         detail = (
-            f"{server} answered HTTP {response.status_code}, a redirect to "
-            f"{response.headers['location']!r}; give the client the server's final URL"
+            f"{server} answered HTTP {response.status}, a redirect to "
+            f"{location!r}; give the client the server's final URL"
         )
-        return {"status": response.status_code, "detail": detail}
-    if _media_type(response) == b"application/problem+json":
-        problem = _decode(response, body) or {}
+        return {"status": response.status, "detail": detail}
+    if _media_type(response) == "application/problem+json":
+        problem = _decode(response) or {}
         if "status" in problem and "detail" in problem:
             return problem
-    text, status = bytes(body[:200]).decode(errors="replace"), response.status_code
+    text, status = bytes(response.body[:200]).decode(errors="replace"), response.status
     return {"status": status, "detail": f"{server} answered HTTP {status}: {text!r}"}
 
 

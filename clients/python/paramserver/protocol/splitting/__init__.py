@@ -1,4 +1,4 @@
-"""Dividing a request among the servers of a cluster, and making one answer of theirs.
+"""Splitting a request among the servers of a cluster, and joining their replies.
 
 The client does this to skip a hop, and a server does it for callers that do not.
 """

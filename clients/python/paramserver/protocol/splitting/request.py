@@ -85,7 +85,7 @@ class SplitRequest:
     def _outdated(
         self, rank: int, reply: Message, mixed: Collection[int], epochs: Mapping[str, str]
     ) -> list[int]:
-        """The positions in a server's part to run again. Reads must see the writes that are."""
+        """The positions in a server's part to run again, with the reads after such a write."""
         positions, rewritten = [], set()
         for position, number in enumerate(self._numbers[rank]):
             table = self.messages[rank]["ops"][position]["table"]
@@ -99,7 +99,7 @@ class SplitRequest:
     def join(self, layout: Layout, answers: Mapping[int, Message | Error]) -> Message:
         """The `results` in order, and `replayed` if no server applied anything anew."""
         for answer in answers.values() if self._all_held else ():
-            # What the others are holding goes when they hear that the round is over.
+            # No partial write: the others discard held pushes when the round closes.
             if isinstance(answer, Error) and answer.code in _OUT_OF_ROUND:
                 raise answer
         replies = accepted(layout, answers, self.writers)
@@ -115,18 +115,18 @@ class SplitRequest:
 def accepted(
     layout: Layout, answers: Mapping[int, Message | Error], writers: Collection[int] = ()
 ) -> ByRank:
-    """The replies if every server gave one. Otherwise raises the one error that says it all."""
+    """The replies if every server gave one. Otherwise raises the most informative error."""
     replies = {rank: answer for rank, answer in answers.items() if not isinstance(answer, Error)}
     errors = {rank: answer for rank, answer in answers.items() if isinstance(answer, Error)}
     if not errors:
         return replies
     facts: Message
     silent = [rank for rank, error in errors.items() if isinstance(error, Unavailable)]
-    # A refusal for good says most, since waiting for the others would not help.
+    # Prefer a permanent refusal to a full disk, since waiting would not help.
     lasting = [rank for rank in errors if rank not in silent and errors[rank].code != "disk_full"]
     rank = min(silent or lasting or errors)
     error, detail = errors[rank], errors[rank].detail
-    if error.code == "partial_write" and not replies:  # It is not this server that is missing.
+    if error.code == "partial_write" and not replies:  # It names another server as missing.
         raise error
     if error.code == "wrong_server" and "peers" in error.problem:
         detail += f"; the sender took it for rank {rank} of {', '.join(layout.peers)}"

@@ -1,0 +1,129 @@
+"""The base of async, half-async and sync modes: it merges pushes and prefetches pulls."""
+
+import functools
+import threading
+from collections import deque
+from collections.abc import Iterator, Sequence
+from concurrent.futures import Future
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from .._modes import Mode
+from .._tables.base import Operation, send_batch
+from ..protocol.arrays import Floats, first_unfit
+from .base import Communicator, Handle
+
+_MAX_PREFETCHED = 256
+_HEADER_SIZE = 512
+_PER_ROW = {"ids", "grads", "shows", "clicks", "counts"}
+
+
+class Queued(NamedTuple):
+    table: Handle
+    op: Operation[Any]
+    rows: "Future[Floats] | None" = None  # for a pull
+
+
+class Merging(Communicator[Mode]):
+    def _reset(self) -> None:
+        self._lock = threading.Lock()  # never held across an `await`
+        self._pushes: list[Queued] = []
+        self._prefetched: deque[Queued] = deque(maxlen=_MAX_PREFETCHED)
+
+    async def _push(self, table: Handle, op: Operation[None]) -> None:
+        with self._lock:
+            self._pushes.append(Queued(table, op))
+
+    async def _pull(self, table: Handle, op: Operation[Floats]) -> Floats:
+        rows = self._take_prefetched(table, op)
+        if rows is None:
+            return await table._fetch(op)
+        return op.read({"values": await self._mode.wait(rows)})
+
+    async def _pull_all(self, wanted: Sequence[tuple[Handle, Operation[Floats]]]) -> list[Floats]:
+        early = [self._take_prefetched(table, op) for table, op in wanted]
+        futures = [Future() if rows is None else rows for rows in early]
+        await self._send(
+            [Queued(*wanted[n], futures[n]) for n, rows in enumerate(early) if not rows]
+        )
+        return [await self._mode.wait(rows) for rows in futures]
+
+    def _take_pushes(self) -> list[Queued]:
+        with self._lock:
+            pushes, self._pushes = self._pushes, []
+        return pushes
+
+    def _take_prefetched(self, table: Handle, op: Operation[Floats]) -> "Future[Floats] | None":
+        with self._lock:
+            for number, item in enumerate(self._prefetched):
+                theirs = item.op.fields
+                same = item.table is table and theirs.keys() == op.fields.keys()
+                if same and all(np.array_equal(theirs[name], op.fields[name]) for name in theirs):
+                    del self._prefetched[number]
+                    return item.rows
+        return None
+
+    async def _send(self, items: Sequence[Queued]) -> None:
+        """The pushes, merged, and then the pulls, in as few requests as the limits allow."""
+        limits = await self._session.limits()
+        max_bytes = min(limits["max_body_size"], limits["max_reply_size"])
+        ordered = sorted(items, key=lambda item: item.rows is not None)
+        for group in _groups_within_limits(ordered, max_bytes, limits["max_batch_ops"]):
+            merged = _merged(group)
+            if len(merged) == 1 and merged[0].rows is not None:
+                results = [await merged[0].table._fetch(merged[0].op)]
+            else:
+                results = await send_batch(self._session, [item[:2] for item in merged])
+            for item, result in zip(merged, results, strict=True):
+                if item.rows is not None:
+                    item.rows.set_result(result)
+
+
+def _groups_within_limits(
+    items: Sequence[Queued], max_bytes: int, max_count: int
+) -> Iterator[list[Queued]]:
+    group: list[Queued] = []
+    used = 0
+    for item in items:
+        if group and (used + _size(item) > max_bytes or len(group) == max_count):
+            yield group
+            group, used = [], 0
+        group.append(item)
+        used += _size(item)
+    if group:
+        yield group
+
+
+def _size(item: Queued) -> int:
+    """An upper bound on its bytes in the request or the reply."""
+    sent = sum(value.nbytes for value in item.op.fields.values() if isinstance(value, np.ndarray))
+    return _HEADER_SIZE + sent + item.table._reply_size(item.op)
+
+
+def _merged(items: Sequence[Queued]) -> list[Queued]:
+    """Plain pushes to one table become one push, in which the server sums repeated ids."""
+    alike: dict[object, list[Queued]] = {}
+    for number, item in enumerate(items):
+        names = frozenset(item.op.fields)
+        plain = item.op.writes and names - {"lr"} <= _PER_ROW
+        kind = item.table, names, item.op.fields.get("lr")
+        alike.setdefault(kind if plain else number, []).append(item)
+    return [item for group in alike.values() for item in _merge_group(group)]
+
+
+def _merge_group(items: list[Queued]) -> list[Queued]:
+    table, first, _ = items[0]
+    if len(items) == 1:
+        return items
+    parts = {
+        name: [item.op.fields[name] for item in items] for name in first.fields.keys() & _PER_ROW
+    }
+    if "ids" in parts:
+        fields = {name: np.concatenate(arrays) for name, arrays in parts.items()}
+    else:
+        fields = {"grads": functools.reduce(np.add, parts["grads"])}
+        if first_unfit(fields["grads"]) is not None:
+            return items
+    return [Queued(table, replace(first, fields=first.fields | fields))]
