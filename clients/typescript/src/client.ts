@@ -1,16 +1,9 @@
+import type { Call } from "./call.js";
 import { Session, type Options } from "./session.js";
 import { DenseTable, SparseTable } from "./tables.js";
 import type { Message } from "./wire.js";
 
 export type { Options };
-
-/** An operation, and how to read its result. Send it with `Client.run` or `Client.batch`. */
-export interface Call<T> {
-  table: string;
-  op: string;
-  fields?: Message;
-  read?: (result: Message) => T;
-}
 
 type Results<Calls> = { [N in keyof Calls]: Calls[N] extends Call<infer T> ? T : never };
 
@@ -44,10 +37,10 @@ export class Client {
     return this.request("GET", pathOf(table));
   }
 
-  /** One operation. `patience` is how many seconds it may rightly wait, as at a barrier. */
-  async run<T = Message>(call: Call<T>, patience = 0): Promise<T> {
+  /** One operation. `extraSeconds` is added to the timeout, for a wait at a barrier. */
+  async run<T = Message>(call: Call<T>, extraSeconds = 0): Promise<T> {
     const path = `${pathOf(call.table)}/${encodeURIComponent(call.op)}`;
-    return resultOf(call, await this.request("POST", path, call.fields ?? {}, patience));
+    return resultOf(call, await this.request("POST", path, call.fields ?? {}, extraSeconds));
   }
 
   /** Operations in order, in one round trip. If one is refused, none is applied. */
@@ -58,7 +51,7 @@ export class Client {
   }
 
   /** Any other route, with the same retries. */
-  request(method: string, path: string, message?: Message, patience = 0): Promise<Message> {
-    return this.session.request(method, path, message, patience);
+  request(method: string, path: string, message?: Message, extraSeconds = 0): Promise<Message> {
+    return this.session.request(method, path, message, extraSeconds);
   }
 }

@@ -1,5 +1,6 @@
 /** The names exported here are the client's whole public surface. */
-export { Client, type Call, type Options } from "./client.js";
+export type { Call } from "./call.js";
+export { Client, type Options } from "./client.js";
 export { ParamServerError } from "./errors.js";
 export { hashIds } from "./ids.js";
 export { DenseTable, SparseTable, type Bags, type Changes, type Ids } from "./tables.js";

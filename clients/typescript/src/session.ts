@@ -15,12 +15,12 @@ export interface Options {
   fetch?: typeof fetch;
 }
 
-type Outcome = { reply: Message } | { detail: string; problem: Message; mayBeApplied: boolean };
+type SendResult = { reply: Message } | { detail: string; problem: Message; mayBeApplied: boolean };
 
 /** Requests to one server, with retries under which a write counts once. */
 export class Session {
-  /** Each has one request in flight at a time, as retry keys require. */
-  private idleLanes: { name: string; count: number }[] = [];
+  /** Retry keys not in use. A server allows one request in flight for each key name. */
+  private idleKeys: { name: string; count: number }[] = [];
 
   constructor(
     private url: string,
@@ -29,39 +29,48 @@ export class Session {
     if (!/^https?:\/\/./.test(url)) throw new TypeError(`write ${url} like http://127.0.0.1:8000`);
   }
 
-  async request(method: string, path: string, message?: Message, patience = 0): Promise<Message> {
+  async request(
+    method: string,
+    path: string,
+    message?: Message,
+    extraSeconds = 0,
+  ): Promise<Message> {
     const isOperation = /^\/v1\/(batch|tables\/.+\/.+)$/.test(path);
     const binary = isOperation && this.options.encoding !== "json";
     const body = message && (binary ? encodeBinary(message) : toJson(message));
     const name = () => crypto.getRandomValues(new BigUint64Array(2)).join("");
-    const lane = this.idleLanes.pop() ?? { name: name(), count: 0 };
+    const key = this.idleKeys.pop() ?? { name: name(), count: 0 };
     const headers = new Headers({
       "content-type": binary ? BINARY_TYPE : JSON_TYPE,
-      "idempotency-key": `${lane.name}:${++lane.count}`,
+      "idempotency-key": `${key.name}:${++key.count}`,
     });
     if (this.options.token) headers.set("authorization", `Bearer ${this.options.token.trim()}`);
     const send = async (mayBeApplied: boolean): Promise<Message> => {
-      const outcome = await this.untilAnswered(path, { method, headers, body }, patience);
-      if ("reply" in outcome) {
-        return isOperation && !binary ? withTypedArrays(outcome.reply) : outcome.reply;
+      const result = await this.sendWithRetries(path, { method, headers, body }, extraSeconds);
+      if ("reply" in result) {
+        return isOperation && !binary ? withTypedArrays(result.reply) : result.reply;
       }
-      const isOpen = method !== "GET" && (mayBeApplied || outcome.mayBeApplied);
-      const finish = isOpen ? () => send(true) : undefined;
-      throw new ParamServerError(outcome.detail, outcome.problem, finish);
+      const canFinish = method !== "GET" && (mayBeApplied || result.mayBeApplied);
+      const finish = canFinish ? () => send(true) : undefined;
+      throw new ParamServerError(result.detail, result.problem, finish);
     };
     try {
       const reply = await send(false);
-      this.idleLanes.push(lane);
+      this.idleKeys.push(key);
       return reply;
     } catch (error) {
-      // Otherwise the lane is retired: a later write on it would make this key stale.
-      if (!(error as ParamServerError).finish) this.idleLanes.push(lane);
+      // `finish` still needs the key, which a later write under its name would make stale.
+      if (!(error as ParamServerError).finish) this.idleKeys.push(key);
       throw error;
     }
   }
 
-  private async untilAnswered(path: string, init: RequestInit, patience: number): Promise<Outcome> {
-    const seconds = (this.options.timeout ?? 60) + patience;
+  private async sendWithRetries(
+    path: string,
+    init: RequestInit,
+    extraSeconds: number,
+  ): Promise<SendResult> {
+    const seconds = (this.options.timeout ?? 60) + extraSeconds;
     const deadline = performance.now() + seconds * 1000;
     const target = this.url.replace(/\/+$/, "") + path;
     let problem: Message | undefined;
@@ -84,7 +93,7 @@ export class Session {
         wait = Number(response.headers.get("retry-after")) * 1000 || pause;
       } catch (error) {
         mayBeApplied = true;
-        // A last attempt that was cut short says less than the answer before it.
+        // An earlier error is more useful than the timeout of the last attempt.
         if (!problem || !signal.aborted) {
           problem = { detail: String((error as Error).cause ?? error) };
         }

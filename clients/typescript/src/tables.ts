@@ -1,7 +1,7 @@
 /** Rows go in and out flat, one after another. Each `…Call` method makes an entry for a batch. */
-import type { Call, Client } from "./client.js";
+import type { Call, Runner } from "./call.js";
 import { asIds } from "./ids.js";
-import { Rows, type Message } from "./wire.js";
+import { Matrix, type Message } from "./wire.js";
 
 export type Ids = ArrayLike<bigint | number>;
 type Floats = ArrayLike<number>;
@@ -16,7 +16,7 @@ export interface Bags {
 interface Step {
   worker?: number;
   round?: number;
-  /** What the worker's `join` gave, so that a dead predecessor's push is told from its own. */
+  /** What the worker's `join` gave, so the server can refuse a replaced worker's push. */
   join?: number;
   lr?: number;
 }
@@ -38,7 +38,7 @@ class Table {
   readonly name: string;
 
   constructor(
-    protected client: Client,
+    protected client: Runner,
     readonly config: Message,
   ) {
     this.name = config.name;
@@ -77,11 +77,11 @@ export class SparseTable extends Table {
     return this.call("push_sparse", { ...withIds(ids, options), grads: this.rows(grads) }, nothing);
   }
 
-  private rows(flat: Floats): Rows {
+  private rows(flat: Floats): Matrix {
     if (flat.length % this.config.dim) {
       throw new RangeError(`${flat.length} values do not make rows of ${this.config.dim}`);
     }
-    return new Rows(floats(flat), this.config.dim);
+    return new Matrix(floats(flat), this.config.dim);
   }
 }
 

@@ -4,7 +4,7 @@
 export type Message = Record<string, any>;
 
 /** Values that are sent as rows of this width. */
-export class Rows {
+export class Matrix {
   constructor(
     readonly values: Float32Array,
     readonly width: number,
@@ -33,7 +33,7 @@ export function encodeBinary(message: Message): Uint8Array<ArrayBuffer> {
     const rest: Message = {};
     for (const [field, value] of Object.entries(entry)) {
       const name = prefix + field;
-      if (value instanceof Rows) {
+      if (value instanceof Matrix) {
         const shape = [value.values.length / value.width, value.width];
         tensors.push({ name, array: value.values, shape });
       } else if (isTensor(value)) tensors.push({ name, array: value, shape: [value.length] });
@@ -81,7 +81,7 @@ export function decodeBinary(document: ArrayBuffer): Message {
 
 export function toJson(message: Message): string {
   return JSON.stringify(message, (field, value) => {
-    if (value instanceof Rows) {
+    if (value instanceof Matrix) {
       const { values, width } = value;
       const row = (_: unknown, n: number) => values.subarray(n * width, (n + 1) * width);
       return Array.from({ length: values.length / width }, row);

@@ -3,7 +3,7 @@ import { readFileSync } from "node:fs";
 import { test } from "node:test";
 
 import { hashIds } from "../src/index.js";
-import { decodeBinary, encodeBinary, Rows, type Message } from "../src/wire.js";
+import { decodeBinary, encodeBinary, Matrix, type Message } from "../src/wire.js";
 
 const vectors = JSON.parse(readFileSync(new URL("../../../vectors.json", import.meta.url), "utf8"));
 
@@ -14,7 +14,7 @@ function messageOf({ fields, tensors }: Message, shaped: boolean): Message {
       dtype === "F32"
         ? Float32Array.from(values)
         : BigUint64Array.from(values, (id: string) => BigInt(id));
-    const array = shaped && shape.length === 2 ? new Rows(flat as Float32Array, shape[1]) : flat;
+    const array = shaped && shape.length === 2 ? new Matrix(flat as Float32Array, shape[1]) : flat;
     const [number, field] = name.split(".");
     if (field) message.ops[number][field] = array;
     else message[name] = array;
