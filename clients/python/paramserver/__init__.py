@@ -1,7 +1,7 @@
 """The Python client of paramserver. The names in `__all__` are its whole public surface."""
 
 from ._arrays import hash_ids
-from ._client import AsyncClient, Client
+from ._client import AnyTable, AsyncClient, Client
 from ._communicators import Communicator, Parameters
 from ._local import local
 from ._old_pickles import register_old_names as _register_old_names
@@ -12,6 +12,28 @@ from ._tables.dense import DenseTable
 from ._tables.global_step import GlobalStep, Progress
 from ._tables.sparse import Changes, Page, SparseTable
 from ._tables.tensor import TensorTable, Variable
+from ._types import (
+    Activity,
+    BarrierConfig,
+    BarrierStats,
+    CheckpointInfo,
+    DamagedCheckpoint,
+    DenseConfig,
+    DenseStats,
+    GlobalStepConfig,
+    GlobalStepStats,
+    HotId,
+    Limits,
+    ServerInfo,
+    ServerStats,
+    Shape,
+    SparseConfig,
+    SparseStats,
+    TableConfig,
+    TableDescription,
+    TableStats,
+    TensorStats,
+)
 from .protocol.errors import (
     BarrierTimeout,
     CertificateError,
@@ -27,20 +49,32 @@ from .protocol.errors import (
 )
 
 __all__ = [
+    "Activity",
+    "AnyTable",
     "AsyncClient",
     "Barrier",
+    "BarrierConfig",
+    "BarrierStats",
     "BarrierTimeout",
     "Batch",
     "CertificateError",
     "Changes",
+    "CheckpointInfo",
     "Client",
     "Communicator",
     "Conflict",
+    "DamagedCheckpoint",
+    "DenseConfig",
+    "DenseStats",
     "DenseTable",
     "EpochWarning",
     "Error",
     "GlobalStep",
+    "GlobalStepConfig",
+    "GlobalStepStats",
+    "HotId",
     "InvalidInput",
+    "Limits",
     "NotFound",
     "OutOfSpace",
     "Page",
@@ -48,8 +82,17 @@ __all__ = [
     "Pending",
     "Progress",
     "Round",
+    "ServerInfo",
+    "ServerStats",
+    "Shape",
+    "SparseConfig",
+    "SparseStats",
     "SparseTable",
     "Table",
+    "TableConfig",
+    "TableDescription",
+    "TableStats",
+    "TensorStats",
     "TensorTable",
     "TooLarge",
     "Unauthorized",

@@ -1,8 +1,8 @@
 """The blocking client and the async one."""
 
-from collections.abc import Mapping
+from collections.abc import Coroutine, Mapping
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, TypeAlias, cast, overload
 
 import httpx
 
@@ -16,11 +16,16 @@ from ._tables.dense import DenseTable
 from ._tables.global_step import GlobalStep
 from ._tables.sparse import SparseTable
 from ._tables.tensor import TensorTable
+from ._types import CheckpointInfo, DamagedCheckpoint, ServerInfo, TableDescription
 from .protocol.errors import InvalidInput
 from .protocol.precision import Precision
 from .protocol.wire import Message
 from .transport.io import Awaiting, Blocking
 from .transport.sender import CHECKPOINT_SECONDS
+
+AnyTable: TypeAlias = (
+    DenseTable[Mode] | SparseTable[Mode] | TensorTable[Mode] | Barrier[Mode] | GlobalStep[Mode]
+)
 
 _HANDLES: dict[str, type[Table[Any]]] = {
     "dense": DenseTable,
@@ -75,16 +80,18 @@ class _BaseClient(Closing[Mode]):
 
     @property
     def url(self) -> str:
+        """The server's URL, without a trailing slash."""
         return self._session.url
 
     @property
     def worker(self) -> int | None:
+        """This trainer's number, if it was given one."""
         return self._session.worker
 
     @call
-    async def info(self) -> Message:
+    async def info(self) -> ServerInfo:
         """The server's version and limits."""
-        return await self._session.request("GET", "/v1/info")
+        return cast(ServerInfo, await self._session.request("GET", "/v1/info"))
 
     @call
     async def dense_table(self, /, name: str, **config: Any) -> DenseTable[Mode]:
@@ -148,28 +155,76 @@ class _BaseClient(Closing[Mode]):
                 return Geo(self._session, workers, exchange_every)
         raise InvalidInput(f"unknown mode {mode!r}; the modes are async, half-async, sync and geo")
 
-    @call
-    async def table(self, name: str) -> Any:
-        """An existing table, as the handle of its kind."""
-        return self._handle(await self._session.request("GET", path_of("tables", name)))
+    @overload
+    def table(self: "_BaseClient[Blocking]", name: str) -> Any: ...
+    @overload
+    def table(
+        self: "_BaseClient[Blocking]", name: str, kind: Literal["dense"]
+    ) -> DenseTable[Blocking]: ...
+    @overload
+    def table(
+        self: "_BaseClient[Blocking]", name: str, kind: Literal["sparse", "geo"]
+    ) -> SparseTable[Blocking]: ...
+    @overload
+    def table(
+        self: "_BaseClient[Blocking]", name: str, kind: Literal["tensor"]
+    ) -> TensorTable[Blocking]: ...
+    @overload
+    def table(
+        self: "_BaseClient[Blocking]", name: str, kind: Literal["barrier"]
+    ) -> Barrier[Blocking]: ...
+    @overload
+    def table(
+        self: "_BaseClient[Blocking]", name: str, kind: Literal["global_step"]
+    ) -> GlobalStep[Blocking]: ...
+    @overload
+    def table(self: "_BaseClient[Awaiting]", name: str) -> Coroutine[Any, Any, Any]: ...
+    @overload
+    def table(
+        self: "_BaseClient[Awaiting]", name: str, kind: Literal["dense"]
+    ) -> Coroutine[Any, Any, DenseTable[Awaiting]]: ...
+    @overload
+    def table(
+        self: "_BaseClient[Awaiting]", name: str, kind: Literal["sparse", "geo"]
+    ) -> Coroutine[Any, Any, SparseTable[Awaiting]]: ...
+    @overload
+    def table(
+        self: "_BaseClient[Awaiting]", name: str, kind: Literal["tensor"]
+    ) -> Coroutine[Any, Any, TensorTable[Awaiting]]: ...
+    @overload
+    def table(
+        self: "_BaseClient[Awaiting]", name: str, kind: Literal["barrier"]
+    ) -> Coroutine[Any, Any, Barrier[Awaiting]]: ...
+    @overload
+    def table(
+        self: "_BaseClient[Awaiting]", name: str, kind: Literal["global_step"]
+    ) -> Coroutine[Any, Any, GlobalStep[Awaiting]]: ...
+    def table(self, name: str, kind: str | None = None) -> Any:
+        """An existing table, as the handle of its kind.
+
+        With `kind`, a type checker knows which handle, and another kind raises `InvalidInput`.
+        """
+        return self._mode.drive(self._table(name, kind))
 
     @call
-    async def tables(self) -> list[Any]:
+    async def tables(self) -> list[AnyTable[Mode]]:
         """Every table, as the handle of its kind."""
         return [self._handle(description) for description in await self._descriptions()]
 
     @call
-    async def describe(self) -> list[Message]:
+    async def describe(self) -> list[TableDescription]:
         """Every table's `config` and `stats`, in one request."""
-        return await self._descriptions()
+        return cast(list[TableDescription], await self._descriptions())
 
     @call
     async def save_checkpoint(
         self, name: str, *, base: str | None = None, meta: Any = None
-    ) -> Message:
+    ) -> CheckpointInfo:
         """Save every table, or with `base` what changed since that one. `meta` is any JSON."""
         fields = {"name": name, "base": base, "meta": meta}
-        return await self._checkpoint_request("POST", "/v1/checkpoints", fields)
+        return cast(
+            CheckpointInfo, await self._checkpoint_request("POST", "/v1/checkpoints", fields)
+        )
 
     @call
     async def load_checkpoint(self, name: str) -> Any:
@@ -180,9 +235,10 @@ class _BaseClient(Closing[Mode]):
         return loaded["meta"]
 
     @call
-    async def verify_checkpoint(self, name: str) -> Message:
+    async def verify_checkpoint(self, name: str) -> CheckpointInfo:
         """Have the server read all of a checkpoint. Raises if a file is damaged or missing."""
-        return await self._checkpoint_request("POST", f"{path_of('checkpoints', name)}/verify")
+        path = f"{path_of('checkpoints', name)}/verify"
+        return cast(CheckpointInfo, await self._checkpoint_request("POST", path))
 
     @call
     async def delete_checkpoint(self, name: str) -> None:
@@ -190,12 +246,9 @@ class _BaseClient(Closing[Mode]):
         await self._checkpoint_request("DELETE", path_of("checkpoints", name))
 
     @call
-    async def checkpoints(self) -> list[Message]:
+    async def checkpoints(self) -> list[CheckpointInfo | DamagedCheckpoint]:
         """Every checkpoint, oldest first."""
-        listing: list[Message] = (await self._session.request("GET", "/v1/checkpoints"))[
-            "checkpoints"
-        ]
-        return listing
+        return list((await self._session.request("GET", "/v1/checkpoints"))["checkpoints"])
 
     def batch(self) -> Batch[Mode]:
         """A context manager that sends the operations in its block as one request."""
@@ -211,6 +264,12 @@ class _BaseClient(Closing[Mode]):
         """Close the connections. The tables stay on the server."""
         await self._session.close()
 
+    async def _table(self, name: str, kind: str | None) -> AnyTable[Mode]:
+        table = self._handle(await self._session.request("GET", path_of("tables", name)))
+        if kind not in (None, actual := table.config["kind"]):
+            raise InvalidInput(f"table {name!r} is of the kind {actual!r}, not {kind!r}")
+        return table
+
     async def _descriptions(self) -> list[Message]:
         return list((await self._session.request("GET", "/v1/tables"))["tables"])
 
@@ -224,9 +283,9 @@ class _BaseClient(Closing[Mode]):
     async def _exit(self, failed: bool) -> None:
         await self._session.close()
 
-    def _handle(self, description: Message) -> Table[Mode]:
+    def _handle(self, description: Message) -> AnyTable[Mode]:
         handle = _HANDLES.get(description["config"]["kind"], Table)
-        return handle(self._session, description)
+        return cast("AnyTable[Mode]", handle(self._session, description))
 
 
 class Client(_BaseClient[Blocking]):

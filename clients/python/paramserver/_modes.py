@@ -10,7 +10,7 @@ from typing import Any, Concatenate, Generic, ParamSpec, Protocol, Self, TypeVar
 from .transport.io import Awaiting, Blocking
 
 P = ParamSpec("P")
-T = TypeVar("T")
+T_co = TypeVar("T_co", covariant=True)
 Mode = TypeVar("Mode", Blocking, Awaiting)
 Mode_co = TypeVar("Mode_co", covariant=True)
 
@@ -20,10 +20,10 @@ class HasMode(Protocol[Mode_co]):
     def _mode(self) -> type[Mode_co]: ...
 
 
-class call(Generic[P, T]):
+class call(Generic[P, T_co]):
     """Makes a coroutine method block on a `Client`'s objects, and stay async on the others'."""
 
-    def __init__(self, method: Callable[Concatenate[Any, P], Coroutine[Any, Any, T]]) -> None:
+    def __init__(self, method: Callable[Concatenate[Any, P], Coroutine[Any, Any, T_co]]) -> None:
         @functools.wraps(method)
         def driven(owner: Any, /, *args: P.args, **kwargs: P.kwargs) -> Any:
             return owner._mode.drive(method(owner, *args, **kwargs))
@@ -33,11 +33,11 @@ class call(Generic[P, T]):
     @overload
     def __get__(self, owner: None, cls: type) -> Self: ...
     @overload
-    def __get__(self, owner: HasMode[Blocking], cls: type) -> Callable[P, T]: ...
+    def __get__(self, owner: HasMode[Blocking], cls: type) -> Callable[P, T_co]: ...
     @overload
     def __get__(
         self, owner: HasMode[Awaiting], cls: type
-    ) -> Callable[P, Coroutine[Any, Any, T]]: ...
+    ) -> Callable[P, Coroutine[Any, Any, T_co]]: ...
     def __get__(self, owner: Any, cls: type) -> Any:
         return self._driven.__get__(owner, cls)
 

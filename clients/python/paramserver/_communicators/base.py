@@ -3,20 +3,23 @@
 import os
 import weakref
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
-from typing import Any, Generic
+from collections.abc import Coroutine, Sequence
+from typing import Any, Generic, Unpack, overload
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from .._modes import Closing, Mode, call
 from .._session import Session
 from .._tables.base import Operation, create
 from .._tables.dense import DenseTable
+from .._tables.options import DensePushOptions, SparsePullOptions, SparsePushOptions
 from .._tables.sparse import SparseTable
 from ..protocol.arrays import Floats
 from ..protocol.bags import check_bags
 from ..protocol.errors import Error
 from ..protocol.wire import Message
+from ..transport.io import Awaiting, Blocking
 
 Handle = DenseTable[Any] | SparseTable[Any]
 
@@ -29,21 +32,79 @@ class Parameters(Generic[Mode]):
         self._mode: type[Mode] = communicator._mode
         self.table: Any = table
 
-    @call
-    async def pull(self, /, *args: Any, **options: Any) -> Floats:
+    @overload
+    def pull(self: "Parameters[Blocking]", /, name: str | None = None) -> Floats: ...
+    @overload
+    def pull(
+        self: "Parameters[Blocking]", /, ids: ArrayLike, **options: Unpack[SparsePullOptions]
+    ) -> Floats: ...
+    @overload
+    def pull(
+        self: "Parameters[Awaiting]", /, name: str | None = None
+    ) -> Coroutine[Any, Any, Floats]: ...
+    @overload
+    def pull(
+        self: "Parameters[Awaiting]", /, ids: ArrayLike, **options: Unpack[SparsePullOptions]
+    ) -> Coroutine[Any, Any, Floats]: ...
+    def pull(self, /, *args: Any, **options: Any) -> Any:
         """The weights to compute with."""
+        return self._mode.drive(self._pull(*args, **options))
+
+    @overload
+    def prefetch(self: "Parameters[Blocking]", /, name: str | None = None) -> None: ...
+    @overload
+    def prefetch(
+        self: "Parameters[Blocking]", /, ids: ArrayLike, **options: Unpack[SparsePullOptions]
+    ) -> None: ...
+    @overload
+    def prefetch(
+        self: "Parameters[Awaiting]", /, name: str | None = None
+    ) -> Coroutine[Any, Any, None]: ...
+    @overload
+    def prefetch(
+        self: "Parameters[Awaiting]", /, ids: ArrayLike, **options: Unpack[SparsePullOptions]
+    ) -> Coroutine[Any, Any, None]: ...
+    def prefetch(self, /, *args: Any, **options: Any) -> Any:
+        """Announce a `pull` that will follow the next `step`, so that it need not wait."""
+        return self._mode.drive(self._prefetch(*args, **options))
+
+    @overload
+    def push(
+        self: "Parameters[Blocking]", /, grads: ArrayLike, **options: Unpack[DensePushOptions]
+    ) -> None: ...
+    @overload
+    def push(
+        self: "Parameters[Blocking]",
+        /,
+        ids: ArrayLike,
+        grads: ArrayLike,
+        **options: Unpack[SparsePushOptions],
+    ) -> None: ...
+    @overload
+    def push(
+        self: "Parameters[Awaiting]", /, grads: ArrayLike, **options: Unpack[DensePushOptions]
+    ) -> Coroutine[Any, Any, None]: ...
+    @overload
+    def push(
+        self: "Parameters[Awaiting]",
+        /,
+        ids: ArrayLike,
+        grads: ArrayLike,
+        **options: Unpack[SparsePushOptions],
+    ) -> Coroutine[Any, Any, None]: ...
+    def push(self, /, *args: Any, **options: Any) -> Any:
+        """Add gradients to this step. They are checked and copied at once."""
+        return self._mode.drive(self._push(*args, **options))
+
+    async def _pull(self, /, *args: Any, **options: Any) -> Floats:
         self._communicator._check()
         return await self._communicator._pull(self.table, self.table._pull(*args, **options))
 
-    @call
-    async def prefetch(self, /, *args: Any, **options: Any) -> None:
-        """Announce a `pull` that will follow the next `step`, so that it need not wait."""
+    async def _prefetch(self, /, *args: Any, **options: Any) -> None:
         self._communicator._check()
         await self._communicator._prefetch(self.table, _copied(self.table._pull(*args, **options)))
 
-    @call
-    async def push(self, /, *args: Any, **options: Any) -> None:
-        """Add gradients to this step. They are checked and copied at once."""
+    async def _push(self, /, *args: Any, **options: Any) -> None:
         self._communicator._check()
         op = self.table._push(*args, **options)
         check_bags(op.fields)

@@ -68,10 +68,10 @@ class Geo(Communicator[Mode]):
         fields = _supported(op)
         ids, grads = fields.get("ids", _DENSE_ROW_ID), np.atleast_2d(fields["grads"])
         if "offsets" in fields:
-            bags = Bags(fields, table.config["padding_id"])
+            bags = Bags(fields, _padding_id(table))
             grads, scales = grads[bags.of_each_id], bags.scales()
             grads = grads if scales is None else scales[:, None] * grads
-        counted = not_padding(ids, table.config.get("padding_id"))
+        counted = not_padding(ids, _padding_id(table))
         positions = await self._positions(table, ids[counted])
         self._replicas[table].step(positions, grads[counted], fields.get("lr"))
 
@@ -124,6 +124,10 @@ class Geo(Communicator[Mode]):
 async def _download(table: Handle, ids: Ids) -> Floats:
     op = table._pull() if isinstance(table, DenseTable) else table._pull(ids)
     return (await table._fetch(op)).reshape(len(ids), -1)
+
+
+def _padding_id(table: Handle) -> str | None:
+    return table.config["padding_id"] if isinstance(table, SparseTable) else None
 
 
 def _supported(op: Operation[Any]) -> Message:

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from .._modes import Closing, Mode, call
 from .._session import Session
+from .._types import BarrierConfig, BarrierStats
 from ..protocol.errors import Conflict, Error
 from ..protocol.splitting import to_every_server
 from ..protocol.wire import Message
@@ -20,6 +21,9 @@ class Round(NamedTuple):
 
 class Barrier(Table[Mode], Closing[Mode]):
     """Rounds that workers go through together. As a context manager, it leaves on exit."""
+
+    config: BarrierConfig
+    stats: "call[[], BarrierStats]"
 
     @property
     def round(self) -> int | None:

@@ -4,11 +4,12 @@ import warnings
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from operator import itemgetter
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, TypeVar, cast
 from urllib.parse import quote
 
 from .._modes import Mode, call
 from .._session import Membership, Session
+from .._types import Activity, TableConfig, TableStats, TrainableConfig
 from ..protocol.arrays import MAX_MAGNITUDE, Floats, first_unfit
 from ..protocol.errors import EpochWarning, Error, InvalidInput
 from ..protocol.splitting import SplitRequest, Splitter, TableLayout, split
@@ -76,7 +77,7 @@ class Table(Generic[Mode]):
         self._session: Session[Mode] = session
         self._mode: type[Mode] = session.mode
         self._epoch: str = description["stats"]["epoch"]
-        self.config: Message = description["config"]
+        self.config: TableConfig = description["config"]
         self._home: int | None = description.get("home")
         self.name: str = self.config["name"]
         self._path = path_of("tables", self.name)
@@ -85,11 +86,11 @@ class Table(Generic[Mode]):
         return f"<{type(self).__name__} {self.name!r} at {self._session.url}>"
 
     @call
-    async def stats(self) -> Message:
+    async def stats(self) -> TableStats:
         """`rows`, `bytes`, `version`, `epoch` and whatever else this kind reports."""
         description = await self._session.request("GET", self._path)
         self.config = description["config"]
-        stats: Message = description["stats"]
+        stats: TableStats = description["stats"]
         return stats
 
     @call
@@ -153,15 +154,17 @@ class Table(Generic[Mode]):
 class TrainableTable(Table[Mode]):
     """A table of weights."""
 
+    config: TrainableConfig
+
     @call
     async def clear(self) -> None:
         """Return to the state at creation: initial weights, and no optimizer state."""
         await self._run(Operation("clear", {}, no_result, writes=True))
 
     @call
-    async def activity(self) -> Message:
+    async def activity(self) -> Activity:
         """Counts of pulls and pushes, sampled gradient and weight norms, and hot ids."""
-        return await self._run(Operation("activity", {}, dict))
+        return cast(Activity, await self._run(Operation("activity", {}, dict)))
 
     @call
     async def pour(self) -> int:
@@ -231,6 +234,8 @@ async def _try_split(session: Session[Any], calls: TableOperations) -> SplitRequ
     operations = []
     for table, op in calls:
         assert op.splitter is not None
-        parts = split(op.splitter, op.fields, TableLayout(table.config, table._home, servers))
+        parts = split(
+            op.splitter, op.fields, TableLayout(cast(Message, table.config), table._home, servers)
+        )
         operations.append((table.name, op.name, op.writes, parts))
     return SplitRequest(operations)

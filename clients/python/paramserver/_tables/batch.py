@@ -1,6 +1,6 @@
 """Several operations in one round trip."""
 
-from typing import Any, Generic, Self, TypeVar
+from typing import Any, Generic, Self, TypeVar, Unpack, overload
 
 from numpy.typing import ArrayLike
 
@@ -11,6 +11,7 @@ from ..protocol.errors import Error, InvalidInput
 from .base import Operation, Table, send_batch
 from .dense import DenseTable
 from .global_step import GlobalStep, Progress
+from .options import DensePushOptions, SparsePullOptions, SparsePushOptions
 from .sparse import SparseTable
 
 T = TypeVar("T")
@@ -23,6 +24,7 @@ class Pending(Generic[T]):
         self._results: list[T] = []
 
     def result(self) -> T:
+        """What the operation returned. Raises `Error` until the batch has been sent."""
         if not self._results:
             raise Error("no result yet: a batch is sent when its `with` block ends without error")
         return self._results[0]
@@ -40,25 +42,67 @@ class Batch(Closing[Mode]):
         self._mode = session.mode
         self._queued: list[tuple[Table[Mode], Operation[Any], Pending[Any]]] | None = None
 
+    @overload
+    def pull(self, table: DenseTable[Mode], name: str | None = None) -> Pending[Floats]: ...
+    @overload
+    def pull(
+        self, table: SparseTable[Mode], ids: ArrayLike, **options: Unpack[SparsePullOptions]
+    ) -> Pending[Floats]: ...
     def pull(
         self, table: DenseTable[Mode] | SparseTable[Mode], *args: Any, **options: Any
     ) -> Pending[Floats]:
+        """Queue `table.pull`. It sees the writes queued before it."""
         return self._add(table, table._pull(*args, **options))
 
+    @overload
+    def push(
+        self, table: DenseTable[Mode], grads: ArrayLike, **options: Unpack[DensePushOptions]
+    ) -> Pending[None]: ...
+    @overload
+    def push(
+        self,
+        table: SparseTable[Mode],
+        ids: ArrayLike,
+        grads: ArrayLike,
+        **options: Unpack[SparsePushOptions],
+    ) -> Pending[None]: ...
     def push(
         self, table: DenseTable[Mode] | SparseTable[Mode], *args: Any, **options: Any
     ) -> Pending[None]:
+        """Queue `table.push`."""
         return self._add(table, table._push(*args, **options))
 
+    @overload
+    def assign(
+        self,
+        table: DenseTable[Mode],
+        values: ArrayLike,
+        *,
+        name: str | None = None,
+        if_unset: bool = False,
+    ) -> Pending[bool]: ...
+    @overload
+    def assign(
+        self,
+        table: SparseTable[Mode],
+        ids: ArrayLike,
+        values: ArrayLike,
+        *,
+        if_unset: bool = False,
+        state: ArrayLike | None = None,
+    ) -> Pending[bool]: ...
     def assign(
         self, table: DenseTable[Mode] | SparseTable[Mode], *args: Any, **options: Any
     ) -> Pending[bool]:
+        """Queue `table.assign`. The result says whether the values were set."""
         return self._add(table, table._assign(*args, **options))
 
     def delete(self, table: SparseTable[Mode], ids: ArrayLike) -> Pending[int]:
+        """Queue `table.delete`. The result is how many rows there were."""
         return self._add(table, table._delete(ids))
 
     def advance(self, table: GlobalStep[Mode], steps: int = 1) -> Pending[Progress]:
+        """Queue `table.advance`."""
         return self._add(table, table._advance(steps))
 
     def __enter__(self) -> Self:

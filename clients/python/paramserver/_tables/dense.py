@@ -10,6 +10,7 @@ from numpy.typing import ArrayLike
 
 from .._arrays import as_floats, as_integers
 from .._modes import Mode, call
+from .._types import DenseConfig, DenseStats
 from ..protocol.arrays import Floats
 from ..protocol.errors import InvalidInput
 from ..protocol.splitting.dense import split_pull_dense, split_push_dense, split_push_dense_param
@@ -19,10 +20,14 @@ from .base import Operation, TrainableTable, lr_field, no_result, without_none
 class DenseTable(TrainableTable[Mode]):
     """One flat vector of weights. With `name`, a call is for that entry of `shapes` alone."""
 
+    config: DenseConfig
+    stats: "call[[], DenseStats]"
+
     @property
     def size(self) -> int:
-        size: int | None = self.config["size"]
-        return size or sum(math.prod(entry["shape"]) for entry in self.config["shapes"])
+        """The number of weights."""
+        shapes = self.config["shapes"] or ()
+        return self.config["size"] or sum(math.prod(entry["shape"]) for entry in shapes)
 
     @call
     async def pull(self, name: str | None = None) -> Floats:

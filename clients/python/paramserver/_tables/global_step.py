@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 from .._modes import Mode, call
+from .._types import GlobalStepConfig, GlobalStepStats
 from ..protocol.splitting import to_every_server
 from .base import Operation, Table
 
@@ -15,6 +16,11 @@ class Progress(NamedTuple):
 
 
 class GlobalStep(Table[Mode]):
+    """A count of steps, shared by all trainers, that drives a learning-rate schedule."""
+
+    config: GlobalStepConfig
+    stats: "call[[], GlobalStepStats]"
+
     @call
     async def advance(self, steps: int = 1) -> Progress:
         """Add to the count."""

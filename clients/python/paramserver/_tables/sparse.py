@@ -3,13 +3,14 @@
 import math
 from dataclasses import replace
 from operator import itemgetter
-from typing import Any, Literal, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from .._arrays import as_floats, as_ids, as_integers
 from .._modes import Mode, call
+from .._types import SparseConfig, SparseStats
 from ..protocol.arrays import Floats, Ids
 from ..protocol.bags import check_bags
 from ..protocol.errors import InvalidInput
@@ -21,8 +22,7 @@ from ..protocol.splitting.sparse import (
 )
 from ..protocol.wire import Message
 from .base import Operation, TrainableTable, lr_field, no_result, without_none
-
-Combiner = Literal["sum", "mean", "sqrtn"]
+from .options import Combiner
 
 
 class Page(NamedTuple):
@@ -49,10 +49,13 @@ class SparseTable(TrainableTable[Mode]):
     With `offsets` (n + 1 boundaries into flat `ids`), `pull` and `push` work on n pooled bags.
     """
 
+    config: SparseConfig
+    stats: "call[[], SparseStats]"
+
     @property
     def dim(self) -> int:
-        dim: int = self.config["dim"]
-        return dim
+        """The number of weights in a row."""
+        return self.config["dim"]
 
     @call
     async def pull(

@@ -8,6 +8,7 @@ from numpy.typing import ArrayLike, NDArray
 
 from .._arrays import as_array, as_integers
 from .._modes import Mode, call
+from .._types import TensorStats
 from ..protocol.errors import InvalidInput
 from .base import Operation, Table, no_result, without_none
 
@@ -25,6 +26,8 @@ class Variable(NamedTuple):
 
 class TensorTable(Table[Mode]):
     """Named variables, which come back exactly as they were sent."""
+
+    stats: "call[[], TensorStats]"
 
     @call
     async def send(

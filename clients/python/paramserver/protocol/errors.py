@@ -44,6 +44,7 @@ class BarrierTimeout(Conflict):
 
     @property
     def missing(self) -> list[int]:
+        """The workers that did not arrive."""
         return list(self.problem["missing"])
 
 

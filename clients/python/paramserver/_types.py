@@ -1,0 +1,198 @@
+"""The types of the dicts that the server sends. At run time they are plain dicts."""
+
+from typing import Any, Literal, NotRequired, TypedDict
+
+
+class Limits(TypedDict):
+    """The server's limits. Sizes are in bytes, and `max_stall` is in seconds."""
+
+    max_memory: int
+    held_reserve: int
+    max_body_size: int
+    max_json_size: int
+    max_reply_size: int
+    max_header_size: int
+    max_nesting: int
+    max_batch_ops: int
+    max_tables: int
+    max_dim: int
+    max_requests: int
+    max_in_flight: int
+    max_clients: int
+    max_stall: float
+
+
+class ServerInfo(TypedDict):
+    """What `Client.info` returns. `peers` is empty outside a cluster."""
+
+    version: str
+    limits: Limits
+    peers: list[str]
+    rank: int
+    layout: str
+    durable: bool
+    kinds: list[str]
+    optimizers: list[str]
+
+
+class CheckpointInfo(TypedDict):
+    """A saved checkpoint. `created` is a time in ISO 8601."""
+
+    name: str
+    created: str
+    base: str | None
+    meta: Any
+    tables: list[str]
+    bytes: int
+    servers: int
+
+
+class DamagedCheckpoint(TypedDict):
+    """An entry of `Client.checkpoints` whose manifest cannot be read."""
+
+    name: str
+    error: str
+
+
+class TableConfig(TypedDict):
+    """What the config of every kind of table has."""
+
+    name: str
+    kind: str
+
+
+class TrainableConfig(TableConfig):
+    """What the configs of dense and sparse tables share."""
+
+    optimizer: dict[str, Any]
+    initializer: dict[str, Any]
+    mode: Literal["async", "sync"]
+    barrier: str | None
+    reduce: Literal["mean", "sum", "mean_per_id"]
+    global_step: str | None
+    shards: int
+
+
+class Shape(TypedDict):
+    """A named entry of a dense table."""
+
+    name: str
+    shape: list[int]
+
+
+class DenseConfig(TrainableConfig):
+    """`DenseTable.config`."""
+
+    size: int | None
+    shapes: list[Shape] | None
+
+
+class SparseConfig(TrainableConfig):
+    """`SparseTable.config`. Only a geo table has `workers`."""
+
+    dim: int
+    padding_id: str | None
+    accessor: dict[str, Any]
+    admission: dict[str, Any] | None
+    eviction: dict[str, Any]
+    workers: NotRequired[int]
+
+
+class BarrierConfig(TableConfig):
+    """`Barrier.config`."""
+
+    workers: int
+    timeout: float
+    on_timeout: Literal["error", "continue"]
+    min_workers: int
+    staleness: int
+
+
+class GlobalStepConfig(TableConfig):
+    """`GlobalStep.config`."""
+
+    schedule: dict[str, Any]
+    barrier: str | None
+
+
+class ServerStats(TypedDict):
+    """How much of a table one server of a cluster holds."""
+
+    url: str
+    rows: int
+    bytes: int
+
+
+class TableStats(TypedDict):
+    """What every kind of table reports. Only a cluster reports `servers`."""
+
+    rows: int
+    bytes: int
+    version: int
+    epoch: str
+    servers: NotRequired[list[ServerStats]]
+
+
+class DenseStats(TableStats):
+    """`DenseTable.stats()`. Only a sync table has `held_pushes`."""
+
+    held_pushes: NotRequired[int]
+
+
+class SparseStats(TableStats):
+    """`SparseTable.stats()`. Only a sync table has `held_pushes`."""
+
+    pending: int
+    evicted: int
+    held_pushes: NotRequired[int]
+
+
+class TensorStats(TableStats):
+    """`TensorTable.stats()`."""
+
+    variables: list[str]
+
+
+class BarrierStats(TableStats):
+    """`Barrier.stats()`."""
+
+    round: int
+    members: list[int]
+    awaited: list[int]
+    waited_seconds: float
+
+
+class GlobalStepStats(TableStats):
+    """`GlobalStep.stats()`."""
+
+    step: int
+    factor: float
+
+
+class TableDescription(TypedDict):
+    """An entry of `Client.describe`. In a cluster, `home` is the rank of an undivided table."""
+
+    config: TableConfig
+    stats: TableStats
+    home: NotRequired[int | None]
+
+
+class HotId(TypedDict):
+    """An id, in decimal, and its share of the recent traffic."""
+
+    id: str
+    share: float
+
+
+class Activity(TypedDict):
+    """What `activity()` returns. A norm is None until there is something to sample."""
+
+    pulls: int
+    pushes: int
+    ids_pulled: int
+    ids_pushed: int
+    refused: int
+    gradient_norm: float | None
+    weight_norm: float | None
+    hot_ids: list[HotId]
+    epoch: str
