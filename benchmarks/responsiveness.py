@@ -4,6 +4,7 @@ import multiprocessing
 import time
 from concurrent.futures import ProcessPoolExecutor
 from tempfile import TemporaryDirectory
+from typing import Any
 
 import httpx
 import numpy as np
@@ -30,7 +31,8 @@ def _keep_busy(url: str, work: str) -> None:
             else [spread_ids(np.random.default_rng().integers(0, _ROWS, len(ids)))]
         )
         with client.batch() as batch:
-            batch.push(table, *which, grads)
+            arguments: list[Any] = [*which, grads]
+            batch.push(table, *arguments)
             batch.pull(table, *which)
 
 

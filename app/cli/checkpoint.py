@@ -1,5 +1,6 @@
 """`paramserver checkpoint`."""
 
+from collections.abc import Mapping
 from typing import Annotated, Any
 
 import orjson
@@ -14,7 +15,7 @@ from .remote import DEFAULT_URL, Token, Url, working
 checkpoint = typer.Typer(no_args_is_help=True, help="Save, list, load and verify checkpoints.")
 
 
-def _line(entry: dict[str, Any]) -> str:
+def _line(entry: Mapping[str, Any]) -> str:
     if "error" in entry:
         return f"{entry['name']}  damaged: {entry['error']}"
     kind = f"delta on {entry['base']}" if entry["base"] else "full"

@@ -1,7 +1,7 @@
 """`paramserver tables` and `paramserver inspect`."""
 
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Annotated, Any
 
 import numpy as np
@@ -69,7 +69,7 @@ def _row(table: Any, id_: int) -> dict[str, Any]:
     return {"id": str(found.pop("ids")[0])} | {name: each[0] for name, each in found.items()}
 
 
-def _summary(table: dict[str, Any]) -> list[str]:
+def _summary(table: Mapping[str, Any]) -> list[str]:
     config, stats = table["config"], table["stats"]
     about = [f"dim {config['dim']}"] if "dim" in config else []
     about += [config["optimizer"]["type"], config["mode"]] if "mode" in config else []

@@ -61,8 +61,8 @@ class Peers:
         if key is not None:
             headers.append((b"idempotency-key", str(key).encode()))
         with as_refusals():
-            letters = requests_to(self.layout, action, remote)
-        delivery = self._sender.send(letters, headers, _RETRY_SECONDS, wait_seconds)
+            requests = requests_to(self.layout, action, remote)
+        delivery = self._sender.send(requests, headers, _RETRY_SECONDS, wait_seconds)
         if self.rank not in messages:
             return dict(zip(remote, await delivery, strict=True))
         assert local is not None
