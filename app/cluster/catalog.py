@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Collection
 
 from paramserver.protocol.keys import RetryKey
+from paramserver.protocol.splitting import PART_VERSION
 from paramserver.protocol.wire import Message
 
 from ..engine import Call, Engine, Execution
@@ -75,6 +76,7 @@ class ClusterCatalog:
         if isinstance(operation, Drop):
             return Execution([{"dropped": name}], is_repeat)
         shares = await self._shares(name)
+        result = {field: own for field, own in result.items() if field != PART_VERSION}
         return Execution(
             [result | (merged(self._peers.layout, shares) if shares else {})], is_repeat
         )
@@ -87,9 +89,11 @@ class ClusterCatalog:
 
     async def _create(self, name: str, create: Create, shares: Shares, key: RetryKey) -> Message:
         # If a written table has lost a share, a new epoch warns its users of that.
-        epochs = set(_epochs(shares).values())
+        if len(epochs := set(_epochs(shares).values())) > 1:
+            raise mixed_state(name)
         is_intact = len(epochs) == 1 and not any(own["stats"]["version"] for own in shares.values())
-        agreed = {"epoch": epochs.pop() if is_intact else new_epoch(), "rejoins": True}
+        agreed: Message = {"epoch": epochs.pop() if is_intact else new_epoch(), "rejoins": True}
+        agreed["survivor"] = next(iter(shares.values()), None)
         call, named = Call(name, create.model_copy(update=agreed)), create.config.references()
         await self._run(call, self._peers.everyone, key, also=named.values())
         return {"created": True}
@@ -104,10 +108,8 @@ class ClusterCatalog:
     ) -> Message:
         transaction = self._coordinator.transaction("calls", [call.table], also, replaces=replaces)
         parts = {rank: {"ops": to_record([call])} for rank in ranks}
-        results = (await self._coordinator.run(transaction, parts, key))[self._peers.rank][
-            "results"
-        ]
-        return dict(*results)
+        replies = await self._coordinator.run(transaction, parts, key)
+        return next(iter(replies[self._peers.rank]["results"]), {})
 
     def _agree(self, shares: Shares) -> bool:
         is_whole = len(shares) in (0, self._peers.layout.servers)

@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from paramserver.protocol.errors import Error
+from paramserver.protocol.errors import Error, from_problem
 from paramserver.protocol.keys import RetryKey
 from paramserver.protocol.splitting import Split, SplitRequest, TableLayout, split
 from paramserver.protocol.wire import Message
@@ -107,8 +107,8 @@ class Forwarder:
             again = await self._parts.run(messages, own, max_values)
             return [again[rank] for rank in messages]
 
-        await request.repair(answers, key if request.writers else None, self._epoch_of, resend)
         with as_refusals():
+            await request.repair(answers, key if request.writers else None, self._epoch_of, resend)
             return _execution(
                 await compute(lambda: request.join(self._peers.layout, answers), cost)
             )
@@ -126,7 +126,10 @@ class Forwarder:
         return await self._parts.run(request.messages, key, max_values)  # A reply was lost.
 
     async def _epoch_of(self, table: str) -> str:
-        return str((await self.describe(table))["stats"]["epoch"])
+        try:
+            return str((await self.describe(table))["stats"]["epoch"])
+        except Refusal as refusal:
+            raise from_problem(refusal.document()) from None
 
     async def _wait_at_barrier(self, call: Call, request: SplitRequest, max_values: int) -> Answers:
         WAIT_SECONDS.set(WAIT_SECONDS.get() + self._engine.catalog[call.table].config.timeout)

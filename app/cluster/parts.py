@@ -9,7 +9,7 @@ from ..engine import Call, Engine, Execution
 from ..engine.calls import from_record
 from ..engine.engine import Reserve
 from ..tables.barrier import BarrierTable
-from ..tables.barrier.operations import Barrier, Join, Leave
+from ..tables.barrier.operations import Barrier, EndRun, Join, Leave
 from ..tables.refusals import Refusal
 from .participant import Participant
 from .peers import Answers, Peers
@@ -43,7 +43,7 @@ class PartRunner:
                 if "locked" not in refusal.facts:  # Otherwise it was locked while this queued.
                     raise
         # A worker hears of a decision only once every server has followed it.
-        if calls and isinstance(calls[0].operation, Barrier | Join | Leave):
+        if calls and isinstance(calls[0].operation, Barrier | Join | Leave | EndRun):
             await self._broadcast(calls[0].table)
         return execution
 

@@ -23,8 +23,8 @@ def with_location(refusal: Refusal, table: str, op: str, number: int | None = No
 
 Known = Mapping[str, type[Operation[Any]]]
 
-# The lead of release 0.1.0 sends these as parts, and is the last to go in a rolling upgrade.
-_BETWEEN_SERVERS = ("create", "patch", "drop", "follow")
+# The lead of release 0.1.0 sends all but the first as parts, until the end of a rolling upgrade.
+_BETWEEN_SERVERS = ("has_write", "create", "patch", "drop", "follow")
 
 
 def parse_call(

@@ -1,6 +1,7 @@
 """The tables of a server, and the operations that create, change and drop them."""
 
 import secrets
+from dataclasses import replace
 from typing import Annotated, Any
 
 import orjson
@@ -86,15 +87,21 @@ class Create(Operation[Catalog]):
     config: Annotated[SerializeAsAny[TableConfig], KINDS.validator()]
     epoch: str = Field(default_factory=new_epoch, pattern=r"^\w{1,64}$")
     rejoins: bool = False  # whether a table that exists takes `epoch`, to match the other servers
+    survivor: dict[str, Any] | None = None  # another server's description, if this share was lost
 
     def check(self, catalog: Catalog, context: CheckContext) -> Needs:
         existing = catalog.tables.get(self.config.name)
         if existing is None:
             self.config.check_references(catalog.tables)
+            if self.survivor is not None:
+                parse_config(self.survivor["config"]).check_references(catalog.tables)
             catalog.check_room(self.config)
             size = self.config.bytes_needed(catalog.context.share)
             return Needs(growth=size + self.config.overhead())
-        for path, old, new in differences(existing.created_with, self.config):
+        now = {name: getattr(existing.config, name) for name in existing.config.run_fields}
+        first = differences(existing.created_with, self.config)
+        current = differences(existing.created_with.model_copy(update=now), self.config)
+        for path, old, new in min(current, first, key=len):  # either config names this table
             raise Refusal(
                 "config_conflict",
                 f"it exists with {path} = {orjson.dumps(old).decode()}, not "
@@ -109,6 +116,9 @@ class Create(Operation[Catalog]):
         if created:
             catalog.tables[name] = build(self.config, self.epoch, catalog.context)
         table = catalog.tables[name]
+        if created and self.survivor is not None:
+            table.config = parse_config(self.survivor["config"])  # with its PATCHes
+            table.rejoin(self.survivor["stats"])
         if self.rejoins and table.epoch != self.epoch:
             table.branch(self.epoch)
         plan = table.reset() if created else Plan()
@@ -152,12 +162,13 @@ class Patch(Operation[Table[Any]]):
     changes: dict[str, Any]
 
     def check(self, table: Table[Any], context: CheckContext) -> Needs:
-        table.check_patch(self._patched(table))
+        table.check_patch(config := self._patched(table))
+        if not context.is_decided:
+            table.check_not_in_use(config)
         return NOTHING
 
     def plan(self, table: Table[Any]) -> Plan:
-        table.config = self._patched(table)
-        return Plan(result=table.describe)
+        return replace(table.reconfigure(self._patched(table)), result=table.describe)
 
     def _patched(self, table: Table[Any]) -> TableConfig:
         return parse_config(_merge(table.config.model_dump(mode="json"), self.changes))

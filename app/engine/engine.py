@@ -11,6 +11,7 @@ from functools import partial
 from typing import NamedTuple
 
 from paramserver.protocol.keys import RetryKey
+from paramserver.protocol.splitting import PART_VERSION
 
 from ..settings import Settings
 from ..tables.base import Table
@@ -278,6 +279,9 @@ def _plan(call: CheckedCall) -> Plan:
         return operation.plan(target)
     target.version += operation.writes and not needs.is_repeat
     plan = operation.plan(target)
-    result, epoch = plan.result, target.epoch
-    plan.result = lambda: result() | {"epoch": epoch}
+    result = plan.result
+    stamp: Result = {"epoch": target.epoch}
+    if operation.writes and target.share.servers > 1:
+        stamp[PART_VERSION] = target.version
+    plan.result = lambda: result() | stamp
     return plan

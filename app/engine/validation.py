@@ -34,9 +34,11 @@ class Validator:
     def check(self, calls: Sequence[Call], max_values: int, is_whole: bool = False) -> Checked:
         """Check each call once, and find what it needs. `is_whole` is for a request to be split."""
         is_part = self._share.servers > 1 and not is_whole
-        if self._share.servers > 1:
+        ends_transaction = bool(calls) and type(calls[-1].operation) is RecordTransaction
+        is_decided = self._catalog.is_replaying or ends_transaction
+        if self._share.servers > 1 and not is_decided:
             self._check_usable(calls)
-        context = CheckContext(max_values, [], is_whole, is_part)
+        context = CheckContext(max_values, [], is_whole, is_part, is_decided)
         for number, (name, operation) in enumerate(calls):
             try:
                 target = self._target(name, operation)
@@ -57,11 +59,7 @@ class Validator:
     def _check_usable(self, calls: Sequence[Call]) -> None:
         """Refuse tables whose state on this server may not be their state on the others."""
         catalog, state = self._catalog, self._catalog.transactions
-        if (state.open is None and not state.mixed) or catalog.is_replaying:
-            return
-        if calls and isinstance(
-            calls[-1].operation, RecordTransaction
-        ):  # the transaction's own calls
+        if state.open is None and not state.mixed:
             return
         for name, operation in calls:
             if catalog.is_locked(name):

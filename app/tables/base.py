@@ -42,6 +42,7 @@ class TableConfig(Model):
     name: Name
     kind: str
     examples: ClassVar[dict[str, dict[str, Any]]] = {}  # for OpenAPI, by the table's name
+    run_fields: ClassVar[tuple[str, ...]] = ()  # They belong to the job, and the next may differ.
 
     def references(self) -> dict[str, str]:
         """The tables that this one names, by their kind."""
@@ -120,6 +121,9 @@ class Table(Generic[ConfigT]):
         """False for the empty placeholder of a table that is all on another server."""
         return self.config.home(self.share.servers) in (None, self.share.rank)
 
+    def rejoin(self, stats: Result) -> None:
+        """This share was lost and made anew. Take what all shares have in common from another's."""
+
     def close_round(self, workers: Sequence[int], factors: Mapping[str, float]) -> Plan:
         """The barrier that this table names has closed a round, at these learning-rate factors."""
         return Plan()
@@ -189,6 +193,13 @@ class Table(Generic[ConfigT]):
     def check_patch(self, config: ConfigT) -> None:
         """Refuse a new config unless the live table can take it."""
         refuse_changes(self.config, config, allowed=())
+
+    def check_not_in_use(self, config: ConfigT) -> None:
+        """Refuse a new config that would change what a running job relies on."""
+
+    def reconfigure(self, config: ConfigT) -> Plan:
+        self.config = config
+        return Plan()
 
     def nbytes(self) -> int:
         """The memory of its contents."""

@@ -2,7 +2,7 @@
 
 from typing import Literal
 
-from .barrier.table import Workers
+from .barrier.config import Workers
 from .base import kind
 from .operation import public
 from .optimizers.sgd import Sum

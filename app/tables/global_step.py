@@ -41,6 +41,9 @@ class GlobalStepTable(Table[GlobalStepConfig]):
     def add(self, steps: int) -> None:
         self.step = min(self.step + steps, _LAST_STEP)
 
+    def rejoin(self, stats: Result) -> None:
+        self.step = stats["step"]
+
     def close_round(self, workers: Sequence[int], factors: Mapping[str, float]) -> Plan:
         self.version += 1
         self.add(1)

@@ -57,6 +57,7 @@ class CheckContext:
     earlier: list[CheckedCall]
     is_whole: bool  # It is about to be split, so what only the owners know is left to them.
     is_part: bool  # It has been split, so it must name only what this server holds.
+    is_decided: bool  # It passed once, and is now replayed or committed, whatever the time is.
 
 
 class Operation(Model, Generic[TargetT]):

@@ -9,7 +9,7 @@ from .barrier import BarrierTable, JoinNumber, Worker
 from .model import Index, Model, NonNegative
 from .operation import CheckContext
 from .plan import Result
-from .refusals import invalid
+from .refusals import Refusal, invalid
 from .trainable import Trainable
 
 
@@ -23,6 +23,9 @@ class Push(Model):
 
     def check_round(self, table: Trainable[Any], context: CheckContext) -> None:
         if table.config.barrier is None:
+            if self.join is not None and not context.is_whole:
+                detail = "this push belongs to a sync round, and the table has left sync mode"
+                raise Refusal("run_ended", f"{detail}; open a new communicator")
             return
         if self.worker is None or self.round is None:
             raise invalid(

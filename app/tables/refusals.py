@@ -23,6 +23,8 @@ STATUSES = {
     "future_round": 409,
     "not_member": 409,
     "stale_join": 409,
+    "run_conflict": 409,
+    "run_ended": 409,
     "mixed_state": 409,
     "barrier_timeout": 409,
     "barrier_dropped": 409,

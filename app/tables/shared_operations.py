@@ -6,7 +6,9 @@ from functools import partial
 from typing import Any
 
 from .activity import COUNTS, split_activity
-from .operation import NOTHING, CheckContext, Needs, Operation, public
+from .base import Table
+from .model import Index
+from .operation import NOTHING, CheckContext, Needs, Operation, internal, public
 from .plan import Plan, Result, ShardTask
 from .refusals import Refusal
 from .trainable import Trainable
@@ -92,3 +94,18 @@ class GetActivity(Operation[Trainable[Any]]):
             }
 
         return Plan([ShardTask(shard, partial(sample, shard)) for shard in table.shards], result)
+
+
+@internal
+class HasWrite(Operation[Table[Any]]):
+    """Whether the write that had this epoch and version is part of the table's present state."""
+
+    op = "has_write"
+    target = Table
+    for_every_copy = True
+
+    epoch: str
+    version: Index
+
+    def plan(self, table: Table[Any]) -> Plan:
+        return Plan(result={"kept": table.descends_from(self.epoch, self.version)}.copy)

@@ -9,6 +9,7 @@ from typing import Annotated, Any, Generic, Literal, Self, TypeVar
 from pydantic import Field, SerializeAsAny, model_validator
 
 from .activity import Activity
+from .barrier import BarrierTable
 from .base import Table, TableConfig, TableContext
 from .differences import refuse_changes
 from .global_step import GlobalStepTable
@@ -34,6 +35,7 @@ class TrainableConfig(TableConfig):
     reduce: Literal["mean", "sum", "mean_per_id"] = "mean"
     global_step: Name | None = Field(None, description="The table whose factor multiplies lr.")
     shards: int = Field(2, ge=1, le=256, description="Parts that can be worked on at once.")
+    run_fields = ("mode", "barrier", "reduce")
 
     @model_validator(mode="after")
     def _sync_options_need_sync(self) -> Self:
@@ -156,16 +158,35 @@ class Trainable(Table[ConfigT]):
         return pushers + sum([shard.held_bytes for shard in self.shards])
 
     def live_fields(self) -> list[str]:
-        return ["optimizer"]
+        return ["optimizer", *self.config.run_fields]
 
     def check_patch(self, config: ConfigT) -> None:
         refuse_changes(self.config, config, allowed=self.live_fields())
+        config.check_references(self.tables)
         old, new = self.config.optimizer, config.optimizer
         if old.type != new.type or old.slots() != new.slots():
             raise invalid(
                 "optimizer: this changes the optimizer's type or the state it keeps; "
                 "create a new table instead"
             )
+
+    def check_not_in_use(self, config: ConfigT) -> None:
+        if not self._changes_mode(config):
+            return
+        barrier = self.tables.get(self.config.barrier or "")
+        if isinstance(barrier, BarrierTable) and barrier.is_in_use:
+            raise barrier.in_use(f"its table {self.name!r} must keep its mode")
+        if barrier is None and self.held_pushes:
+            raise Refusal("table_in_use", "it holds pushes; `pour` them before changing its mode")
+
+    def reconfigure(self, config: ConfigT) -> Plan:
+        workers = list(self.held_pushes) if self._changes_mode(config) else []
+        return Plan.of_all([*map(self.discard_pushes, workers), super().reconfigure(config)])
+
+    def _changes_mode(self, config: ConfigT) -> bool:
+        return any(
+            getattr(config, name) != getattr(self.config, name) for name in config.run_fields
+        )
 
     def state(self, with_open_round: bool) -> Result:
         held: Result = {"held_pushes": self.held_pushes, "held_rates": self.held_rates}

@@ -44,10 +44,6 @@ def main() -> None:
             print(f"resumed after epoch {done}: test AUC {evaluate(client, test, options):.4f}")
         for epoch in range(done + 1, options.epochs + 1):
             workers = range(options.trainers)
-            for worker in workers if options.mode == "sync" else ():
-                # They left after the last epoch. Rejoin them all, so that none starts alone.
-                with ps.Client(client.url, worker=worker) as absent:
-                    absent.barrier("trainers", workers=options.trainers)
             for job in [
                 pool.submit(train_epoch, client.url, n, training, epoch, options) for n in workers
             ]:

@@ -240,3 +240,34 @@ def test_a_child_forked_during_a_send_neither_waits_for_it_nor_repeats_it():
         os.waitpid(child, 0)
         sender.flush()
         assert table.pull([1]).tolist() == [[13]]
+
+
+@pytest.mark.parametrize(("merge", "most_steps"), [(True, 2), (False, 6)])
+def test_without_merging_every_async_step_is_an_optimizer_step(merge, most_steps):
+    with Server() as server, ps.Client(server.url) as client:
+        sender = client.communicator(merge=merge)
+        table = sender.sparse_table("rows", dim=1, optimizer={"type": "adam"})
+        with server.frozen():
+            for _ in range(6):
+                table.push([1], [[1]])
+                table.push([1], [[1]])
+                sender.step()
+        sender.close()
+        steps = table.table.inspect([1])["state_step"].item()
+    assert steps <= most_steps if merge else steps == most_steps
+
+
+def test_a_prefetch_is_not_served_after_the_next_step_or_a_flush(client, name):
+    with client.communicator() as sender:
+        table = sender.sparse_table(name, dim=1, optimizer=SUM, initializer=ZEROS)
+        table.prefetch([1])
+        table.pull([1, 2])
+        sender.flush()
+        table.table.push([1], [[1]])
+        assert table.pull([1]) == 1
+        table.prefetch([1])
+        until(lambda: table.table.activity()["pulls"] == 4)
+        table.table.push([1], [[1]])
+        sender.step()
+        sender.step()
+        assert table.pull([1]) == 2

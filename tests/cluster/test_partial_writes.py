@@ -164,3 +164,45 @@ def test_a_barrier_never_denies_a_round_that_has_closed(cluster, name):
         with cluster[0].full_disk():
             assert arrive().json()["workers"] == [0]
         assert values(rows) == {1}
+
+
+@pytest.mark.filterwarnings("ignore::paramserver.EpochWarning")
+def test_a_write_that_a_checkpoint_kept_is_not_redone_after_its_load(tmp_path, direct):
+    with (
+        Cluster(2, tmp_path, checkpoint_dir=tmp_path / "saved") as cluster,
+        ps.Client(cluster.urls[0], direct=direct, timeout=2) as client,
+        ps.Client(cluster.urls[0]) as operator,
+    ):
+        own = client.sparse_table("rows", **COUNTER)
+        operator.save_checkpoint("before")
+        for checkpoint, expected in [("before", {1}), ("halfway", {2})]:
+            with cluster[1].full_disk(), pytest.raises(ps.Unavailable) as raised:
+                own.push(IDS, ONES)
+            if checkpoint == "halfway":
+                operator.save_checkpoint(checkpoint)
+            operator.load_checkpoint(checkpoint)
+            raised.value.finish()
+            assert values(operator.table("rows")) == expected
+
+
+@pytest.mark.parametrize("mode", ["async", "half-async", "sync", "geo"])
+def test_a_communicator_loses_no_push_to_an_outage(tmp_path, mode):
+    ids = np.arange(3000)
+    with (
+        Cluster(2, tmp_path, max_body_size="64KiB") as cluster,
+        ps.Client(cluster.urls[0], worker=0, timeout=1) as client,
+    ):
+        server = client.communicator(mode, exchange_every=1)
+        tables = [server.sparse_table(name, **COUNTER) for name in "abc"]
+        for table in tables:
+            table.pull(ids)
+        with cluster[1].full_disk():
+            for _ in range(2):
+                for table in tables:  # more than one request can hold
+                    table.push(ids, np.ones((len(ids), 1)))
+                with pytest.raises(ps.Unavailable):  # noqa: PT012
+                    server.step()
+                    server.flush()
+        client._session.timeout = 60
+        server.close()
+        assert [set(table.table.pull(ids)[:, 0]) for table in tables] == [{2}] * 3

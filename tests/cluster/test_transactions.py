@@ -13,7 +13,7 @@ import pytest
 
 import paramserver as ps
 
-from ..helpers import SUM, ZEROS, Cluster, refused, run, until
+from ..helpers import SGD, SUM, ZEROS, Cluster, refused, run, until
 
 pytestmark = pytest.mark.filterwarnings("ignore::paramserver.EpochWarning")
 IDS, ONES = np.arange(60), np.ones((60, 1))
@@ -221,3 +221,39 @@ def test_a_cluster_keeps_its_identity_at_new_addresses(cluster, table, tmp_path)
     with Cluster(2, tmp_path) as moved, ps.Client(moved.urls[1]) as client:
         client.table("rows").update(optimizer={"weight_bounds": [0, 5]})
         assert values(client.table("rows")) == {1}
+
+
+@pytest.mark.parametrize("rank", [0, 1])
+def test_a_share_that_is_made_anew_has_the_patches_and_the_step(cluster, client, rank):
+    def create():
+        schedule = {"type": "exponential", "gamma": 0.5, "decay_steps": 1}
+        step = client.global_step("step", schedule=schedule)
+        return step, client.dense_table("w", size=4, optimizer=SGD, global_step="step")
+
+    step, tower = create()
+    step.advance(3)
+    tower.update(optimizer={"lr": 2})
+    cluster[rank].kill()
+    shutil.rmtree(cluster[rank].flags["data_dir"])
+    cluster[rank].start()
+    create()[1].push([1] * 4)
+    assert tower.pull().tolist() == [-2 / 8] * 4
+
+
+def test_a_batch_that_wrote_one_table_does_not_deny_it_for_another(cluster, client, table):
+    other, folder = client.sparse_table("other", dim=1, optimizer=SUM), cluster[1].flags["data_dir"]
+    copy = shutil.copytree(folder, f"{folder}.copy")
+    other.clear()
+    cluster[1].kill()
+    cluster[1].flags["data_dir"] = copy
+    cluster[1].start()
+
+    def push_both():
+        with client.batch() as batch:
+            batch.push(table, IDS, ONES)
+            batch.push(other, IDS, ONES)
+
+    with pytest.raises(ps.Unavailable, match=r"took the write.*different states"):
+        push_both()
+    with pytest.raises(ps.Conflict, match="different states"):
+        other.pull(IDS)

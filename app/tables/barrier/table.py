@@ -6,50 +6,18 @@ import logging
 import time
 from bisect import bisect_left
 from collections.abc import Sequence
-from typing import Annotated, Any, Literal, Self
+from typing import Any
 
-from pydantic import Field, model_validator
-
-from paramserver.protocol.layout import LEAD
-
-from ..base import Table, TableConfig, TableContext, kind
+from ..base import Table, TableContext, kind
 from ..differences import refuse_changes
-from ..model import Count, Index, Model, Number
+from ..model import Index, Model, Number
 from ..operation import Operation, internal
 from ..plan import Plan, Result
 from ..refusals import Refusal
+from .config import MEMBER_BYTES, BarrierConfig, Worker
+from .runs import Run
 
 logger = logging.getLogger("paramserver")
-
-MAX_WORKERS = 65_536
-MEMBER_BYTES = 128
-Worker = Annotated[int, Field(ge=0, lt=MAX_WORKERS)]
-Workers = Annotated[int, Field(ge=1, le=MAX_WORKERS)]
-JoinNumber = Annotated[
-    Index | None, Field(description="From `join`. It is refused once the worker has joined again.")
-]
-
-
-class BarrierConfig(TableConfig):
-    kind: Literal["barrier"] = "barrier"
-    workers: Workers
-    timeout: float = Field(600.0, gt=0, le=1e7, description="Seconds from the first arrival.")
-    on_timeout: Literal["error", "continue"] = "error"
-    min_workers: Count = 1
-    staleness: Index = Field(0, description="Rounds that a worker may run ahead of the slowest.")
-    examples = {"round": {"workers": 1}}
-
-    @model_validator(mode="after")
-    def _can_be_met(self) -> Self:
-        if self.min_workers > self.workers:
-            raise ValueError(f"min_workers is above workers, which is {self.workers}; lower it")
-        return self
-
-    def home(self, servers: int) -> int | None:
-        return LEAD
-
-    def overhead(self) -> int:
-        return super().overhead() + MEMBER_BYTES * self.workers
 
 
 class Decision(Model):
@@ -59,9 +27,10 @@ class Decision(Model):
     round: Index  # that was open
     discarded: list[Worker]  # whose pushes in that round do not count
     joined: bool = False  # whether those have joined, or else are out
-    # Only if it closes the round, so that a thousand joins do not list a thousand members each:
+    # Only if it closes a round or starts a run, so that each join need not list them all:
     members: list[Worker] | None = None
     factors: dict[str, Number] | None = None  # of the global steps
+    config: dict[str, Any] | None = None  # from now on, if it starts a run
 
 
 Release = asyncio.Future[Result | Refusal]
@@ -85,6 +54,33 @@ class BarrierTable(Table[BarrierConfig]):
         # By worker, then by round and by whether the reply is to be brief.
         self._waiters: dict[int, dict[tuple[int, bool], Release]] = {}
         self._waiting_since: float | None = None
+        self.run: Run | None = None
+        self._heard_at: float | None = None  # from any worker, since the last load
+
+    @property
+    def is_in_use(self) -> bool:
+        """It depends on the clock, so replay must never ask."""
+        if not self.members or self._heard_at is None:
+            return False
+        return bool(self._waiters) or time.monotonic() - self._heard_at < self.config.timeout
+
+    def in_use(self, conflict: str) -> Refusal:
+        return Refusal(
+            "run_conflict",
+            f"barrier {self.name!r} has a live sync run of {self.config.workers} workers, and "
+            f"{conflict}. That run ends when its workers have closed their communicators, a "
+            "checkpoint is loaded, `end_run` is called on the barrier, or none of them has been "
+            f"heard from for {self.config.timeout:g} s",
+            workers=self.config.workers,
+        )
+
+    def check_run(self, run: str | None) -> None:
+        if run is not None and (self.run is None or self.run.id != run):
+            raise Refusal(
+                "run_ended",
+                f"this worker's run at barrier {self.name!r} has ended; open a new communicator",
+                workers=self.config.workers if self.run else None,
+            )
 
     def missing(self) -> list[int]:
         return sorted(self._awaited)
@@ -119,6 +115,7 @@ class BarrierTable(Table[BarrierConfig]):
         self._check_round(worker, round, first=min(at, self.round) - 1, last=last)
 
     def arrive(self, worker: int, round: int, brief: bool) -> Plan:
+        self._heard_at = time.monotonic()
         if self.members.get(worker) == round:
             self.members[worker] += 1
             self._awaited.discard(worker)
@@ -136,10 +133,44 @@ class BarrierTable(Table[BarrierConfig]):
         return plan
 
     def join(self, worker: int) -> Plan:
+        self._heard_at = time.monotonic()
         return self._decide([worker], joined=True)
 
+    def start_run(self, config: BarrierConfig) -> Plan:
+        """All of its workers are members from the start, so that none steps alone."""
+        self.run = Run(id=f"{self.epoch}-{self.decided + 1}")
+        everyone, fields = list(range(config.workers)), config.model_dump(mode="json")
+        return self._decide(sorted(self.members), members=everyone, config=fields)
+
+    def join_run(self, worker: int) -> Plan:
+        """A worker that finished and is back has begun the job's next run, in the same rounds."""
+        plans = []
+        if self.run is None or worker in self.run.finished:
+            self.run = self.run.successor() if self.run else Run(id=f"{self.epoch}-{self.decided}")
+            plans.append(
+                self._decide([], members=sorted({*self.members, *range(self.config.workers)}))
+            )
+        self.run.joined.add(worker)
+        self.run.returning.discard(worker)
+        return Plan.of_all([*plans, self.join(worker)])
+
+    def leave(self, worker: int, is_finished: bool) -> Plan:
+        if self.run is not None and is_finished and worker in self.run.returning:
+            self.run.returning.remove(worker)
+            return self.join(worker)  # The next run is waiting for it.
+        if self.run is not None:
+            self.run.joined.discard(worker)
+            self.run.finished |= {worker} if is_finished else set()
+        return self.remove([worker])
+
+    def end_run(self) -> Plan:
+        self.interrupt(Refusal("run_ended", f"the run at barrier {self.name!r} was ended"))
+        return self.remove(sorted(self.members))
+
     def remove(self, workers: list[int]) -> Plan:
-        return self._advance([self._decide(workers)])
+        plan = self._advance([self._decide(workers)])
+        self.run = self.run if self.members else None
+        return plan
 
     def follow(self, decision: Decision) -> Plan:
         plans = []
@@ -172,6 +203,8 @@ class BarrierTable(Table[BarrierConfig]):
     def extend_deadlines(self, seconds: float) -> None:
         if self._waiting_since is not None:
             self._waiting_since += seconds
+        if self._heard_at is not None:
+            self._heard_at += seconds
 
     def restart_clock(self) -> None:
         self._waiting_since = self._waiting_since and time.monotonic()
@@ -190,8 +223,9 @@ class BarrierTable(Table[BarrierConfig]):
         own: Result = {"round": self.round, "members": members, "last_workers": self.last_workers}
         unsent = [*self.unsent] if with_open_round else []
         own |= {"decided": self.decided, "unannounced": [d.model_dump() for d in unsent]}
-        # A checkpoint keeps no joins, since the workers may have joined again before it is loaded.
+        # A checkpoint keeps no joins or run: the workers may have changed before it is loaded.
         own["joins"] = sorted(self.joins.items()) if with_open_round else []
+        own["run"] = self.run.state() if self.run and with_open_round else None
         return super().state(with_open_round) | own
 
     def restore(self, state: Result) -> None:
@@ -199,6 +233,8 @@ class BarrierTable(Table[BarrierConfig]):
         self.round, self.last_workers = state["round"], state["last_workers"]
         self.members, self.decided = dict(state["members"]), state.get("decided", 0)
         self.joins = dict(state.get("joins", ()))
+        self.run = Run.restored(state["run"]) if state.get("run") else None
+        self._heard_at = time.monotonic() if self.joins else None
         self._find_awaited()
         self.unsent = [Decision.parse(decision) for decision in state.get("unannounced", ())]
 
@@ -215,6 +251,7 @@ class BarrierTable(Table[BarrierConfig]):
             "round": self.round,
             "members": sorted(self.members),
             "awaited": self.missing(),
+            "run": self.run.id if self.run and self.is_in_use else None,
             "waited_seconds": round(self.waited_seconds(), 3),
         }
 
@@ -275,7 +312,12 @@ class BarrierTable(Table[BarrierConfig]):
             if decision.joined:
                 self.members[worker], self.joins[worker] = self.round, decision.number
                 self._awaited.add(worker)
-        if decision.members is not None and decision.factors is not None:
+        if decision.config is not None:
+            self.config = BarrierConfig.parse(decision.config)
+        if decision.members is not None and decision.factors is None:
+            self.members = dict.fromkeys(decision.members, self.round) | self.members
+            self._find_awaited()
+        elif decision.members is not None and decision.factors is not None:
             self.round, self.last_workers = self.round + 1, decision.members
             self._find_awaited()
             closing = decision.members, decision.factors

@@ -38,12 +38,6 @@ class SparseTable(Trainable[SparseConfig]):
         count, (rank, servers) = config.shard_count(), self.share
         self.shards = [SparseShard(config, rank * count + n, servers * count) for n in range(count)]
         self.row_bytes = self.shards[0].most_row_bytes()
-        # The most memory that a held push takes: for each id, and in addition.
-        self.held_id_bytes = self.held_overhead = 0
-        if config.mode == "sync":
-            tallies = len(config.tallies()) + (config.reduce == "mean_per_id")
-            self.held_id_bytes = 8 * (1 + tallies) + 4 * config.dim
-            self.held_overhead = HELD_OVERHEAD * count + PUSHER_OVERHEAD
         self._deleted_later: serialization.DeletedLater | None = None  # while it is being loaded
         # Rows lie in another order after a restart, and this tells a cursor so.
         self.row_order = secrets.token_hex(4)
@@ -62,6 +56,17 @@ class SparseTable(Trainable[SparseConfig]):
             size = shard.least_bytes(counts.rows, counts.state.get("pending", 0))
             total += size * len(overlap(origin.slots(), share.slots())) // len(origin.slots())
         return total
+
+    @property
+    def held_id_bytes(self) -> int:
+        """The most memory that a held push takes for each id."""
+        if (config := self.config).mode != "sync":
+            return 0
+        return 8 * (1 + len(config.tallies()) + (config.reduce == "mean_per_id")) + 4 * config.dim
+
+    @property
+    def held_overhead(self) -> int:
+        return (HELD_OVERHEAD * len(self.shards) + PUSHER_OVERHEAD) * (self.config.mode == "sync")
 
     def write_context(self, lr: float | None = None) -> WriteContext:
         optimizer = self.optimizer_at(lr)

@@ -132,6 +132,7 @@ class _BaseClient(Closing[Mode]):
         queue_size: int = 8,
         exchange_every: int = 10,
         barrier: Mapping[str, Any] | None = None,
+        merge: bool = True,
     ) -> Communicator[Mode]:
         """A communicator for a training loop. Each mode ignores the others' options.
 
@@ -140,12 +141,14 @@ class _BaseClient(Closing[Mode]):
         queue_size: how many steps may wait to be sent, for async.
         exchange_every: the steps between exchanges, for geo.
         barrier: more of the barrier's config, such as its `name` and `timeout`, for sync.
+        merge: for async. If False, each step is an optimizer step of its own, however busy the
+            server is. Otherwise steps that have queued up are added into one.
         """
         if min(workers, threads, queue_size, exchange_every) < 1:
             raise InvalidInput("workers, threads, queue_size and exchange_every must be 1 or more")
         match mode:
             case "async":
-                return Background(self._session, queue_size)
+                return Background(self._session, queue_size, merge)
             case "half-async":
                 return Stepwise(self._session, threads, None)
             case "sync":
@@ -230,8 +233,10 @@ class _BaseClient(Closing[Mode]):
     async def load_checkpoint(self, name: str) -> Any:
         """Replace the saved tables with their saved state. Returns the checkpoint's `meta`."""
         loaded = await self._checkpoint_request("POST", f"{path_of('checkpoints', name)}/load")
-        for table in loaded["tables"]:
-            self._session.memberships.pop(table, None)  # Its round changed, so join again.
+        memberships = self._session.memberships
+        for table in memberships.keys() & loaded["tables"]:
+            if memberships[table].run is None or memberships[table].left:
+                del memberships[table]  # Its round changed. A communicator joins again by itself.
         return loaded["meta"]
 
     @call

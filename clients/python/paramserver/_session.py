@@ -44,6 +44,7 @@ class Membership:
     epoch: str
     round: int
     join: int | None = None  # Release 0.1.0's servers do not number joins.
+    run: str | None = None  # for a communicator
     left: bool = False
 
     def fields(self, worker: int | None) -> Message:

@@ -159,6 +159,7 @@ class BarrierStats(TableStats):
     round: int
     members: list[int]
     awaited: list[int]
+    run: str | None
     waited_seconds: float
 
 

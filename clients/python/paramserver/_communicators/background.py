@@ -2,22 +2,24 @@
 
 from collections import deque
 from concurrent.futures import Future
+from itertools import filterfalse
 from typing import Any
 
 from .._modes import Mode
 from .._session import Session
 from .._tables.base import Operation
 from ..protocol.arrays import Floats
-from .base import Handle
-from .merging import Merging, Queued
+from ..protocol.errors import Unavailable
+from .merging import Merging
+from .outbox import Handle, Queued
 
 
 class Background(Merging[Mode]):
     """A background thread or task sends the queue, merging what arrives during each request."""
 
-    def __init__(self, session: Session[Any], queue_size: int) -> None:
+    def __init__(self, session: Session[Any], queue_size: int, merge: bool) -> None:
         super().__init__(session)
-        self._queue_size = queue_size
+        self._queue_size, self._merges_steps = queue_size, merge
 
     def _reset(self) -> None:
         super()._reset()
@@ -25,29 +27,43 @@ class Background(Merging[Mode]):
         self._queue_sent: Future[None] = Future()
         self._unsent_steps: deque[Future[None]] = deque()
         self._sender: object | None = None
-        self._error: Exception | None = None
+        self._errors: list[Exception] = []
 
     def _check(self) -> None:
         super()._check()
         self._raise_error()
 
     async def _prefetch(self, table: Handle, op: Operation[Floats]) -> None:
-        item = Queued(table, op, Future())
+        item = Queued(table, op, Future(), self._steps)
         with self._lock:
             self._prefetched.append(item)
             self._enqueue([item])
 
     async def _step(self) -> None:
         await self._wait_until_at_most(self._queue_size - 1)
-        if pushes := self._take_pushes():
-            with self._lock:
+        pushes = self._take_pushes()
+        with self._lock:
+            # A prefetch is for the step after its own. Later, its rows would be too old.
+            while self._prefetched and self._prefetched[0].step < self._steps:
+                self._prefetched.popleft()
+            self._steps += 1
+            if pushes:
                 self._unsent_steps.append(self._queue_sent)
                 self._enqueue(pushes)
 
     async def _flush(self) -> None:
         await self._step()
         await self._wait_until_at_most(0)
+        with self._lock:
+            self._prefetched.clear()
+        if not self._outbox.is_empty and not any(map(_is_outage, self._errors)):
+            await self._send([])
         self._raise_error()
+
+    async def _finish(self, failed: bool) -> None:
+        with self._lock:  # There will be no later call, so try once more whatever happened.
+            self._errors = [*filterfalse(_is_outage, self._errors)]
+        await self._flush()
 
     async def _wait_until_at_most(self, steps: int) -> None:
         while True:
@@ -75,8 +91,9 @@ class Background(Merging[Mode]):
             try:
                 await self._send(items)
             except Exception as error:
-                if any(item.rows is None for item in items):
-                    self._error = self._error or error
+                if any(item.rows is None for item in items) or not self._outbox.is_empty:
+                    with self._lock:  # Of an outage, only the latest error is worth raising.
+                        self._errors = [*filterfalse(_is_outage, self._errors), error]
                 for item in items:
                     if item.rows is not None and not item.rows.done():
                         item.rows.set_exception(error)
@@ -84,6 +101,16 @@ class Background(Merging[Mode]):
                 sent.set_result(None)
 
     def _raise_error(self) -> None:
-        error, self._error = self._error, None
-        if error is not None:
-            raise error
+        while self._errors:
+            with self._lock:
+                error = self._errors.pop(0) if self._errors else None
+            # An outage that has passed has lost nothing.
+            if error is not None and not (_is_outage(error) and self._is_all_sent()):
+                raise error
+
+    def _is_all_sent(self) -> bool:
+        return self._sender is None and self._outbox.is_empty
+
+
+def _is_outage(error: Exception) -> bool:
+    return isinstance(error, Unavailable)

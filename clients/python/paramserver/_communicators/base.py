@@ -11,7 +11,7 @@ from numpy.typing import ArrayLike
 
 from .._modes import Closing, Mode, call
 from .._session import Session
-from .._tables.base import Operation, create
+from .._tables.base import Operation
 from .._tables.dense import DenseTable
 from .._tables.options import DensePushOptions, SparsePullOptions, SparsePushOptions
 from .._tables.sparse import SparseTable
@@ -20,8 +20,9 @@ from ..protocol.bags import check_bags
 from ..protocol.errors import Error
 from ..protocol.wire import Message
 from ..transport.io import Awaiting, Blocking
-
-Handle = DenseTable[Any] | SparseTable[Any]
+from .modes import open_in_mode
+from .outbox import Handle as Handle
+from .outbox import Outbox
 
 
 class Parameters(Generic[Mode]):
@@ -173,7 +174,7 @@ class Communicator(Closing[Mode], ABC):
             raise Error("this communicator is closed")
 
     async def _open(self, handle: type[Handle], name: str, kind: str, config: Message) -> Handle:
-        return handle(self._session, await create(self._session, name, kind, config))
+        return handle(self._session, await open_in_mode(self._session, name, kind, config))
 
     def _rate(self, table: Handle) -> float:
         """The learning rate that the table was opened with."""
@@ -189,9 +190,9 @@ class Communicator(Closing[Mode], ABC):
     async def _finish(self, failed: bool) -> None:
         await self._flush()
 
-    @abstractmethod
     def _reset(self) -> None:
         """Drop unsent work. It runs at creation, and after a fork, since the parent sends it."""
+        self._outbox = Outbox(self._session)
 
     @abstractmethod
     async def _pull(self, table: Handle, op: Operation[Floats]) -> Floats: ...

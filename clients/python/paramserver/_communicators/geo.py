@@ -6,7 +6,7 @@ import numpy as np
 
 from .._modes import Mode
 from .._session import Session
-from .._tables.base import Operation
+from .._tables.base import Operation, create
 from .._tables.dense import DenseTable
 from .._tables.sparse import SparseTable
 from ..protocol.arrays import Floats, Ids
@@ -14,6 +14,7 @@ from ..protocol.bags import Bags, check_bags, not_padding
 from ..protocol.errors import Conflict, InvalidInput
 from ..protocol.wire import Message
 from .base import Communicator, Handle
+from .outbox import Queued
 from .replica import Positions, Replica, local_rule
 
 _DENSE_ROW_ID = np.zeros(1, np.uint64)
@@ -31,6 +32,7 @@ class Geo(Communicator[Mode]):
         super().__init__(session)
 
     def _reset(self) -> None:
+        super()._reset()
         for replica in self._replicas.values():
             replica.take_deltas()
 
@@ -41,7 +43,7 @@ class Geo(Communicator[Mode]):
         config = config | {"optimizer": {"type": "sum"}}
         if kind == "sparse":
             kind, config = "geo", config | {"workers": self._workers}
-        table = await super()._open(handle, name, kind, config)
+        table = handle(self._session, await create(self._session, name, kind, config))
         if isinstance(table, SparseTable):
             self._cursors[table] = (await table._run(table._changes("latest"))).cursor
         width = table.dim if isinstance(table, SparseTable) else table.size
@@ -81,18 +83,22 @@ class Geo(Communicator[Mode]):
             await self._flush()
 
     async def _flush(self) -> None:
+        pushes = []
         for table, replica in self._replicas.items():
             ids, deltas = replica.take_deltas()
             deltas /= np.float32(self._workers)
             if isinstance(table, DenseTable):
-                if len(ids):
-                    await table._run(table._push(deltas))
-                await self._refresh(table, replica.ids)
+                pushes += [Queued(table, table._push(deltas))] if len(ids) else []
                 continue
-            step = await table._items_per_request(8 + 4 * table.dim, 0)
-            for start in range(0, len(ids), step):
-                await table._run(table._push(ids[start:][:step], deltas[start:][:step]))
-            await self._apply_changes(table)
+            size = await table._items_per_request(8 + 4 * table.dim, 0)
+            for start in range(0, len(ids), size):
+                pushes.append(Queued(table, table._push(ids[start:][:size], deltas[start:][:size])))
+        await self._outbox.send([[push] for push in pushes])
+        for table, replica in self._replicas.items():
+            if isinstance(table, DenseTable):
+                await self._refresh(table, replica.ids)
+            else:
+                await self._apply_changes(table)
 
     async def _apply_changes(self, table: SparseTable[Any]) -> None:
         more = True

@@ -2,39 +2,38 @@
 
 import functools
 import threading
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Future
 from dataclasses import replace
-from typing import Any, NamedTuple
 
 import numpy as np
 
 from .._modes import Mode
-from .._tables.base import Operation, send_batch
+from .._tables.base import Operation
 from ..protocol.arrays import Floats, first_unfit
-from .base import Communicator, Handle
+from . import outbox
+from .base import Communicator
+from .outbox import Handle, Queued
 
 _MAX_PREFETCHED = 256
 _HEADER_SIZE = 512
 _PER_ROW = {"ids", "grads", "shows", "clicks", "counts"}
 
 
-class Queued(NamedTuple):
-    table: Handle
-    op: Operation[Any]
-    rows: "Future[Floats] | None" = None  # for a pull
-
-
 class Merging(Communicator[Mode]):
+    _merges_steps = True
+
     def _reset(self) -> None:
+        super()._reset()
+        self._steps = 0
         self._lock = threading.Lock()  # never held across an `await`
         self._pushes: list[Queued] = []
         self._prefetched: deque[Queued] = deque(maxlen=_MAX_PREFETCHED)
 
     async def _push(self, table: Handle, op: Operation[None]) -> None:
         with self._lock:
-            self._pushes.append(Queued(table, op))
+            self._pushes.append(Queued(table, op, step=self._steps))
 
     async def _pull(self, table: Handle, op: Operation[Floats]) -> Floats:
         rows = self._take_prefetched(table, op)
@@ -45,9 +44,9 @@ class Merging(Communicator[Mode]):
     async def _pull_all(self, wanted: Sequence[tuple[Handle, Operation[Floats]]]) -> list[Floats]:
         early = [self._take_prefetched(table, op) for table, op in wanted]
         futures = [Future() if rows is None else rows for rows in early]
-        await self._send(
-            [Queued(*wanted[n], futures[n]) for n, rows in enumerate(early) if not rows]
-        )
+        pulls = [Queued(*wanted[n], futures[n]) for n, rows in enumerate(early) if not rows]
+        for request in await self._requests(pulls):
+            await outbox.send(self._session, request)
         return [await self._mode.wait(rows) for rows in futures]
 
     def _take_pushes(self) -> list[Queued]:
@@ -66,19 +65,15 @@ class Merging(Communicator[Mode]):
         return None
 
     async def _send(self, items: Sequence[Queued]) -> None:
+        await self._outbox.send(await self._requests(items))
+
+    async def _requests(self, items: Sequence[Queued]) -> list[list[Queued]]:
         """The pushes, merged, and then the pulls, in as few requests as the limits allow."""
         limits = await self._session.limits()
         max_bytes = min(limits["max_body_size"], limits["max_reply_size"])
         ordered = sorted(items, key=lambda item: item.rows is not None)
-        for group in _groups_within_limits(ordered, max_bytes, limits["max_batch_ops"]):
-            merged = _merged(group)
-            if len(merged) == 1 and merged[0].rows is not None:
-                results = [await merged[0].table._fetch(merged[0].op)]
-            else:
-                results = await send_batch(self._session, [item[:2] for item in merged])
-            for item, result in zip(merged, results, strict=True):
-                if item.rows is not None:
-                    item.rows.set_result(result)
+        groups = _groups_within_limits(ordered, max_bytes, limits["max_batch_ops"])
+        return [_merged(group, self._merges_steps) for group in groups]
 
 
 def _groups_within_limits(
@@ -102,19 +97,22 @@ def _size(item: Queued) -> int:
     return _HEADER_SIZE + sent + item.table._reply_size(item.op)
 
 
-def _merged(items: Sequence[Queued]) -> list[Queued]:
+def _merged(items: Sequence[Queued], across_steps: bool) -> list[Queued]:
     """Plain pushes to one table become one push, in which the server sums repeated ids."""
     alike: dict[object, list[Queued]] = {}
+    assigns: Counter[Handle] = Counter()  # No push may move to before one.
     for number, item in enumerate(items):
+        assigns[item.table] += "values" in item.op.fields
         names = frozenset(item.op.fields)
         plain = item.op.writes and names - {"lr"} <= _PER_ROW
-        kind = item.table, names, item.op.fields.get("lr")
+        step = 0 if across_steps else item.step
+        kind = item.table, names, item.op.fields.get("lr"), step, assigns[item.table]
         alike.setdefault(kind if plain else number, []).append(item)
     return [item for group in alike.values() for item in _merge_group(group)]
 
 
 def _merge_group(items: list[Queued]) -> list[Queued]:
-    table, first, _ = items[0]
+    table, first = items[0][:2]
     if len(items) == 1:
         return items
     parts = {

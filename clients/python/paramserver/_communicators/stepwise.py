@@ -1,17 +1,19 @@
 """Half-async and sync modes: each step waits for the server, and in sync for the other workers."""
 
+import warnings
+from collections.abc import Iterable, Sequence
 from concurrent.futures import Future
 from typing import Any
 
 from .._modes import Mode
 from .._session import Session
-from .._tables.barrier import Barrier, open_barrier
 from .._tables.base import Operation
 from ..protocol.arrays import Floats
-from ..protocol.errors import Error
+from ..protocol.errors import BarrierTimeout, Conflict, EpochWarning, Error
 from ..protocol.wire import Message
-from .base import Handle
-from .merging import Merging, Queued
+from .merging import Merging
+from .outbox import Handle, Queued
+from .run import Run
 
 
 class Stepwise(Merging[Mode]):
@@ -19,22 +21,38 @@ class Stepwise(Merging[Mode]):
         super().__init__(session)
         self._threads = threads
         self._barrier_config = barrier
-        self._barrier: Barrier[Mode] | None = None
+        self._run: Run[Mode] | None = None
 
     def _reset(self) -> None:
         super()._reset()
         self._pulls_to_prefetch: list[Queued] = []
         self._arrived = 0
         self._step_done: Future[None] = Future()
-        self._round_has_pushes = False
+        # In sync mode, of the open round:
+        self._sent: list[Queued] = []
+        self._epochs_read: set[tuple[str, str]] = set()  # the weights that its gradients are for
+        self._may_have_arrived = False
 
     async def _open(self, handle: type[Handle], name: str, kind: str, config: Message) -> Handle:
-        if self._barrier_config is not None:
-            if self._barrier is None:
-                options = dict(self._barrier_config)
-                self._barrier = await open_barrier(self._session, options.pop("name"), options)
-            config = config | {"mode": "sync", "barrier": self._barrier.name}
-        return await super()._open(handle, name, kind, config)
+        if self._barrier_config is None:
+            return await super()._open(handle, name, kind, config)
+        if self._run is None:
+            await (run := Run(self._session, self._barrier_config)).join()
+            self._run = run
+        config = config | {"mode": "sync", "barrier": self._run.name}
+        table = await super()._open(handle, name, kind, config)
+        self._run.add(table, kind, config)
+        return table
+
+    async def _pull(self, table: Handle, op: Operation[Floats]) -> Floats:
+        rows = await super()._pull(table, op)
+        self._note_reads([table])
+        return rows
+
+    async def _pull_all(self, wanted: Sequence[tuple[Handle, Operation[Floats]]]) -> list[Floats]:
+        rows = await super()._pull_all(wanted)
+        self._note_reads(table for table, _ in wanted)
+        return rows
 
     async def _prefetch(self, table: Handle, op: Operation[Floats]) -> None:
         with self._lock:
@@ -74,25 +92,73 @@ class Stepwise(Merging[Mode]):
         with self._lock:
             pulls, self._pulls_to_prefetch = self._pulls_to_prefetch, []
             self._prefetched.clear()
-        if self._barrier is not None:
-            await self._flush()
-            await self._barrier._wait(brief=True)
-            self._round_has_pushes = False
+        if self._run is not None:
+            await self._send_to_round(self._run, arrive=True)
         await self._send(self._take_pushes() + pulls)
+        self._note_reads(item.table for item in pulls)
         with self._lock:
             self._prefetched.extend(pulls)
 
     async def _flush(self) -> None:
-        pushes = self._take_pushes()
-        self._round_has_pushes |= bool(pushes)
-        await self._send(pushes)
+        if self._run is not None:
+            await self._send_to_round(self._run, arrive=False)
+            return
+        with self._lock:
+            self._prefetched.clear()
+        await self._send(self._take_pushes())
 
     async def _finish(self, failed: bool) -> None:
+        is_done = False
         try:
             if not failed:
                 await self._flush()
-                if self._barrier is not None and self._round_has_pushes:
-                    await self._barrier._wait(brief=True)  # Leaving would discard them.
+                if self._run is not None and self._sent:  # Leaving would discard them.
+                    await self._send_to_round(self._run, arrive=True)
+                is_done = True
         finally:
-            if self._barrier is not None:
-                await self._barrier._leave(self._session.worker)
+            if self._run is not None:
+                await self._run.barrier._leave(self._session.worker, is_done)
+
+    async def _send_to_round(self, run: Run[Mode], arrive: bool) -> None:
+        while True:
+            try:
+                if self._may_have_arrived and self._pushes:  # These are for the round after.
+                    await self._arrive(run)
+                pushes = self._take_pushes()
+                self._sent += [item for item in pushes if "grads" in item.op.fields]
+                await self._send(pushes)
+                if arrive:
+                    await self._arrive(run)
+                return
+            except Conflict as error:
+                if (reason := await run.rejoin(error)) is None:
+                    if not isinstance(error, BarrierTimeout):
+                        self._sent = []
+                    raise
+                self._start_round_again(run, reason)
+
+    async def _arrive(self, run: Run[Mode]) -> None:
+        self._may_have_arrived = True
+        try:
+            await run.barrier._wait(brief=True)
+        except Conflict:
+            self._may_have_arrived = False
+            raise
+        self._sent, self._epochs_read, self._may_have_arrived = [], set(), False
+
+    def _start_round_again(self, run: Run[Mode], reason: str) -> None:
+        is_stale = not self._epochs_read <= run.epochs.items()
+        with self._lock:
+            self._pushes = [] if is_stale else self._sent + self._pushes
+        self._sent, self._epochs_read, self._may_have_arrived = [], set(), False
+        self._outbox.clear()
+        dropped = "; this step's gradients were for the old weights, and are dropped" * is_stale
+        warnings.warn(
+            f"{reason}, so worker {self._session.worker} has joined {run.name!r} again{dropped}",
+            EpochWarning,
+            stacklevel=2,
+        )
+
+    def _note_reads(self, tables: Iterable[Handle]) -> None:
+        if self._run is not None:
+            self._epochs_read.update((table.name, table._epoch) for table in tables)

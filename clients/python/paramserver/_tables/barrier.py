@@ -46,13 +46,18 @@ class Barrier(Table[Mode], Closing[Mode]):
         """Take this worker out, or another one, so that the rest do not wait for it."""
         await self._leave(self._session.worker if worker is None else worker)
 
+    @call
+    async def end_run(self) -> None:
+        """Take every worker out, with its held pushes, so that a different job can start."""
+        await self._run(Operation("end_run", {}, no_result, True, to_every_server))
+
     async def _wait(self, brief: bool) -> Round:
         """With `brief`, the reply may leave out the workers, who can be thousands."""
         membership = self._session.memberships.get(self.name) or await join(
             self._session, self.name
         )
         # No retry key: the server counts a repeated arrival once.
-        fields = membership.fields(self._session.worker)
+        fields = membership.fields(self._session.worker) | without_none(run=membership.run)
         if brief and membership.join is not None:  # The two fields came with the same release.
             fields["brief"] = True
         op = Operation(
@@ -65,16 +70,18 @@ class Barrier(Table[Mode], Closing[Mode]):
         membership.round = finished.round + 1
         return finished
 
-    async def _leave(self, worker: int | None) -> None:
+    async def _leave(self, worker: int | None, finished: bool = False) -> None:
         membership = (
             self._session.memberships.get(self.name) if worker == self._session.worker else None
         )
         # The join number stops a replaced worker from removing its replacement.
         fields = without_none(worker=worker, join=membership and membership.join)
+        if membership is not None and membership.run is not None:
+            fields |= {"run": membership.run, "finished": finished}
         try:
             await self._run(Operation("leave", fields, no_result, True, to_every_server))
         except Conflict as error:
-            if error.code not in ("not_member", "stale_join"):
+            if error.code not in ("not_member", "stale_join", "run_ended"):
                 raise
         if membership is not None:
             membership.left = True

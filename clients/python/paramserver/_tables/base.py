@@ -59,14 +59,19 @@ async def create(session: Session[Any], name: str, kind: str, config: Message) -
     return await session.request("POST", "/v1/tables", config, writes=True)
 
 
-async def join(session: Session[Any], barrier: str) -> Membership:
+async def join(session: Session[Any], barrier: str, run: Message | None = None) -> Membership:
     if session.worker is None:
         raise InvalidInput(
             f"barrier {barrier!r} needs to know who calls: use Client(url, worker=n)"
         )
-    path, fields = f"{path_of('tables', barrier)}/join", {"worker": session.worker}
+    path, fields = (
+        f"{path_of('tables', barrier)}/join",
+        without_none(worker=session.worker, run=run),
+    )
     reply = await session.request("POST", path, fields, writes=True)
-    session.memberships[barrier] = Membership(reply["epoch"], reply["round"], reply.get("join"))
+    session.memberships[barrier] = Membership(
+        reply["epoch"], reply["round"], reply.get("join"), reply.get("run")
+    )
     return session.memberships[barrier]
 
 

@@ -4,9 +4,10 @@ The client does this to skip a hop, and a server does it for callers that do not
 """
 
 from .base import ByRank, Split, Splitter, TableLayout, first, split, summing, to_every_server
-from .request import SplitRequest, accepted
+from .request import PART_VERSION, SplitRequest, accepted
 
 __all__ = [
+    "PART_VERSION",
     "ByRank",
     "Split",
     "SplitRequest",

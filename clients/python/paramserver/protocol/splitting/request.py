@@ -8,7 +8,9 @@ from ..layout import Layout
 from ..wire import Message
 from .base import ByRank, Split
 
-_OUT_OF_ROUND = ("stale_round", "not_member", "stale_join")
+_OUT_OF_ROUND = ("stale_round", "future_round", "not_member", "stale_join", "run_ended")
+# In a server's result of a write: its own version of the table, which `has_write` takes.
+PART_VERSION = "part_version"
 
 Answers = dict[int, Message | Error]
 Resend = Callable[[Mapping[int, Message], RetryKey | None], Awaitable[Sequence[Message | Error]]]
@@ -45,12 +47,34 @@ class SplitRequest:
     ) -> None:
         """Update the answers until no operation has run on both sides of a clear, load or create.
 
-        A part that ran before such a change has read old rows, or written rows that are now gone.
-        It is run again, which puts the whole operation after the change.
+        A part that ran before such a change has read old rows, or written rows that may be gone.
+        If so it is run again, which puts the whole operation after the change.
         """
+        try:
+            await self._repair(answers, key, epoch_of, resend)
+        except Error as error:
+            if not self.writers:
+                raise
+            facts: Message = {"status": 503, "code": "partial_write"}
+            facts |= {} if isinstance(error, Unavailable) else {"cause": error.code}
+            detail = f"every server took the write, but it may be lost on some: {error.detail}"
+            raise from_problem(facts | {"detail": detail}) from None
+
+    async def _repair(
+        self,
+        answers: Answers,
+        key: RetryKey | None,
+        epoch_of: Callable[[str], Awaitable[str]],
+        resend: Resend,
+    ) -> None:
         while mixed := self._mixed(answers):
-            replies = {rank: own for rank, own in answers.items() if not isinstance(own, Error)}
             epochs = {table: await epoch_of(table) for table in sorted(set(mixed.values()))}
+            replies = {
+                rank: await self._with_surviving_writes(rank, reply, epochs, resend)
+                for rank, reply in answers.items()
+                if not isinstance(reply, Error)
+            }
+            answers |= replies
             outdated = {
                 rank: positions
                 for rank, reply in replies.items()
@@ -60,6 +84,8 @@ class SplitRequest:
                 rank: {"ops": [self.messages[rank]["ops"][n] for n in positions]}
                 for rank, positions in outdated.items()
             }
+            if not messages:
+                continue
             again = await resend(messages, key and key.derived(" ".join(epochs.values())))
             for (rank, positions), answer in zip(outdated.items(), again, strict=True):
                 if isinstance(answer, Error):
@@ -68,6 +94,28 @@ class SplitRequest:
                 results = dict(enumerate(replies[rank]["results"]))
                 results |= zip(positions, answer["results"], strict=True)
                 answers[rank] = {"results": list(results.values())}
+
+    async def _with_surviving_writes(
+        self, rank: int, reply: Message, epochs: Mapping[str, str], resend: Resend
+    ) -> Message:
+        """A load may have kept a write. It then belongs to the new epoch, and is not redone."""
+        results, asked = list(reply["results"]), {}
+        for position, (op, result) in enumerate(
+            zip(self.messages[rank]["ops"], results, strict=True)
+        ):
+            if PART_VERSION in result and result["epoch"] != epochs.get(
+                op["table"], result["epoch"]
+            ):
+                stamp = {"epoch": result["epoch"], "version": result[PART_VERSION]}
+                asked[position] = {"table": op["table"], "op": "has_write", **stamp}
+        if asked:
+            (answer,) = await resend({rank: {"ops": list(asked.values())}}, None)
+            if isinstance(answer, Error):
+                raise answer
+            for position, found in zip(asked, answer["results"], strict=True):
+                if found["kept"]:
+                    results[position] = results[position] | {"epoch": found["epoch"]}
+        return reply | {"results": results}
 
     def _mixed(self, answers: Answers) -> dict[int, str]:
         """The operations whose parts ran in different epochs, with their tables."""
@@ -108,6 +156,8 @@ class SplitRequest:
             for number, result in zip(self._numbers[rank], replies[rank]["results"], strict=True):
                 parts[number][rank] = result
         results = [split.join(own) for split, own in zip(self._splits, parts, strict=True)]
+        for number in (number for number, writes in enumerate(self._writes) if writes):
+            results[number] = {k: own for k, own in results[number].items() if k != PART_VERSION}
         replayed = bool(self.writers) and all("replayed" in replies[rank] for rank in self.writers)
         return {"results": results} | ({"replayed": True} if replayed else {})
 
