@@ -5,6 +5,8 @@ from typing import Annotated, Any
 from pydantic import Field
 from pydantic.json_schema import SkipJsonSchema
 
+from paramserver.protocol.arrays import MAX_MAGNITUDE
+
 from .barrier import BarrierTable, JoinNumber, Worker
 from .model import Index, Model, NonNegative
 from .operation import CheckContext
@@ -20,6 +22,14 @@ class Push(Model):
     round: Index | None = None
     join: JoinNumber = None
     lr: NonNegative | None = Field(None, description="For this step, in place of the optimizer's.")
+    lr_scale: NonNegative | None = Field(None, description="Multiplies the rate, for this step.")
+
+    def rate(self, table: Trainable[Any]) -> float | None:
+        """The learning rate of this step, or None for the optimizer's own."""
+        if self.lr_scale is None:
+            return self.lr
+        lr: float = table.config.optimizer.lr if self.lr is None else self.lr
+        return min(lr * self.lr_scale, MAX_MAGNITUDE)
 
     def check_round(self, table: Trainable[Any], context: CheckContext) -> None:
         if table.config.barrier is None:
@@ -46,8 +56,8 @@ class Push(Model):
         worker = table.holder(self.worker)
         table.held_pushes[worker] += 1
         table.held_cost += cost
-        if self.lr is not None:
-            table.held_rates[worker] = self.lr
+        if (lr := self.rate(table)) is not None:
+            table.held_rates[worker] = lr
         return worker
 
 

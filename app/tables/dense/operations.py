@@ -107,6 +107,7 @@ class PushDense(Push, _OfEntry):
     grads: Floats
     rows: Integers | None = Field(None, description="With `name`: the rows that `grads` is for.")
     start: Index | None = Field(None, description="Where `grads` go, if they are a flat part.")
+    skip: list[str] | None = Field(None, description="Entries that this step leaves as they are.")
     batch_size: Count | None = None
     scale_data_norm: Number = Field(-1, description="From 0 up, scales data-norm entries.")
 
@@ -117,6 +118,8 @@ class PushDense(Push, _OfEntry):
             raise ValueError("`rows` are those of an entry of `shapes`; give its `name`")
         if self.rows is not None and self.start is not None:
             raise ValueError("give either `rows` or `start`")
+        if self.skip and self.name is not None:
+            raise ValueError("give either `name` or `skip`")
         if self.scale_data_norm >= 0 and (self.batch_size is None or self.rows is not None):
             raise ValueError("scale_data_norm needs `batch_size`, and whole entries")
         return self
@@ -135,6 +138,8 @@ class PushDense(Push, _OfEntry):
                 check_rows(self.rows, height)
             except ValueError as error:
                 raise invalid(str(error)) from None
+        for name in self.skip or ():
+            table.entry(name)
         self.check_round(table, context)
         # Rows may straddle sections, and each server takes what is its own.
         if context.is_part and self.rows is None:
@@ -160,17 +165,17 @@ class PushDense(Push, _OfEntry):
         return sums + HELD_OVERHEAD * len(table.shards) + PUSHER_OVERHEAD
 
     def _covers_section(self, table: DenseTable) -> bool:
-        return self.rows is None and self.grads.size == len(table.section)
+        return self.rows is None and not self.skip and self.grads.size == len(table.section)
 
     def plan(self, table: DenseTable) -> Plan:
         # An empty part still counts as a step, as it does for a shard that a push leaves out.
         if self.grads.size == 0 and self.start is None:
             return Plan()
-        cost = self.grads.size // 2 if self.name is None else 4 * self.grads.size
+        cost = self.grads.size // 2 if self.name is None and not self.skip else 4 * self.grads.size
         worker = self.commit(table, max(cost, len(table.section) // 2))
         table.activity.pushed(self.grads)
         grads, positions = self._gradient(table)
-        optimizer, factor = table.optimizer_at(self.lr), table.factor()
+        optimizer, factor = table.optimizer_at(self.rate(table)), table.factor()
         copy = worker is not None and not (
             self._covers_section(table) and _buffer_size(grads) <= grads.nbytes + HELD_OVERHEAD // 2
         )
@@ -188,7 +193,13 @@ class PushDense(Push, _OfEntry):
         entry = table.entry(self.name)
         if self.rows is None:
             start = entry.start + (self.start or 0)
-            return self._scaled(self.grads.reshape(-1), start, table), start
+            grads = self._scaled(self.grads.reshape(-1), start, table)
+            if not self.skip:
+                return grads, start
+            kept = np.ones(len(grads), bool)
+            for first, size, _ in map(table.entry, set(self.skip)):
+                kept[max(0, first - start) : max(0, first + size - start)] = False
+            return grads[kept], start + np.flatnonzero(kept)
         rows, groups = np.unique(self.rows, return_inverse=True)
         each = self.grads.reshape(len(groups), -1)
         sums = sum_rows(len(rows), groups, each, np.arange(len(groups)))

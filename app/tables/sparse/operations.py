@@ -123,7 +123,8 @@ class PushSparse(Push, Bags, _OnIds):
 
     def plan(self, table: SparseTable) -> Plan:
         cost = len(self.ids) * (table.dim + 8)
-        worker, write, config = self.commit(table, cost), table.write_context(self.lr), table.config
+        worker, config = self.commit(table, cost), table.config
+        write = table.write_context(self.rate(table))
         table.activity.pushed(self.grads, self.ids)
         bags, scales = self.spread(config.padding_id)
         names = config.tallies() + (("count",) if config.reduce == "mean_per_id" else ())

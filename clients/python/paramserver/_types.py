@@ -33,6 +33,7 @@ class ServerInfo(TypedDict):
     durable: bool
     kinds: list[str]
     optimizers: list[str]
+    features: NotRequired[list[str]]
 
 
 class CheckpointInfo(TypedDict):
