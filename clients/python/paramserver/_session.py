@@ -25,7 +25,7 @@ from .transport.sender import (
     encoded,
     requests_to,
 )
-from .transport.tokens import credentials
+from .transport.tokens import credentials, for_pickle, from_pickle
 
 
 @dataclass
@@ -90,9 +90,10 @@ class Session(Generic[Mode]):
         self._process: _ProcessState | None = None
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**self.__dict__, "_process": None}
+        return {**self.__dict__, "_process": None, "_credentials": for_pickle(self._credentials)}
 
-    __setstate__ = restore_attributes
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        restore_attributes(self, state | {"_credentials": from_pickle(state["_credentials"])})
 
     async def limits(self) -> Mapping[str, int]:
         """The server's limits. This is the first contact, so a wrong URL fails quickly."""
