@@ -2,7 +2,7 @@
 
 import operator
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import xxhash
@@ -10,6 +10,8 @@ from numpy.typing import ArrayLike, NDArray
 
 from .protocol.arrays import Floats, Ids
 from .protocol.errors import InvalidInput
+
+_FLOAT32 = np.dtype(np.float32)
 
 
 def hash_ids(strings: Iterable[Any] | str, namespace: str = "") -> Ids:
@@ -37,7 +39,7 @@ def as_ids(ids: ArrayLike) -> Ids:
     if array.dtype.kind in "iu" or array.size == 0:
         return array.view(np.uint64) if array.dtype == np.int64 else array.astype("u8", copy=False)
     # numpy reads [2**63, -1] as floats, so go back to the caller's own integers.
-    exact = np.asarray(ids, dtype=object)
+    exact = np.asarray(array if hasattr(ids, "dtype") else ids, dtype=object)
     return np.fromiter(map(_as_id, exact.flat), np.uint64, exact.size).reshape(exact.shape)
 
 
@@ -53,7 +55,7 @@ def _as_id(value: Any) -> int:
 
 def as_floats(values: ArrayLike, name: str) -> Floats:
     array = as_array(values, name)
-    if array.dtype == np.float32:
+    if array.dtype == _FLOAT32:
         return array
     if array.dtype.kind not in "fiub":
         raise InvalidInput(f"{name} must be numbers, not {array.dtype}")
@@ -70,7 +72,16 @@ def as_integers(values: ArrayLike, name: str) -> NDArray[np.int64]:
 
 
 def as_array(values: ArrayLike, name: str) -> NDArray[Any]:
+    """numpy has no bfloat16 of its own, so that becomes float32, which holds it exactly."""
     try:
-        return np.asarray(values)
+        array = np.asarray(values)
     except ValueError:
         raise InvalidInput(f"{name} is ragged: give every row the same length") from None
+    except TypeError:
+        if str(getattr(values, "dtype", None)) != "torch.bfloat16":
+            raise
+        return np.asarray(cast(Any, values).float())
+    # JAX's is that of ml_dtypes. The kind comes first, since a dtype's name is slow to get.
+    if array.dtype.kind == "V" and array.dtype.name == "bfloat16":
+        return array.astype(np.float32)
+    return array
