@@ -14,7 +14,7 @@ from ..protocol.bags import Bags, check_bags, not_padding
 from ..protocol.errors import Conflict, InvalidInput
 from ..protocol.wire import Message
 from .base import Communicator, Handle
-from .outbox import Queued
+from .outbox import Outbox, Queued
 from .replica import Positions, Replica, local_rule
 
 _DENSE_ROW_ID = np.zeros(1, np.uint64)
@@ -31,8 +31,13 @@ class Geo(Communicator[Mode]):
         self._cursors: dict[Handle, str] = {}
         super().__init__(session)
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """Release 0.1.0 pickled no outbox and no assigns."""
+        vars(self).update({"_outbox": Outbox(state["_session"]), "_assigns": {}} | state)
+
     def _reset(self) -> None:
         super()._reset()
+        self._assigns: dict[tuple[Handle, int, int], Queued] = {}  # by table, start and length
         for replica in self._replicas.values():
             replica.take_deltas()
 
@@ -67,6 +72,9 @@ class Geo(Communicator[Mode]):
         return op.read({"values": rows})
 
     async def _push(self, table: Handle, op: Operation[None]) -> None:
+        if "values" in op.fields:
+            self._assign(table, op)
+            return
         fields = _supported(op)
         ids, grads = fields.get("ids", _DENSE_ROW_ID), np.atleast_2d(fields["grads"])
         if "offsets" in fields:
@@ -77,13 +85,21 @@ class Geo(Communicator[Mode]):
         positions = await self._positions(table, ids[counted])
         self._replicas[table].step(positions, grads[counted], fields.get("lr"))
 
+    def _assign(self, table: Handle, op: Operation[None]) -> None:
+        """Set a flat part of a dense table: here at once, and on the server at the exchange."""
+        start, values = op.fields.get("start", 0), op.fields["values"]
+        self._assigns.pop((table, start, len(values)), None)
+        self._assigns[table, start, len(values)] = Queued(table, op)
+        if table in self._replicas:
+            self._replicas[table].set_columns(start, values)
+
     async def _step(self) -> None:
         self._steps += 1
         if self._steps % self._exchange_every == 0:
             await self._flush()
 
     async def _flush(self) -> None:
-        pushes = []
+        pushes, self._assigns = list(self._assigns.values()), {}
         for table, replica in self._replicas.items():
             ids, deltas = replica.take_deltas()
             deltas /= np.float32(self._workers)

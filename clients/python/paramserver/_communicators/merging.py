@@ -19,6 +19,7 @@ from .outbox import Handle, Queued
 _MAX_PREFETCHED = 256
 _HEADER_SIZE = 512
 _PER_ROW = {"ids", "grads", "shows", "clicks", "counts"}
+_SETTINGS = {"lr", "lr_scale", "skip"}  # Pushes merge only if they agree on these.
 
 
 class Merging(Communicator[Mode]):
@@ -104,9 +105,10 @@ def _merged(items: Sequence[Queued], across_steps: bool) -> list[Queued]:
     for number, item in enumerate(items):
         assigns[item.table] += "values" in item.op.fields
         names = frozenset(item.op.fields)
-        plain = item.op.writes and names - {"lr"} <= _PER_ROW
+        plain = item.op.writes and names <= _PER_ROW | _SETTINGS
         step = 0 if across_steps else item.step
-        kind = item.table, names, item.op.fields.get("lr"), step, assigns[item.table]
+        settings = repr([item.op.fields.get(name) for name in _SETTINGS]) if plain else None
+        kind = item.table, names, settings, step, assigns[item.table]
         alike.setdefault(kind if plain else number, []).append(item)
     return [item for group in alike.values() for item in _merge_group(group)]
 

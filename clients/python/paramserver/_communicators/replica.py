@@ -84,6 +84,11 @@ class Replica:
         self._rows["local"][positions] += sums if rule["type"] == "sum" else -lr * sums
         self._touched.append(positions)
 
+    def set_columns(self, start: int, values: Floats) -> None:
+        """As the server will have them, so they have no unsent change."""
+        for copy in ("local", "shared"):
+            self._rows[copy][:, start : start + len(values)] = values
+
     def take_deltas(self) -> tuple[Ids, Floats]:
         """Each row's change since the last exchange, which is then marked as sent."""
         positions = np.unique(np.concatenate([np.empty(0, np.intp), *self._touched]))
