@@ -103,7 +103,8 @@ def test_no_grad_eval_and_zero_grad_leave_the_table_alone(client, name):
     embedding(ids[:0]).sum().backward()
     embedding.step()
     assert table.stats()["version"] == 0
-    copied = copy.deepcopy(embedding)
+    with pytest.warns(RuntimeWarning, match="shares the live table"):
+        copied = copy.deepcopy(embedding)
     copied(ids).sum().backward()
     copied.step()
     assert embedding.ids().tolist() == ids.tolist()

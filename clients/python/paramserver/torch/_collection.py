@@ -3,14 +3,19 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from ..protocol.errors import InvalidInput
 from . import _stepping
-from ._embeddings import Embedding, Feature, Lookup, by_table, look_up
-from ._rows import Rows, Source, share_relay
+from ._embeddings import Embedding, EmbeddingBag
+from ._look_up import Feature, groups_of, look_up
+from ._module import NO_TRACING, Lookup, join
+from ._rows import Rows, Source
 
 Inputs = Mapping[str, Tensor | Sequence[Any]]
+
+_PLAIN_FORWARDS = (Embedding.forward, EmbeddingBag.forward)
 
 
 class EmbeddingCollection(nn.Module):
@@ -30,36 +35,69 @@ class EmbeddingCollection(nn.Module):
         }
         # A list, since a ModuleDict would refuse names such as "items" and "user.age".
         self.features = nn.ModuleList(self._by_name.values())
-        share_relay(self._all_rows)
+        join(self._by_name.values())
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        join(self._by_name.values())  # A copy's tables start without a common communicator.
 
     def __getitem__(self, name: str) -> Lookup:
         if name not in self._by_name:
             raise InvalidInput(f"there is no feature {name!r}, only {list(self._by_name)}")
         return self._by_name[name]
 
-    def forward(self, inputs: Inputs) -> dict[str, Tensor]:
-        return dict(zip(inputs, look_up(self._features(inputs)), strict=True))
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def forward(
+        self, inputs: Inputs, *, shows: Tensor | None = None, clicks: Tensor | None = None
+    ) -> dict[str, Tensor]:
+        """`shows` and `clicks`, one for each example, go to the tables with the ctr accessor."""
+        features = self._features(inputs)
+        together = {name: each for name, each in features.items() if _is_plain(each[0])}
+        counted = shows is not None or clicks is not None
+        feedback = {"shows": shows, "clicks": clicks} if counted else {}
+        outputs = {
+            name: module(*arguments, **(feedback if module._rows.takes_clicks else {}))
+            for name, (module, arguments) in features.items()
+            if name not in together
+        }
+        if outputs and not any(module._rows.takes_clicks for module, _ in together.values()):
+            feedback = {}
+        outputs |= zip(together, look_up([*together.values()], **feedback), strict=True)
+        return {name: outputs[name] for name in features}
 
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
     def prefetch(self, inputs: Inputs) -> None:
         """Announce the next call's inputs, so that their rows come with `step`."""
-        for _, module, ids in by_table(self._features(inputs)):
-            module._rows.announce(ids)
+        for group in groups_of([f for f in self._features(inputs).values() if _is_plain(f[0])]):
+            group.rows.announce(group.ids)
 
     def step(self, scale: float | None = None) -> bool:
         """`Embedding.step`, for all tables in one request."""
         return _stepping.step(self._all_rows, scale)
 
     def zero_grad(self, set_to_none: bool = True) -> None:
+        super().zero_grad(set_to_none)
         for rows in self._all_rows:
-            rows.discard()
+            rows.gradient.discard()
 
     @property
     def _all_rows(self) -> list[Rows]:
-        return [module._rows for module in self._by_name.values()]
+        return list(dict.fromkeys(module._rows for module in self._by_name.values()))
 
-    def _features(self, inputs: Inputs) -> list[Feature]:
-        share_relay(self._all_rows)  # A copy of this module starts without one.
-        return [
-            (self[name], each if isinstance(each, tuple | list) else [each])
+    def _features(self, inputs: Inputs) -> dict[str, Feature]:
+        if isinstance(inputs, torch.fx.Proxy):
+            raise InvalidInput(NO_TRACING)
+        return {
+            name: (self[name], each if isinstance(each, tuple | list) else [each])
             for name, each in inputs.items()
-        ]
+        }
+
+
+def _is_plain(module: Lookup) -> bool:
+    """A module with hooks or its own `forward` must be called, which costs a request."""
+    return type(module).forward in _PLAIN_FORWARDS and not (
+        module._forward_hooks
+        or module._forward_pre_hooks
+        or module._backward_hooks
+        or module._backward_pre_hooks
+    )

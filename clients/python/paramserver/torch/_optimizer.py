@@ -1,28 +1,36 @@
 """An optimizer whose arithmetic runs on the server."""
 
-from collections.abc import Callable, Mapping
+import math
+import warnings
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from .._client import Client
 from .._communicators import Background, Communicator
+from .._communicators.base import Handle
 from .._tables.base import Operation
-from ..protocol.arrays import Floats
 from ..protocol.errors import InvalidInput
-from ..transport.io import Blocking
-from . import _stepping
-from ._embeddings import Lookup
-from ._rows import Rows, share_relay
+from . import _ddp, _stepping
+from ._dense import Dense, digest
+from ._groups import Group, Server, has_momentum
+from ._jobs import DEFAULT_NAME, check_job
+from ._module import Lookup, join
+from ._placeholder import table_of
+from ._rows import Rows, is_sync
 
 
 class Optimizer(torch.optim.Optimizer):
     """Steps all of a model's tables in one request, and keeps its dense parameters on the server.
 
     `param_groups` has the dense parameters first, then a group for each table. Schedulers may
-    change their `lr`, and `GradScaler` and clipping find every gradient in them.
+    change their `lr` and options, and `GradScaler` and clipping find every gradient in them.
     """
+
+    _rows: tuple[Rows, ...] = ()
+    _groups: list[Group] | None = None  # A copy of this optimizer has none.
 
     def __init__(
         self,
@@ -41,116 +49,235 @@ class Optimizer(torch.optim.Optimizer):
 
         The first worker's initial weights are kept, and every worker starts from those.
         """
-        tables: dict[str, list[Rows]] = {}
-        for module in model.modules():
-            if isinstance(module, Lookup):
-                tables.setdefault(module.table.name, []).append(module._rows)
-        self._tables = list(tables.values())
+        if not isinstance(model, nn.Module):
+            raise InvalidInput("give Optimizer the model itself, not its parameters")
         relay = server if isinstance(server, Communicator) else server.communicator("half-async")
-        self._relay = share_relay([rows for each in self._tables for rows in each], relay)
-        groups = [
-            {"params": [r.holder for r in each], "lr": relay._rate(each[0].table), "table": table}
-            for table, each in tables.items()
-        ]
+        modules = [module for module in model.modules() if isinstance(module, Lookup)]
+        self._model, self._relay, self._server = model, relay, Server(relay)
+        self._rows = tuple(join(modules, relay))
+        parts: list[tuple[list[Handle], list[Tensor]]] = []
         self._dense = None
         if dense is not None:
-            self._dense = _Dense(model, relay, name, {"optimizer": dict(dense), **config})
-            lr = relay._rate(self._dense.table)
-            groups.insert(0, {"params": self._dense.parameters, "lr": lr, "table": name})
-        if not groups:
+            self._dense = Dense(model, relay, name, {"optimizer": dict(dense), **config})
+            parts.append(([each.table for each in self._dense.trained], [*self._dense.parameters]))
+            if name == DEFAULT_NAME:
+                names = [rows.table.name for rows in self._rows]
+                check_job(relay._session, names, self._dense.is_first)
+            if self._dense.replaced and any(module._was_loaded for module in modules):
+                warnings.warn(
+                    f"the weights of table {name!r} replace those that the model has loaded. To "
+                    "keep the loaded ones, call load_state_dict() after making the Optimizer, or "
+                    "load the optimizer's state dict too",
+                    RuntimeWarning,
+                    stacklevel=2,
+                )
+        parts += [([rows.table], [rows.gradient.holder]) for rows in self._rows]
+        if not parts:
             raise InvalidInput("the model has no table; give `dense` to keep its parameters in one")
-        super().__init__(groups, {"lr": groups[0]["lr"]})
-        self._first_rates = [group["lr"] for group in groups]
+        groups = [{"params": each, **self._server.new_group(tables[0])} for tables, each in parts]
+        # Schedulers look here for whether every group has a momentum to cycle.
+        shared = {n: groups[0][n] for n in ("momentum", "betas") if all(n in g for g in groups)}
+        super().__init__(groups, {"lr": groups[0]["lr"], **shared})
+        self._groups = [Group(self._server, tables, len(each)) for tables, each in parts]
+        self._has_all = dense is not None or not self._others()
+        for rows in self._rows:
+            rows.has_optimizer, rows.gradient.is_public = True, self._has_all
+        for module in modules:
+            module._was_loaded = False
+        # GradScaler then calls `step` after an overflow too, which lets it end the round, and drop
+        # rows that no `zero_grad` may reach. Lightning will not clip for such an optimizer.
+        is_awaited = is_sync(relay) or getattr(relay, "_threads", 1) > 1
+        self._step_supports_amp_scaling = is_awaited or dense is None
 
+    @property
+    def param_groups(self) -> list[dict[str, Any]]:
+        for rows in self._rows:
+            rows.gradient.drop_if_zeroed()
+        groups: list[dict[str, Any]] = vars(self)["param_groups"]
+        return groups
+
+    @param_groups.setter
+    def param_groups(self, groups: list[dict[str, Any]]) -> None:
+        vars(self)["param_groups"] = groups
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Send every gradient, and load the new weights: in async mode, up to a step old."""
+        if self._groups is None:
+            raise InvalidInput("a copy of an Optimizer cannot step; make one for the copied model")
         loss = None if closure is None else torch.enable_grad()(closure)()
-        # Until a scheduler moves it, the rate is the table's own, which a PATCH may change.
-        rates = [
-            None if group["lr"] == first else float(group["lr"])
-            for group, first in zip(self.param_groups, self._first_rates, strict=True)
-        ]
-        pushes: list[Any] = (
-            [(self._dense.table, self._dense.push(rates.pop(0)))] if self._dense else []
-        )
-        for each, lr in zip(self._tables, rates, strict=True):
-            pushes += [(rows.table, rows.take_push(1, lr)) for rows in each]
+        self._relay._check()
+        for mirror in self._dense.thaw() if self._dense else ():
+            self._groups[0].add(mirror.table)
+        groups = self.param_groups
+        if len(groups) != len(self._groups):
+            raise InvalidInput("param_groups cannot be added to by hand; use add_param_group()")
+        for own, group in zip(self._groups, groups, strict=True):
+            own.apply(group)
+        pushes = list(self._take_pushes(groups)) if self._unscale() else []
         if fault := _stepping.first_fault(pushes):
             raise fault
-        if self._dense is None:
-            _stepping.send(self._relay, pushes)
-        elif isinstance(self._relay, Background):
-            _stepping.send(self._relay, pushes)
-            self._dense.load_prefetched()
-            self._dense.prefetch()
-        else:
-            self._dense.prefetch()
-            _stepping.send(self._relay, pushes)
-            self._dense.load_prefetched()
+        self._exchange(pushes)
         return loss
 
     def zero_grad(self, set_to_none: bool = True) -> None:
+        for rows in self._rows:
+            rows.gradient.discard()
         super().zero_grad(set_to_none)
-        for each in self._tables:
-            for rows in each:
-                rows.discard()
+
+    def clip_grad_norm_(self, max_norm: float, norm_type: float = 2.0) -> Tensor:
+        """Clip over the model's dense parameters and all rows together, and return the norm.
+
+        Under DistributedDataParallel every rank must call it, and all get the same norm.
+        """
+        others = self._others() if self._dense is None else []
+        tensors = [*others, *(p for group in self.param_groups for p in group["params"])]
+        tensors = [each for each in tensors if each.grad is not None and each.grad.numel()]
+        if not others or (ranks := _ddp.ranks_of(self._model)) is None:
+            return nn.utils.clip_grad_norm_(tensors, max_norm, norm_type)
+        grads = [each.grad for each in others if each.grad is not None]
+        grads += [_ddp.mean_gradient(r.gradient, r.table.dim, others[0], ranks) for r in self._rows]
+        norms = [torch.linalg.vector_norm(g.float(), norm_type) for g in grads if g.numel()]
+        norm: Tensor = torch.linalg.vector_norm(torch.tensor([0.0, *norms]), norm_type)
+        _multiply(tensors, (max_norm / (norm + 1e-6)).clamp(max=1).item())
+        return norm
 
     def refresh(self) -> None:
         """Send all that is queued, and load the latest weights, as before an evaluation."""
+        if self._dense is not None:
+            self._dense.send_edits()
         self._relay.flush()
         if self._dense is not None:
             self._dense.load_latest()
 
+    def add_param_group(self, param_group: dict[str, Any]) -> None:
+        """For parameters that were frozen when this was made, or are new. They get a table."""
+        if self._groups is None:
+            super().add_param_group(param_group)
+            return
+        if self._dense is None:
+            raise InvalidInput("without `dense`, add the group to your own torch optimizer")
+        given = param_group["params"]
+        given = [given] if isinstance(given, Tensor) else given
+        given = [each[1] if isinstance(each, tuple) else each for each in given]
+        parameters = [each for each in given if table_of(each) is None and each.numel()]
+        if len(parameters) < len(given) or not parameters:
+            raise InvalidInput(
+                "a new group takes dense parameters only. Each of the model's tables has a group "
+                "already; for a table that is new to the model, make a new Optimizer"
+            )
+        groups, moved = self.param_groups, set(parameters)
+        tables = [each.table for each in self._dense.add_group(parameters, len(groups))]
+        groups[0]["params"] = [each for each in groups[0]["params"] if each not in moved]
+        self._groups[0].size = len(groups[0]["params"])
+        self._groups[0].tables = [each for each in self._groups[0].tables if each not in tables]
+        own = self._server.new_group(tables[0]) | param_group | {"params": parameters}
+        super().add_param_group(own)
+        self._groups.append(Group(self._server, tables, len(parameters)))
 
-class _Dense:
-    """A model's trainable parameters, end to end in one table."""
+    def state_dict(self) -> dict[str, Any]:
+        """The groups' rates and options. The state itself is on the server, and in checkpoints."""
+        state = super().state_dict()
+        if self._groups is not None and self._dense is not None:
+            weights = {
+                "model": digest(self._dense.parameters),
+                "table": self._dense.synced_digest(),
+            }
+            state["param_groups"][0]["weights"] = weights
+        return state
 
-    def __init__(
-        self, model: nn.Module, relay: Communicator[Any], name: str, config: dict[str, Any]
-    ) -> None:
-        named = {n: p for n, p in model.named_parameters() if p.requires_grad and p.numel()}
-        if not named:
-            raise InvalidInput("the model has no dense parameters; leave `dense` out")
-        self.parameters = list(named.values())
-        self._relay = relay
-        shapes = [{"name": each, "shape": list(p.shape)} for each, p in named.items()]
-        self.table = relay.dense_table(name, shapes=shapes, **config).table
-        self.table.assign(_flat(self.parameters), if_unset=True)
-        self._is_prefetched = False
-        self.load_latest()
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        saved, groups = [dict(each) for each in state_dict["param_groups"]], self.param_groups
+        if len(saved) != len(groups) or not all("table" in each for each in saved):
+            raise InvalidInput(
+                "this is the state of another optimizer: one of torch's, or one with other groups. "
+                "Add the same groups first; or load only the model's state, and start this afresh"
+            )
+        weights = saved[0].pop("weights", None)
+        merged = [
+            group | each | {"params": list(range(len(group["params"]))), "table": group["table"]}
+            for group, each in zip(groups, saved, strict=True)
+        ]
+        super().load_state_dict(state_dict | {"param_groups": merged})
+        if weights is not None and self._dense is not None:
+            self._resume(self._dense, weights)
 
-    def push(self, lr: float | None) -> Operation[None] | None:
-        if all(p.grad is None for p in self.parameters):
-            return None
-        grads = [torch.zeros_like(p) if p.grad is None else p.grad for p in self.parameters]
-        op: Operation[None] = self.table._push(_flat(grads), lr=lr)
-        return op
+    def _resume(self, dense: Dense, saved: Mapping[str, str]) -> None:
+        if dense.replaced and digest(dense.replaced) == saved["model"]:
+            with torch.no_grad():
+                for parameter, values in zip(dense.parameters, dense.replaced, strict=False):
+                    parameter.copy_(values)
+        table = dense.trained[0].table
+        rule = table.config["optimizer"]
+        has_state = has_momentum(rule) or rule["type"] == "adagrad"
+        if has_state and dense.synced_digest() != saved["table"]:
+            warnings.warn(
+                f"the optimizer's state is not restored: it is in table {table.name!r}, which has "
+                "changed since this was saved. First load a checkpoint of the same step on the "
+                "server, with client.load_checkpoint()",
+                RuntimeWarning,
+                stacklevel=3,
+            )
 
-    def prefetch(self) -> None:
-        Blocking.drive(self._relay._prefetch(self.table, self.table._pull()))
-        self._is_prefetched = True
+    def _others(self) -> list[Tensor]:
+        return [parameter for parameter in self._model.parameters() if parameter.numel()]
 
-    def load_prefetched(self) -> None:
-        if self._is_prefetched:
-            self._is_prefetched = False
-            self._load(self._pull())
+    def _unscale(self) -> bool:
+        """Do what GradScaler leaves to us. False if the step overflowed, and is to be skipped."""
+        if (found_inf := getattr(self, "found_inf", None)) is None:
+            return True
+        overflowed = bool(found_inf)
+        if not self._has_all and _ddp.ranks_of(self._model) is not None:
+            # The averaged gradient tells every rank of an overflow on any of them.
+            norms = (p.grad.abs().max() for p in self._others() if p.grad is not None)
+            anywhere = not all(map(math.isfinite, norms))
+            if overflowed and not anywhere:
+                warnings.warn(
+                    "only this rank's rows overflowed, so its GradScaler will now differ from the "
+                    "other ranks'. After update(), give all ranks the least of their scales",
+                    RuntimeWarning,
+                    stacklevel=2,
+                )
+            overflowed |= anywhere
+        if overflowed:
+            for rows in self._rows:
+                rows.gradient.discard()
+        elif (scale := getattr(self, "grad_scale", None)) is not None:
+            _multiply([p for group in self.param_groups for p in group["params"]], 1 / float(scale))
+        return not overflowed
 
-    def load_latest(self) -> None:
-        self.load_prefetched()  # or the pull would be answered with that
-        self._load(self._pull())
+    def _take_pushes(
+        self, groups: list[dict[str, Any]]
+    ) -> Iterator[tuple[Handle, Operation[None]]]:
+        rates = [self._server.rate_fields(group) for group in groups]
+        for mirror in self._dense.trained if self._dense else ():
+            op, idle = mirror.push()
+            if op is not None:
+                op.fields |= rates[mirror.group] | self._server.skip_fields(mirror.table, idle)
+                yield mirror.table, op
+        for rows, rate in zip(self._rows, rates[self._dense is not None :], strict=False):
+            if (op := rows.take_push()) is not None:
+                op.fields |= rate
+                yield rows.table, op
 
-    def _pull(self) -> Floats:
-        return Blocking.drive(self._relay._pull(self.table, self.table._pull()))
+    def _exchange(self, pushes: _stepping.Pushes) -> None:
+        if (dense := self._dense) is None:
+            _stepping.send(self._relay, pushes)
+            return
+        is_edited, dense.replaced = dense.send_edits(), None
+        if not isinstance(self._relay, Background):
+            dense.prefetch()
+            _stepping.send(self._relay, pushes)
+            dense.load_prefetched()
+            return
+        _stepping.send(self._relay, pushes)
+        if is_edited:  # What was prefetched is from before the edit, and a flush drops it.
+            self._relay.flush()
+        dense.load_prefetched(or_pull=is_edited)
+        dense.prefetch()
 
-    def _load(self, weights: Floats) -> None:
-        parts = torch.from_numpy(weights).split([p.numel() for p in self.parameters])
-        with torch.no_grad():
-            for parameter, part in zip(self.parameters, parts, strict=True):
-                parameter.copy_(part.view(parameter.shape))
 
-
-def _flat(tensors: list[Any]) -> Floats:
-    flat: Floats = torch.cat(
-        [t.detach().to_dense().reshape(-1).float().cpu() for t in tensors]
-    ).numpy()
-    return flat
+def _multiply(tensors: list[Tensor], factor: float) -> None:
+    for tensor in tensors:
+        if tensor.grad is not None:
+            tensor.grad.mul_(factor)

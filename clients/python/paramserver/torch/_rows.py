@@ -1,72 +1,101 @@
-"""A module's dealings with its table: the ids it asks for, and the gradient it gathers."""
+"""A model's dealings with one table: the ids it asks for, and the gradient it sends."""
 
+import secrets
 import warnings
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
+from torch import Tensor
 
-from .._communicators import Communicator, Parameters, Stepwise
+from .._communicators import Communicator, Geo, Parameters, Stepwise
 from .._tables.base import Operation
 from .._tables.sparse import SparseTable
 from ..protocol.arrays import Floats, Ids
 from ..protocol.errors import InvalidInput
 from ..transport.io import Blocking
+from ..transport.tokens import is_carried
+from ._gradient import Gradient
+from ._ids import Distinct as Distinct  # Old pickles name it here.
+from ._ids import Tallies
+from ._versions import has_moved, version_of
 
 Source = SparseTable[Any] | Parameters[Any]
 
-
-def ids_of(tensor: torch.Tensor) -> Ids:
-    if not isinstance(tensor, torch.Tensor):
-        raise InvalidInput(
-            f"ids must be a tensor, not {type(tensor).__name__}; use torch.as_tensor"
-        )
-    if tensor.is_floating_point() or tensor.is_complex() or tensor.dtype == torch.bool:
-        raise InvalidInput(
-            f"ids must be integers, not {tensor.dtype}, which loses digits; keep them as "
-            "torch.int64 from the start, and use hash_ids for text"
-        )
-    ids: Ids = tensor.cpu().numpy().astype(np.uint64).reshape(-1)
-    return ids
-
-
-class Distinct(NamedTuple):
-    all: Ids
-    ids: Ids  # sorted
-    places: NDArray[np.intp]  # of each of `all` in `ids`
-    counts: NDArray[np.intp]
-
-    @classmethod
-    def of(cls, ids: Ids) -> "Distinct":
-        return cls(ids, *np.unique(ids, return_inverse=True, return_counts=True))
+MAX_ACCUMULATION = 256
 
 
 class Rows:
+    """The modules of a collection or an optimizer that use one table share one of these."""
+
     def __init__(self, source: Source, max_accumulation: int) -> None:
-        self.table: SparseTable[Any] = source.table if isinstance(source, Parameters) else source
-        if not isinstance(self.table, SparseTable) or self.table._mode is not Blocking:
-            raise InvalidInput(f"give a sparse table of a blocking Client, not {self.table!r}")
-        self.chosen = source._communicator if isinstance(source, Parameters) else None
-        self._relay = self.chosen
-        self._max_accumulation = max_accumulation
+        table = source.table if isinstance(source, Parameters) else source
+        if not isinstance(table, SparseTable) or table._mode is not Blocking:
+            raise InvalidInput(f"give a sparse table of a blocking Client, not {table!r}")
+        chosen = source._communicator if isinstance(source, Parameters) else None
+        self._start(table, chosen, max_accumulation)
+
+    def _start(
+        self, table: SparseTable[Any], chosen: Communicator[Any] | None, max_accumulation: int
+    ) -> None:
+        self.table, self.chosen, self.max_accumulation = table, chosen, max_accumulation
+        self.gradient = Gradient(table.name)
+        self.takes_clicks = table.config["accessor"]["type"] != "default"
+        self.has_optimizer = False
+        self.has_left_run = False  # It was pickled without its sync communicator.
+        self._relay = chosen
         self._announced: Distinct | None = None
-        # The gathered gradient is this tensor's `grad`, where GradScaler and clipping find it.
-        self.holder = torch.empty(0)
-        self._ids: Ids = np.empty(0, np.uint64)
-        self._counts: NDArray[Any] = np.empty(0)
         self._passes = 0
         self._gathered_since_pull = False
+        self._identity, self._steps = secrets.token_hex(8), 0
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Rows":
+        warnings.warn(
+            f"a copy of the model shares the live table {self.table.name!r}, so its rows go on "
+            "changing, and are not averaged. To keep rows as they are, save a checkpoint on the "
+            "server, or use to_torch()",
+            RuntimeWarning,
+            stacklevel=2,
+        )
+        copy = Rows.__new__(Rows)
+        copy._start(self.table, self.chosen, self.max_accumulation)
+        return copy
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**self.__dict__, "_relay": self.chosen}
+        """Only a geo communicator can go along. The others have threads, or a place in a run."""
+        return {
+            "table": self.table,
+            "chosen": self.chosen if isinstance(self.chosen, Geo) else None,
+            "_max_accumulation": self.max_accumulation,
+            "has_left_run": self.has_left_run or is_sync(self.chosen),
+            "version": None if is_carried() else version_of(self.table),
+        }
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self._start(state["table"], state["chosen"], state["_max_accumulation"])
+        self.has_left_run = state.get("has_left_run", False)
+        if has_moved(self.table, state.get("version")):
+            self._warn_not_restored()
 
     @property
     def relay(self) -> Communicator[Any]:
         """The communicator that the table came from, or else one that waits for the server."""
         self._relay = self._relay or Stepwise(self.table._session, 1, None)
         return self._relay
+
+    def stamp(self) -> dict[str, Any]:
+        """What a state dict records in place of the rows."""
+        return {"by": self._identity, "steps": self._steps, "version": version_of(self.table)}
+
+    def check_stamp(self, saved: dict[str, Any] | None) -> None:
+        if saved is None:
+            is_stale = self._steps > 0
+        else:
+            is_fresh = (saved["by"], saved["steps"]) == (self._identity, self._steps)
+            is_stale = not is_fresh and has_moved(self.table, saved["version"])
+        if is_stale:
+            self._warn_not_restored()
 
     def distinct(self, ids: Ids) -> Distinct:
         known = self._announced
@@ -76,49 +105,46 @@ class Rows:
         self._announced = Distinct.of(ids)
         Blocking.drive(self.relay._prefetch(self.table, self.table._pull(self._announced.ids)))
 
-    def tracked(self, pulled: Floats, wanted: Distinct, device: torch.device) -> torch.Tensor:
+    def tracked(
+        self,
+        pulled: Floats,
+        device: torch.device,
+        ids: Ids,
+        tallies: Tallies,
+        placeholders: list[Tensor],
+    ) -> Tensor:
         """The pulled rows, as a tensor whose gradient is gathered here."""
-        rows = torch.from_numpy(pulled).to(device)
-        if torch.is_grad_enabled():
-            self._count_pass()
-            rows.requires_grad_().register_post_accumulate_grad_hook(
-                lambda leaf: self._gather(leaf, wanted)
-            )
+        self._count_pass()
+        rows: Tensor = _Gather.apply((self, pulled, device, ids, tallies), *placeholders)
         return rows
 
-    def take_push(self, scale: float, lr: float | None) -> Operation[None] | None:
+    def take_push(self, scale: float = 1) -> Operation[None] | None:
         """What was gathered, which is then forgotten."""
-        grads = self.holder.grad
-        self.discard()
+        if self.has_left_run:
+            raise InvalidInput(
+                f"table {self.table.name!r} was pickled without its sync communicator, so this "
+                "copy only reads. To train, build the model from a communicator of this process"
+            )
+        grads, ids, tallies = self.gradient.values, self.gradient.ids, self.gradient.tallies
+        self.gradient.discard()
         if grads is None or len(grads) == 0:
             return None
+        self._steps += 1
         config = self.table.config
-        is_counting = config["admission"] or config["reduce"] == "mean_per_id"
-        counts = self._counts if is_counting or config["accessor"]["type"] != "default" else None
-        values = (grads if scale == 1 else grads / scale).cpu().numpy()
-        return self.table._push(self._ids, values, counts=counts, lr=lr)
-
-    def discard(self) -> None:
-        self.holder.grad = None
-
-    def _gather(self, leaf: torch.Tensor, wanted: Distinct) -> None:
-        grads, leaf.grad = leaf.grad, None
-        assert grads is not None
-        ids, counts, earlier = wanted.ids, wanted.counts, self.holder.grad
-        if earlier is not None:
-            merged = Distinct.of(np.concatenate([self._ids, ids]))
-            places = torch.from_numpy(merged.places).to(grads.device)
-            both = torch.cat([earlier.to(grads.device), grads])
-            grads = grads.new_zeros(len(merged.ids), grads.shape[1]).index_add_(0, places, both)
-            ids, counts = merged.ids, np.bincount(merged.places, np.append(self._counts, counts))
-        self._ids, self._counts, self._gathered_since_pull = ids, counts, True
-        self.holder.grad = None
-        self.holder.data = grads.new_empty(()).expand(grads.shape)
-        self.holder.grad = grads
+        if not (self.takes_clicks or config["admission"] or config["reduce"] == "mean_per_id"):
+            tallies = {}
+        elif isinstance(self.relay, Geo):
+            tallies = {"counts": tallies["counts"]}
+        values = (grads if scale == 1 else grads / scale).float().cpu().numpy()
+        return self.table._push(ids, values, **tallies)  # type: ignore[arg-type]
 
     def _count_pass(self) -> None:
-        self._passes = 0 if self.holder.grad is None else self._passes + self._gathered_since_pull
-        if self._passes == self._max_accumulation and self._gathered_since_pull:
+        has_gathered, self._gathered_since_pull = self._gathered_since_pull, False
+        self._passes = 0 if self.gradient.values is None else self._passes + has_gathered
+        # A torch optimizer steps the rest of the model, and nothing has ever stepped this.
+        is_forgotten = self._passes == 2 and self._steps == 0 and self.gradient.is_owed
+        is_forgotten &= self.max_accumulation == MAX_ACCUMULATION
+        if has_gathered and (is_forgotten or self._passes == self.max_accumulation):
             warnings.warn(
                 f"table {self.table.name!r} has gathered {self._passes} backward passes, and none "
                 "has reached the server. Call step() on the embedding or on paramserver's "
@@ -126,15 +152,49 @@ class Rows:
                 RuntimeWarning,
                 stacklevel=2,
             )
-        self._gathered_since_pull = False
+
+    def _warn_not_restored(self) -> None:
+        warnings.warn(
+            f"the rows of table {self.table.name!r} are not restored: a saved model does not hold "
+            "them, and it has been written since. First load a checkpoint of the same step "
+            "there, with client.load_checkpoint()",
+            RuntimeWarning,
+            stacklevel=3,
+        )
+
+
+class _Gather(torch.autograd.Function):
+    """Makes the rows depend on the modules' placeholders, so that autograd treats them as one."""
+
+    @staticmethod
+    def forward(ctx: Any, look_up: Any, *placeholders: Tensor) -> Tensor:
+        ctx.rows, pulled, device, ctx.ids, ctx.tallies = look_up
+        ctx.placeholders = placeholders
+        return torch.from_numpy(pulled).to(device)
+
+    @staticmethod
+    def backward(ctx: Any, grads: Tensor) -> tuple[Tensor | None, ...]:
+        try:
+            trained = [
+                node.variable
+                for node, _ in ctx.next_functions
+                if torch._C._will_engine_execute_node(node) and node.variable.requires_grad
+            ]
+        except RuntimeError:  # This is autograd.grad(), which accumulates nothing.
+            return None, *map(torch.zeros_like, ctx.placeholders)
+        if trained:
+            ctx.rows.gradient.add(ctx.ids, grads.detach(), ctx.tallies, trained)
+            ctx.rows._gathered_since_pull = True
+        return (None,) * (1 + len(ctx.placeholders))
 
 
 def share_relay(everyone: Sequence[Rows], relay: Communicator[Any] | None = None) -> Any:
     """Have these travel together, and return the communicator that carries them."""
     chosen = [rows.chosen for rows in everyone if rows.chosen is not None]
     relay = relay or (chosen[0] if chosen else everyone[0].relay)
+    is_plain = isinstance(relay, Stepwise) and not is_sync(relay)
     for rows in everyone:
-        is_own = rows.chosen is relay or (rows.chosen is None and _is_plain(relay))
+        is_own = rows.chosen is relay or (rows.chosen is None and is_plain)
         if not is_own or rows.table._session.url != relay._session.url:
             raise InvalidInput(
                 f"table {rows.table.name!r} is reached another way than the rest; "
@@ -144,5 +204,5 @@ def share_relay(everyone: Sequence[Rows], relay: Communicator[Any] | None = None
     return relay
 
 
-def _is_plain(relay: Communicator[Any]) -> bool:
-    return isinstance(relay, Stepwise) and relay._barrier_config is None
+def is_sync(relay: Communicator[Any] | None) -> bool:
+    return isinstance(relay, Stepwise) and relay._barrier_config is not None

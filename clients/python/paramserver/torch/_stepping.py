@@ -40,7 +40,7 @@ def send(relay: Communicator[Any], pushes: Pushes) -> None:
 def step(everyone: Sequence[Rows], scale: float | None) -> bool:
     if scale is not None and not scale > 0:
         raise InvalidInput(f"scale is what the loss was multiplied by, so above 0, not {scale}")
-    pushes = [(rows.table, rows.take_push(scale or 1, None)) for rows in everyone]
+    pushes = [(rows.table, rows.take_push(scale or 1)) for rows in everyone]
     fault = first_fault(pushes)
     if fault is not None and scale is None:
         raise fault
