@@ -1,19 +1,15 @@
-"""The whole benchmark, beside the peers. It writes docs/benchmark.md and its chart."""
+"""The whole benchmark, beside the peers. It writes its pages and chart to docs/."""
 
 import argparse
-import os
-import platform
 import statistics
 import time
 from pathlib import Path
 
-import psutil
-
 import paramserver as ps
 
-from . import crowd, growth, report, speed
+from . import crowd, growth, many_tables, report, speed
 from .environments import ROOT
-from .speed import ASYNC, BARE, BATCH, CONTENDERS, LOGGED, PADDLE, PIPELINED, RAY, TORCH
+from .speed import ASYNC, BARE, BATCH, CONTENDERS, LOGGED, ONE_TABLE, PADDLE, PIPELINED, RAY, TORCH
 
 _HEAD = """# Benchmark
 
@@ -23,7 +19,7 @@ of that table.
 
 ![A chart of the tables below](benchmark.svg)
 """
-_SHAPES = ["Zipf", "dim 64", "dim 128", "26 tables"]
+_SHAPES = ["Zipf", "dim 64", "dim 128"]
 _SIZES = ["S", "10M rows", "50M rows", "new ids"]
 
 
@@ -31,13 +27,6 @@ def _start_seconds() -> float:
     start = time.perf_counter()
     with ps.local():
         return time.perf_counter() - start
-
-
-def _machine() -> str:
-    lines = Path("/proc/cpuinfo").read_text().splitlines()
-    model = next((line.partition(": ")[2] for line in lines if line.startswith("model name")), "")
-    memory = psutil.virtual_memory().total / 2**30
-    return f"{os.cpu_count()} {model} cores, {memory:.0f} GiB, CPython {platform.python_version()}"
 
 
 def main() -> None:
@@ -48,7 +37,7 @@ def main() -> None:
     speed.prepare(list(CONTENDERS))
 
     pipelined = [ASYNC, ASYNC + LOGGED, PIPELINED]
-    confirmed = [name for name in CONTENDERS if name not in pipelined]
+    confirmed = [name for name in ONE_TABLE if name not in pipelined]
     plan = dict.fromkeys(confirmed, "SLDT") | dict.fromkeys(pipelined, "SLD")
     times = speed.measure(
         {name: list(workloads) for name, workloads in plan.items()}, options.rounds
@@ -68,11 +57,12 @@ def main() -> None:
             ["Processes", *rates], [["Steps of S a second", *map(round, rates.values())]]
         ),
     }
-    page = _HEAD.format(rounds=options.rounds, machine=_machine())
+    page = _HEAD.format(rounds=options.rounds, machine=report.machine())
     page += "".join(f"\n## {title}\n\n{text}\n" for title, text in sections.items())
     (options.out / "benchmark.md").write_text(page)
     report.chart(times, options.out / "benchmark.svg")
     print(page)
+    many_tables.run(options.out)
 
 
 if __name__ == "__main__":

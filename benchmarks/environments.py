@@ -1,4 +1,4 @@
-"""A virtual environment for each peer, made on first use, and a network with only loopback."""
+"""Environments for peers and earlier commits, made on first use, and a network of only loopback."""
 
 import os
 import socket
@@ -6,6 +6,7 @@ import subprocess
 import sys
 import venv
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 ROOT = Path(__file__).parents[1]
 # By contender. The others run in the project's own environment.
@@ -13,6 +14,7 @@ _NEEDS = {
     "paddle_server": ["paddlepaddle==2.6.2", "protobuf==4.25.8", "numpy<2", "setuptools"],
     "torch_rpc": ["torch==2.13.0", "numpy"],
     "ray_actor": ["ray==2.61.0", "numpy"],
+    "fbgemm": ["torch==2.13.0", "fbgemm-gpu-cpu==1.8.*", "numpy"],
 }
 
 
@@ -27,6 +29,28 @@ def python_for(contender: str) -> Path:
         subprocess.run([python, "-m", "pip", "install", "--quiet", *needs], check=True)
         receipt.write_text(" ".join(needs))
     return python
+
+
+def package_at(commit: str) -> Path:
+    """A folder for the front of PYTHONPATH, with paramserver as it was at that commit."""
+    full = _git("rev-parse", "--verify", f"{commit}^{{commit}}").decode().strip()
+    folder = ROOT / "build" / "commits" / full
+    if not folder.exists():
+        folder.parent.mkdir(parents=True, exist_ok=True)
+        with TemporaryDirectory(dir=folder.parent) as scratch:
+            archive = _git("archive", full, "app", "clients/python")
+            subprocess.run(["tar", "-x"], input=archive, cwd=scratch, check=True)
+            tree = Path(scratch, "clients", "python")
+            Path(scratch, "app").rename(tree / "paramserver" / "app")
+            tree.rename(folder)
+    return folder
+
+
+def _git(*arguments: str) -> bytes:
+    result = subprocess.run(["git", *arguments], cwd=ROOT, capture_output=True)
+    if result.returncode:
+        sys.exit(f"git {' '.join(arguments)}: {result.stderr.decode().strip()}")
+    return result.stdout
 
 
 def cut_off_from_the_network() -> None:

@@ -1,15 +1,26 @@
 """The benchmark's page and chart."""
 
+import os
+import platform
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
+import psutil
 from matplotlib import rc_context
 from matplotlib.figure import Figure
 
 from .growth import Growth
 from .speed import ASYNC, BARE, BATCH, PADDLE, PIPELINED, RAY, SEPARATE, TORCH, Times
 
+GOAL_HEADINGS = ("Measure", "Figure", "Goal", "Met")
 _PEERS = (PADDLE, TORCH, RAY)
+
+
+def machine() -> str:
+    lines = Path("/proc/cpuinfo").read_text().splitlines()
+    model = next((line.partition(": ")[2] for line in lines if line.startswith("model name")), "")
+    memory = psutil.virtual_memory().total / 2**30
+    return f"{os.cpu_count()} {model} cores, {memory:.0f} GiB, CPython {platform.python_version()}"
 
 
 def table(headings: Sequence[object], rows: Iterable[Sequence[object]]) -> str:
@@ -36,13 +47,20 @@ def _fastest(times: Times, workload: str, peers: Sequence[str]) -> float:
     return min((times[peer][workload] for peer in peers if workload in times[peer]), default=0)
 
 
+def goal(measure: str, figure: float, bound: float | None, is_least: bool = False) -> list[str]:
+    """A row under `GOAL_HEADINGS`."""
+    if bound is None:
+        return [measure, f"{figure:.3g}", "", ""]
+    is_met = figure >= bound if is_least else figure <= bound
+    wanted = f"{'at least' if is_least else 'at most'} {bound:g}"
+    return [measure, f"{figure:.3g}", wanted, "yes" if is_met else "**no**"]
+
+
 def goals(times: Times, sizes: Times, growth: Growth, rates: dict[int, float], start: float) -> str:
     ours, rows = times[BATCH], []
 
     def add(measure: str, figure: float, bound: float, is_least: bool) -> None:
-        is_met = figure >= bound if is_least else figure <= bound
-        goal = f"{'at least' if is_least else 'at most'} {bound:g}"
-        rows.append([measure, f"{figure:.3g}", goal, "yes" if is_met else "**no**"])
+        rows.append(goal(measure, figure, bound, is_least))
 
     for name, least in [(BATCH, 5), (SEPARATE, 3)]:
         for w in "SL":
@@ -67,7 +85,7 @@ def goals(times: Times, sizes: Times, growth: Growth, rates: dict[int, float], s
     add("32 clients: share of the best throughput", rates[32] / max(rates.values()), 0.9, True)
     add("Longest step while growing to 20M rows, in ms", growth.longest_ms, 100, False)
     add("Start to ready, in s", start, 3, False)
-    return table(["Measure", "Figure", "Goal", "Met"], rows)
+    return table(GOAL_HEADINGS, rows)
 
 
 def chart(times: Times, path: Path) -> None:

@@ -10,18 +10,24 @@ import time
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack, suppress
+from importlib.util import find_spec
 from signal import SIGCONT, SIGSTOP
 from tempfile import TemporaryFile
 
 import psutil
 
-from .environments import ROOT, cut_off_from_the_network, python_for
+from .environments import ROOT, cut_off_from_the_network, package_at, python_for
 from .workloads import WORKLOADS
 
 BATCH, SEPARATE, ASYNC = "One batch a step", "Separate push and pull", "Async communicator"
 PADDLE, PIPELINED, TORCH, RAY = "Paddle", "Paddle, pipelined", "torch RPC", "Ray actor"
 BARE, LOGGED = "Bare socket", ", --data-dir"
-CONTENDERS = {
+COLLECTION, SYNC = "EmbeddingCollection", "EmbeddingCollection, sync"
+FBGEMM, PLAIN = "FBGEMM", "nn.Embedding(sparse=True)"
+MANY, ONE = "client.batch()", "client.batch(), the same ids in one table"
+CPU_ON_1, CPU_ON_4 = "The client's CPU, 1 server", "The client's CPU, 4 servers"
+EARLIER, RELEASE = f"{BATCH}, earlier commit", "825f151"
+ONE_TABLE = {
     BATCH: ["ours", "batch"],
     BATCH + LOGGED: ["ours", "batch", "--data-dir"],
     SEPARATE: ["ours", "separate"],
@@ -36,12 +42,24 @@ CONTENDERS = {
     ASYNC + LOGGED: ["ours", "async", "--data-dir"],
     PIPELINED: ["paddle_server", "--pipelined"],
 }
+CONTENDERS = ONE_TABLE | {
+    EARLIER: ["ours", "batch"],
+    COLLECTION: ["our_collection", "half-async"],
+    SYNC: ["our_collection", "sync"],
+    FBGEMM: ["fbgemm"],
+    PLAIN: ["fbgemm", "--plain"],
+    MANY: ["our_batch"],
+    ONE: ["our_batch", "--one-table"],
+    CPU_ON_1: ["our_batch", "--cpu"],
+    CPU_ON_4: ["our_batch", "--cpu", "--servers=4"],
+}
 Times = dict[str, dict[str, float]]  # median milliseconds, by contender and workload
 
 
 class _Running:
-    def __init__(self, name: str, stack: ExitStack) -> None:
+    def __init__(self, name: str, stack: ExitStack, commit: str) -> None:
         self._name, (module, *flags) = name, CONTENDERS[name]
+        path = [package_at(commit), ROOT] if name == EARLIER else [ROOT]
         self._log = stack.enter_context(TemporaryFile("w+"))  # noqa: SIM115
         self._process = subprocess.Popen(
             [python_for(module), "-m", f"benchmarks.contenders.{module}", *flags],
@@ -49,7 +67,7 @@ class _Running:
             stdout=subprocess.PIPE,
             stderr=self._log,
             text=True,
-            env=os.environ | {"PYTHONPATH": str(ROOT)},
+            env=os.environ | {"PYTHONPATH": os.pathsep.join(map(str, path))},
         )
         stack.callback(self._finish)
 
@@ -85,11 +103,11 @@ class _Running:
             sys.exit(f"{self._name} failed:\n{self._log.read()[-3000:]}")
 
 
-def measure(plan: Mapping[str, Sequence[str]], rounds: int) -> Times:
+def measure(plan: Mapping[str, Sequence[str]], rounds: int, commit: str = RELEASE) -> Times:
     """`plan` has each contender's workloads. All verify their results at the end."""
     samples: dict[str, dict[str, list[float]]] = {name: defaultdict(list) for name in plan}
     with ExitStack() as stack:
-        running = {name: _Running(name, stack) for name in plan}
+        running = {name: _Running(name, stack, commit) for name in plan}
         for each in running.values():
             each.read()
             each.rest()
@@ -104,6 +122,8 @@ def measure(plan: Mapping[str, Sequence[str]], rounds: int) -> Times:
 
 
 def prepare(names: Sequence[str]) -> None:
+    if {COLLECTION, SYNC} & set(names) and find_spec("torch") is None:
+        sys.exit(f"{COLLECTION} needs torch here: run this with `uv run --extra torch`")
     for name in names:
         python_for(CONTENDERS[name][0])
     cut_off_from_the_network()
@@ -112,8 +132,9 @@ def prepare(names: Sequence[str]) -> None:
 def main() -> None:
     """Part of the benchmark, for trying a change out."""
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=[*"SLDT"])
-    parser.add_argument("--contenders", nargs="+", choices=CONTENDERS, default=[BATCH, TORCH])
+    workloads = [name for name, workload in WORKLOADS.items() if workload.tables == 1]
+    parser.add_argument("--workloads", nargs="+", choices=workloads, default=[*"SLDT"])
+    parser.add_argument("--contenders", nargs="+", choices=ONE_TABLE, default=[BATCH, TORCH])
     parser.add_argument("--rounds", type=int, default=5)
     options = parser.parse_args()
     prepare(options.contenders)

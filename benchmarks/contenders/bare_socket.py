@@ -33,7 +33,7 @@ class BareSocket(_Peer, Contender):
     def prepare(self, workload: Workload, rows: Rows) -> Any:
         if workload.ids == 0:
             return [(4 * DENSE_SIZE, _ACKNOWLEDGEMENT), (0, 4 * DENSE_SIZE)]
-        ids, values = (size * len(rows) * workload.tables for size in (8, 4 * workload.dim))
+        ids, values = (size * len(rows) for size in (8, 4 * workload.dim))
         return [(ids, values)] + ([(ids + values, _ACKNOWLEDGEMENT)] * workload.pushes)
 
     def step(self, workload: Workload, prepared: Any) -> None:

@@ -9,46 +9,56 @@ import numpy as np
 
 import paramserver as ps
 
-from ..workloads import DENSE_SIZE, LEARNING_RATE, Contender, Rows, Workload, obey, spread_ids
+from ..workloads import (
+    DENSE_SIZE,
+    LEARNING_RATE,
+    Contender,
+    Rows,
+    Workload,
+    adagrad,
+    obey,
+    spread_ids,
+)
 
 _CHUNK, _MOST_VERIFIED = 65_536, 1_000_000
 
 
+def open_table(server: Any, name: str, dim: int, rows: range) -> Any:
+    """A table of a client or a communicator, in which these rows exist, with weights of 0."""
+    table = server.sparse_table(
+        name,
+        dim=dim,
+        optimizer={"type": "adagrad", "lr": LEARNING_RATE},
+        initializer={"type": "uniform", "low": -1e-9, "high": 1e-9},
+    )
+    for start in rows[::_CHUNK]:
+        ids = spread_ids(np.arange(start, min(start + _CHUNK, rows.stop)))
+        handle_of(table).assign(ids, np.zeros((len(ids), dim), np.float32))
+    return table
+
+
+def handle_of(table: Any) -> Any:
+    return getattr(table, "table", table)
+
+
 class _Model:
-    """A workload's tables, and every row that was pushed to them."""
+    """A workload's table, and every row that was pushed to it."""
 
     def __init__(self, server: Any, workload: Workload) -> None:
-        config = {
-            "dim": workload.dim,
-            "optimizer": {"type": "adagrad", "lr": LEARNING_RATE},
-            "initializer": {"type": "uniform", "low": -1e-9, "high": 1e-9},
-        }
         name = "-".join(map(str, workload.model))
-        self.tables = [server.sparse_table(f"{name}-{n}", **config) for n in range(workload.tables)]
-        self.handles = [getattr(table, "table", table) for table in self.tables]
-        zeros = np.zeros((_CHUNK, workload.dim), np.float32)
-        for start in range(0, workload.rows, _CHUNK):
-            ids = spread_ids(np.arange(start, min(start + _CHUNK, workload.rows)))
-            for handle in self.handles:
-                handle.assign(ids, zeros[: len(ids)])
+        self.table = open_table(server, name, workload.dim, range(workload.rows))
         self.pushed: list[Rows] = []
 
     def verify(self, is_exact: bool) -> None:
-        """Against Adagrad worked out here, for gradients of 1."""
-        known = np.unique(np.concatenate([np.arange(0), *self.pushed]))
-        squares, weights = np.zeros((2, len(known)))
-        for rows in self.pushed:
-            places, sums = np.unique(np.searchsorted(known, rows), return_counts=True)
-            squares[places] += sums**2
-            weights[places] -= LEARNING_RATE * sums / np.sqrt(squares[places])
-        for handle in self.handles:
-            found = handle.inspect(spread_ids(known[: _MOST_VERIFIED // handle.dim]))
-            rows, state = found["values"], found["state_sum"]
-            expected = weights[: _MOST_VERIFIED // handle.dim, None]
-            if is_exact:
-                np.testing.assert_allclose(rows, np.broadcast_to(expected, rows.shape), rtol=1e-4)
-            elif not (rows < 0).all() or (state < squares[: len(expected), None]).any():
-                raise AssertionError("pushes were lost")  # Merging them only adds to the squares.
+        handle = handle_of(self.table)
+        known, weights, squares = (a[: _MOST_VERIFIED // handle.dim] for a in adagrad(self.pushed))
+        found = handle.inspect(spread_ids(known.astype(np.int64)))
+        rows, state = found["values"], found["state_sum"]
+        if is_exact:
+            expected = np.broadcast_to(weights[:, None], rows.shape)
+            np.testing.assert_allclose(rows, expected, rtol=1e-4)
+        elif not (rows < 0).all() or (state < squares[:, None]).any():
+            raise AssertionError("pushes were lost")  # Merging them only adds to the squares.
 
 
 class Ours(Contender):
@@ -70,33 +80,30 @@ class Ours(Contender):
             self._grads[workload] = np.ones(shape, np.float32)
         if workload.ids == 0:
             self._dense_pushes += 1
-            return [self._dense], [self._grads[workload]], [], []
+            return self._dense, [self._grads[workload]], [], []
         if workload.model not in self._models:
             self._models[workload.model] = _Model(self._server, workload)
         model = self._models[workload.model]
         last, self._last[workload] = self._last.get(workload, rows), rows
         model.pushed += [last] * workload.pushes
         before = spread_ids(last)
-        return model.tables, [before, self._grads[workload]], [spread_ids(rows)], [before]
+        return model.table, [before, self._grads[workload]], [spread_ids(rows)], [before]
 
     def step(self, workload: Workload, prepared: Any) -> None:
-        tables, push, pull, pulled_before = prepared
+        table, push, pull, pulled_before = prepared
         if not workload.pushes:
-            tables[0].pull(*pull)
+            table.pull(*pull)
         elif self._way == "batch":
             with self._client.batch() as batch:
-                for table in tables:
-                    batch.push(table, *push)
-                    batch.pull(table, *pull)
+                batch.push(table, *push)
+                batch.pull(table, *pull)
         elif self._way == "separate":
-            for table in tables:
-                table.push(*push)
-                table.pull(*pull)
+            table.push(*push)
+            table.pull(*pull)
         else:
-            for table in tables:
-                table.pull(*pulled_before)
-                table.prefetch(*pull)
-                table.push(*push)
+            table.pull(*pulled_before)
+            table.prefetch(*pull)
+            table.push(*push)
             self._server.step()
 
     def drain(self) -> None:

@@ -16,32 +16,29 @@ from torch.distributed import rpc
 
 from ..workloads import DENSE_SIZE, LEARNING_RATE, Contender, Rows, Workload, obey
 
-Model = tuple[int, int, int]
+Model = tuple[int, int, int, bool]
 _held: dict[object, Any] = {"dense": torch.zeros(DENSE_SIZE)}
 
 
 def _create(model: Model) -> None:
-    dim, rows, count = model
+    dim, rows, *_ = model
     if model not in _held:
-        tables = torch.nn.ModuleList(
-            torch.nn.Embedding(rows, dim, sparse=True) for _ in range(count)
-        )
-        _held[model] = list(tables), torch.optim.Adagrad(tables.parameters(), LEARNING_RATE)
+        table = torch.nn.Embedding(rows, dim, sparse=True)
+        _held[model] = table, torch.optim.Adagrad(table.parameters(), LEARNING_RATE)
 
 
 def _pull(model: Model | None, ids: Any) -> Any:
     with torch.no_grad():
-        return [_held["dense"]] if model is None else [table(ids) for table in _held[model][0]]
+        return _held["dense"] if model is None else _held[model][0](ids)
 
 
-def _push(model: Model | None, ids: Any, grads: list[Any]) -> None:
+def _push(model: Model | None, ids: Any, grads: Any) -> None:
     if model is None:
-        _held["dense"].add_(grads[0], alpha=-LEARNING_RATE)
+        _held["dense"].add_(grads, alpha=-LEARNING_RATE)
         return
-    tables, optimizer = _held[model]
-    for table, own in zip(tables, grads, strict=True):
-        shape = table.weight.shape
-        table.weight.grad = torch.sparse_coo_tensor(ids[None], own, shape, check_invariants=False)
+    table, optimizer = _held[model]
+    shape = table.weight.shape
+    table.weight.grad = torch.sparse_coo_tensor(ids[None], grads, shape, check_invariants=False)
     optimizer.step()
 
 
@@ -51,13 +48,13 @@ def _call(function: Any, *arguments: Any) -> Any:
 
 class TorchRpc(Contender):
     def __init__(self) -> None:
-        self._grads: dict[Workload, list[Any]] = {}
+        self._grads: dict[Workload, Any] = {}
 
     def prepare(self, workload: Workload, rows: Rows) -> Any:
         if workload not in self._grads:
             _call(_create, workload.model)
             shape = (workload.ids, workload.dim) if workload.ids else (DENSE_SIZE,)
-            self._grads[workload] = [torch.ones(shape) for _ in range(workload.tables)]
+            self._grads[workload] = torch.ones(shape)
         return workload.model if workload.ids else None, torch.from_numpy(rows)
 
     def step(self, workload: Workload, prepared: Any) -> None:
@@ -68,9 +65,9 @@ class TorchRpc(Contender):
     def verify(self) -> None:
         for workload in (workload for workload in self._grads if workload.pushes):
             prepared = self.prepare(workload, np.arange(workload.ids))
-            before = _call(_pull, *prepared)[-1]
+            before = _call(_pull, *prepared)
             self.step(workload, prepared)
-            if not (_call(_pull, *prepared)[-1] < before).all():
+            if not (_call(_pull, *prepared) < before).all():
                 raise AssertionError("torch RPC lost a push")
 
 
