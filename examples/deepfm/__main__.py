@@ -1,5 +1,7 @@
 """Train DeepFM with several processes. Run it again with the same --checkpoint-dir to resume.
 
+The mode and the number of trainers may differ from run to run.
+
 python -m examples.deepfm train.txt          # Criteo's format, gzipped or not
 python -m examples.deepfm movietweetings/    # a folder with ratings.dat and movies.dat
 """

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 import paramserver as ps
-from paramserver.torch import Optimizer
+from paramserver.torch import Optimizer, load_dense
 
 from .data import Examples
 from .model import DENSE_RULE, TABLES, DeepFM, auc, features, open_tables, served_embeddings
@@ -35,8 +35,7 @@ def train_epoch(url: str, worker: int, examples: Examples, epoch: int, options: 
 
 def evaluate(client: ps.Client, test: Examples, options: Any) -> float:
     model = DeepFM(served_embeddings(*map(client.table, TABLES)), test, options.layers).eval()
-    weights = torch.from_numpy(client.table("dense").pull())
-    torch.nn.utils.vector_to_parameters(weights, model.parameters())
+    load_dense(model, client)
     with torch.no_grad():
         batches = map(test.take, torch.arange(len(test.labels)).split(8192))
         return auc(torch.cat([model(batch) for batch in batches]), test.labels)

@@ -1,21 +1,15 @@
 import json
 import re
 import subprocess
-import sys
 
 import numpy as np
 import pytest
 
+import paramserver as ps
 from examples.online_retail import purchases
 
 from ..helpers import ROOT, needs_module, needs_program, shared
-
-
-def example(*arguments, status=0):
-    command = [sys.executable, *map(str, arguments)]
-    done = subprocess.run(command, capture_output=True, text=True, cwd=ROOT, timeout=170)
-    assert done.returncode == status, done.stderr
-    return done.stdout + done.stderr
+from .running import example
 
 
 def aucs(output):
@@ -33,22 +27,24 @@ def criteo_lines(count):
         yield "\t".join([str(label), *cells]) + "\n"
 
 
-def test_deepfm_on_criteos_format_learns_and_resumes(torch, tmp_path):
+def test_deepfm_trains_async_and_resumes_sync_with_three_trainers_and_then_one(torch, tmp_path):
     (data := tmp_path / "train.txt").write_text("".join(criteo_lines(3000)))
-    command = [
-        "-m",
-        "examples.deepfm",
-        data,
-        "--checkpoint-dir",
-        tmp_path / "saved",
-        "--batch-size=64",
-        "--trainers=1",
-    ]
-    (first,) = aucs(example(*command, "--epochs=1"))
-    resumed = example(*command, "--epochs=2")
-    assert "resumed after epoch 1" in resumed
-    assert aucs(resumed)[0] == first
-    assert aucs(resumed)[1] > 0.8
+    saved = tmp_path / "saved"
+    command = ["-m", "examples.deepfm", data, "--checkpoint-dir", saved, "--batch-size=64"]
+    (first,) = aucs(example(*command, "--epochs=1", "--mode=async", "--trainers=2"))
+    loaded, second = aucs(example(*command, "--epochs=2", "--mode=sync", "--trainers=3"))
+    assert loaded == first
+    loaded, third = aucs(example(*command, "--epochs=3", "--mode=sync", "--trainers=1"))
+    assert loaded == second
+    assert third > 0.8
+
+    # Of the 2400 examples, a round takes 64 for each trainer, so none stepped alone.
+    rounds = []
+    with ps.local(checkpoint_dir=saved) as client:
+        for epoch in (2, 3):
+            client.load_checkpoint(f"epoch-{epoch}")
+            rounds.append(client.table("trainers").stats()["round"])
+    assert rounds == [13, 13 + 38]
 
 
 @pytest.mark.parametrize(
