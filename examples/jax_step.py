@@ -8,6 +8,7 @@ numpy, as here: the step needs only the rows. If ids must enter JAX, first call
 """
 
 from collections.abc import Iterator
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -40,7 +41,7 @@ def squared_error(rows: jax.Array, ratings: jax.Array) -> jax.Array:
 step = jax.jit(jax.value_and_grad(squared_error))
 
 
-def open_table(client: ps.Client) -> ps.SparseTable:
+def open_table(client: ps.Client) -> ps.SparseTable[Any]:
     return client.sparse_table(
         "factors",
         dim=DIM,
@@ -49,7 +50,7 @@ def open_table(client: ps.Client) -> ps.SparseTable:
     )
 
 
-def train(table: ps.SparseTable, dtype: jax.typing.DTypeLike = jnp.bfloat16) -> list[float]:
+def train(table: ps.SparseTable[Any], dtype: jax.typing.DTypeLike = jnp.bfloat16) -> list[float]:
     """Each step's loss. The step computes in `dtype`, and the server keeps float32."""
     losses = []
     for ids, ratings in batches():
