@@ -74,11 +74,15 @@ class Engine:
 
     async def describe(self, name: str) -> Result:
         self.check_ready()
-        return self.catalog[name].describe()
+        description = self.catalog[name].describe()
+        await self.log_writer.written()
+        return description
 
     async def listing(self) -> list[Result]:
         self.check_ready()
-        return [self.catalog[name].describe() for name in sorted(self.catalog.tables)]
+        descriptions = [self.catalog[name].describe() for name in sorted(self.catalog.tables)]
+        await self.log_writer.written()
+        return descriptions
 
     async def execute(
         self,
@@ -163,6 +167,7 @@ class Engine:
                 await self.log_writer.sync()
             if call.operation.syncs_log:
                 result["durable"] = self.log_writer.log is not None
+        await self.log_writer.written()  # Even a read may show the write that is being logged.
         return results
 
     @asynccontextmanager
@@ -173,6 +178,7 @@ class Engine:
             async with self._write_lock:
                 start = time.monotonic()
                 await self.scheduler.drain()
+                await self.log_writer.written()
                 try:
                     yield
                 finally:

@@ -43,6 +43,7 @@ class Persistence:
     async def recover(self) -> None:
         """Load the snapshot, then replay the log through the engine."""
         engine, catalog = self._engine, self._engine.catalog
+        engine.log_writer.start()
         await engine.log_writer.switch(None)
         catalog.tables.clear()
         snapshot, log = await asyncio.to_thread(self._directory.open)

@@ -1,18 +1,18 @@
 """The write-ahead log: checksummed records, each holding the writes of one request."""
 
+import errno
 import logging
 import mmap
 import os
 import struct
-from collections.abc import Iterator
-from contextlib import suppress
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import xxhash
 
 from paramserver.protocol import wire
 
-from . import Damaged
+from . import Damaged, files
 
 logger = logging.getLogger("paramserver")
 
@@ -20,6 +20,8 @@ _MAGIC = b"PSLOG\r\n\x01"
 # The magic, the record's own offset, its payload's size and checksum; then a checksum of these.
 _HEAD = struct.Struct("<8sQQQ")
 _HEADER_SIZE = _HEAD.size + 8
+# The largest page that the kernel caches a file in. Freeing the last would have it read again.
+_LARGEST_PAGE = 2 << 20
 
 
 def record_size(record: wire.Message) -> int:
@@ -38,6 +40,7 @@ class Log:
         self.size = 0  # of the records read or appended
         self.records = 0
         self.synced = 0
+        self._can_allocate = True
         self.fault: OSError | None = None  # once set, the file is not to be trusted
 
     def read(self) -> Iterator[wire.Message]:
@@ -60,19 +63,32 @@ class Log:
         self._file.seek(self.size)
 
     def append(self, record: wire.Message) -> None:
+        self.write(wire.encode(record))
+
+    def reserve(self, payload_size: int) -> bool:
+        """Make sure of room for the next record. If this fails, only writing it will tell."""
+        end = self.size + _HEADER_SIZE + payload_size
+        if self.fault is not None or not self._can_allocate or not files.is_within_limit(end):
+            return False
+        try:
+            files.allocate(self._file, self.size, end)
+        except OSError as error:
+            self._can_allocate = error.errno not in (errno.EOPNOTSUPP, errno.ENOSYS)
+            self._roll_back()  # which frees the blocks that it did get
+            return False
+        return True
+
+    def write(self, payload: Sequence[wire.Buffer]) -> None:
         """Hand a record to the operating system, or raise OSError and leave the log as it was."""
         if self.fault is not None:
             raise OSError(*self.fault.args)
-        pieces, checksum = wire.encode(record), xxhash.xxh3_64()
-        for piece in pieces:
+        checksum = xxhash.xxh3_64()
+        for piece in payload:
             checksum.update(piece)
-        size = sum(map(len, pieces))
+        size = sum(map(len, payload))
         head = _HEAD.pack(_MAGIC, self.size, size, checksum.intdigest())
-        pieces[0] = b"".join([head, self._seal(head), pieces[0]])
         try:
-            for piece in [memoryview(piece) for piece in pieces]:
-                while len(piece):
-                    piece = piece[self._file.write(piece) :]
+            files.write_all(self._file, [head + self._seal(head), *payload])
         except OSError:
             self._roll_back()
             raise
@@ -91,9 +107,11 @@ class Log:
             self.fault = error
             raise
         self.synced = size
-        # Only recovery reads these pages, and writing into reused ones is quicker.
-        with suppress(AttributeError, OSError):
-            os.posix_fadvise(self._file.fileno(), 0, size, os.POSIX_FADV_DONTNEED)
+        self.free_pages()
+
+    def free_pages(self) -> None:
+        """Only recovery reads the cached pages, and writing into reused ones is quicker."""
+        files.free_pages(self._file, self.size // _LARGEST_PAGE * _LARGEST_PAGE)
 
     def close(self) -> None:
         self._file.close()
