@@ -38,7 +38,7 @@ class EmbeddingCollection(nn.Module):
         join(self._by_name.values())
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state)
+        nn.Module.__setstate__(self, state)
         join(self._by_name.values())  # A copy's tables start without a common communicator.
 
     def __getitem__(self, name: str) -> Lookup:

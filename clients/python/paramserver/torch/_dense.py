@@ -87,7 +87,9 @@ class Dense:
                     f"table {mirror.table.name!r} already steps one of these parameters. For a "
                     "layer with a rate of its own, freeze it until the Optimizer is made"
                 )
-        names = {parameter: name for name, parameter in self._model.named_parameters()}
+        names: dict[Tensor, str] = {
+            parameter: name for name, parameter in self._model.named_parameters()
+        }
         known = set(self.parameters)
         for parameter in (each for each in parameters if each not in known):
             self._waiting[names.get(parameter, f"added.{len(self.parameters)}")] = _layout.constant(

@@ -37,9 +37,7 @@ class Gradient:
 
     def add(self, ids: Ids, values: Tensor, tallies: Tallies, placeholders: list[Tensor]) -> None:
         earlier, is_owed = self.values, self.is_owed
-        if earlier is None:
-            values = values.clone(memory_format=torch.contiguous_format)  # It is autograd's.
-        else:
+        if earlier is not None:
             merged = Distinct.of(np.concatenate([self.ids, ids]))
             places = torch.from_numpy(merged.places).to(values.device)
             both = torch.cat([earlier.to(values), values])

@@ -68,7 +68,7 @@ def look_up(features: Sequence[Feature], shows: Any = None, clicks: Any = None) 
 def _is_traced(input: Any) -> bool:
     return (
         isinstance(input, torch.fx.Proxy | torch._subclasses.FakeTensor)
-        or torch.jit.is_tracing()
+        or torch._C._get_tracing_state() is not None
         or torch._C._are_functorch_transforms_active()
     )
 

@@ -119,23 +119,24 @@ class Lookup(nn.Module):
         return super().__getattr__(name)
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if name == "weight":
+        if name == "weight" and value is not self._placeholder:
             raise InvalidInput(
                 f"the weight is table {self.table.name!r} on the server. Set rows with "
                 "table.assign() or from_torch(). To tie weights, give two modules one table"
             )
         if name in ("max_norm", "scale_grad_by_freq") and value:
             raise InvalidInput("a table has no max_norm or scale_grad_by_freq; turn them off")
-        if name != "padding_idx":
-            super().__setattr__(name, value)
-        elif value != self.padding_idx:
+        if name == "padding_idx" and value != self.padding_idx:
             raise InvalidInput(f"create the table with padding_id={value}")
+        if name not in ("weight", "padding_idx"):
+            super().__setattr__(name, value)
 
     def __getstate__(self) -> dict[str, Any]:
-        return super().__getstate__() | {"_watched": None}  # type: ignore[no-any-return]
+        state: dict[str, Any] = nn.Module.__getstate__(self)
+        return state | {"_watched": None}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state)
+        nn.Module.__setstate__(self, state)
         if (like := self._buffers.pop("_like", None)) is not None:  # from release 0.1.0
             del vars(self)["table"]
             self._add_placeholder(like.device, like.dtype, True)
@@ -148,7 +149,7 @@ class Lookup(nn.Module):
         raise InvalidInput("DataParallel cannot copy a table; use DistributedDataParallel")
 
     def _apply(self, fn: Any, recurse: bool = True) -> Self:
-        super()._apply(fn, recurse)
+        nn.Module._apply(self, fn, recurse)
         _placeholder.mark(self._placeholder, self.table.name)  # It may be a new one.
         return self
 

@@ -115,7 +115,8 @@ class Rows:
     ) -> Tensor:
         """The pulled rows, as a tensor whose gradient is gathered here."""
         self._count_pass()
-        rows: Tensor = _Gather.apply((self, pulled, device, ids, tallies), *placeholders)
+        look_up = self, pulled, device, ids, tallies
+        rows: Tensor = _Gather.apply(look_up, *placeholders)  # type: ignore[no-untyped-call]
         return rows
 
     def take_push(self, scale: float = 1) -> Operation[None] | None:
