@@ -1,6 +1,7 @@
 """Decodes a request, has its calls executed, and encodes the reply."""
 
 from collections.abc import Awaitable, Callable, Sequence
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -11,14 +12,17 @@ from paramserver.protocol.precision import narrowed
 from paramserver.protocol.wire import JSON, Message
 
 from ..engine import Call, Execution, Service
+from ..engine.calls import after_barrier
 from ..engine.engine import Reserve
 from ..engine.idempotency import parse_key
 from ..tables.dense.operations import PullDense
 from ..tables.plan import Result
+from ..tables.refusals import Refusal
 from ..tables.sparse.operations import PullSparse
 from . import authentication, encoding
 from .context import RequestContext
 from .limiter import RequestLimiter
+from .waiting import WaitingRequests
 
 # Work per byte, in the scheduler's unit of one updated value.
 _JSON_COST, _BINARY_BYTES_PER_COST = 4, 32
@@ -41,6 +45,7 @@ class OperationHandler:
     def __init__(self, service: Service, limiter: RequestLimiter) -> None:
         self.service = service
         self.limiter = limiter
+        self._waiting = WaitingRequests(limiter)
         self._compute = service.engine.scheduler.compute  # in a thread, if the work is long
 
     async def handle(self, request: RequestContext, endpoint: Endpoint) -> Response:
@@ -54,6 +59,8 @@ class OperationHandler:
 
         value_size = _JSON_VALUE_SIZE if wanted == JSON else 4
         execute = endpoint.execute or self.service.executor.execute
+        if len(calls) > 1 and calls[0].operation.op == "barrier":
+            execute = partial(self._wait_then_read, request)
         results, replayed = await execute(
             calls,
             key,
@@ -68,6 +75,26 @@ class OperationHandler:
         cost = _size(results) * _JSON_VALUE_SIZE if wanted == JSON else 0
         pieces = await self._compute(lambda: encoding.encode(message, wanted), cost)
         return encoding.PiecesResponse(pieces, wanted, 201 if message.get("created") else 200)
+
+    async def _wait_then_read(
+        self,
+        request: RequestContext,
+        calls: Sequence[Call],
+        key: RetryKey | None,
+        max_values: int,
+        reserve: Reserve,
+    ) -> Execution:
+        """As two requests would: the reads are checked, and get memory, only after the wait."""
+        execute, body_size = self.service.executor.execute, request.reserved
+        request.route = "barrier"  # Waiting for other workers is not the latency of a batch.
+        with self._waiting.hold(request):
+            arrival = await execute(calls[:1], key, max_values, reserve)
+        try:
+            self.limiter.reserve(request, body_size)
+            reads = await execute(calls[1:], None, max_values, reserve)
+        except Refusal as refusal:
+            raise after_barrier(refusal) from None
+        return Execution(arrival.results + reads.results)
 
     async def read_message(self, request: RequestContext, max_size: int = 0) -> Message:
         """For the routes that run no operations."""

@@ -1,5 +1,6 @@
 """An operation addressed to a table, and how one is read from a message."""
 
+import re
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -21,6 +22,12 @@ def with_location(refusal: Refusal, table: str, op: str, number: int | None = No
     return refusal.within(place, table=table[:128], op=op)
 
 
+def after_barrier(refusal: Refusal) -> Refusal:
+    """A refusal of the reads that follow a barrier call, with their numbers in the whole batch."""
+    detail = re.sub(r"^ops\[(\d+)]", lambda match: f"ops[{int(match[1]) + 1}]", refusal.detail)
+    return Refusal(refusal.code, detail, **refusal.facts, arrived=True)
+
+
 Known = Mapping[str, type[Operation[Any]]]
 
 # The lead of release 0.1.0 sends all but the first as parts, until the end of a rolling upgrade.
@@ -36,7 +43,8 @@ def parse_call(
             raise Refusal("unknown_operation", f"table {quoted(table)}: {detail}")
         raise invalid(f"ops[{number}]: {detail}")
     if number is not None and not known[op].batchable:
-        raise invalid(f"ops[{number}]: {op} cannot be in a batch; send it by itself")
+        remedy = "send it by itself" + ", or first, with only reads after it" * (op == "barrier")
+        raise invalid(f"ops[{number}]: {op} cannot be in a batch; {remedy}")
     try:
         return Call(table, known[op].parse(fields))
     except Refusal as refusal:
@@ -44,7 +52,14 @@ def parse_call(
 
 
 def parse_batch(message: dict[str, Any], limits: Limits) -> list[Call]:
-    return [parse_call(*entry, number) for number, entry in enumerate(_entries(message, limits))]
+    entries = _entries(message, limits)
+    if not entries or entries[0][1] != "barrier":
+        return [parse_call(*entry, number) for number, entry in enumerate(entries)]
+    calls = [parse_call(*entry, number or None) for number, entry in enumerate(entries)]
+    for number, (_, operation) in enumerate(calls[1:], 1):
+        if operation.writes:
+            raise invalid(f"ops[{number}]: {operation.op} writes; only reads may follow barrier")
+    return calls
 
 
 def parse_parts(message: dict[str, Any], limits: Limits) -> list[Call]:

@@ -39,7 +39,8 @@ def add_routes(app: FastAPI, engine: Engine, settings: Settings, metrics: Metric
             "durable": settings.data_dir is not None,
             "kinds": sorted(KINDS.classes),
             "optimizers": sorted(OPTIMIZERS.classes),
-            "features": ["lr_scale", "skip"],  # what a client may not assume of an older server
+            # What a client may not assume of an older server.
+            "features": ["lr_scale", "reads_after_barrier", "skip"],
         }
 
     @app.get("/metrics", tags=["service"], response_class=PlainTextResponse)

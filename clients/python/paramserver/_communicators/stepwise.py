@@ -3,20 +3,31 @@
 import warnings
 from collections.abc import Iterable, Sequence
 from concurrent.futures import Future
-from typing import Any
+from typing import Any, cast
 
 from .._modes import Mode
 from .._session import Session
 from .._tables.base import Operation
 from ..protocol.arrays import Floats
-from ..protocol.errors import BarrierTimeout, Conflict, EpochWarning, Error
+from ..protocol.errors import (
+    BarrierTimeout,
+    Conflict,
+    EpochWarning,
+    Error,
+    InvalidInput,
+    TooLarge,
+    Unavailable,
+)
 from ..protocol.wire import Message
+from . import outbox
 from .merging import Merging
 from .outbox import Handle, Queued
 from .run import Run
 
 
 class Stepwise(Merging[Mode]):
+    _barrier_takes_pulls = False
+
     def __init__(self, session: Session[Any], threads: int, barrier: Message | None) -> None:
         super().__init__(session)
         self._threads = threads
@@ -37,6 +48,10 @@ class Stepwise(Merging[Mode]):
         if self._barrier_config is None:
             return await super()._open(handle, name, kind, config)
         if self._run is None:
+            info = await self._session.request("GET", "/v1/info")
+            # A cluster's pulls go straight to each server, and not through the lead.
+            is_alone, features = len(info["peers"]) <= 1, info.get("features", ())
+            self._barrier_takes_pulls = is_alone and "reads_after_barrier" in features
             await (run := Run(self._session, self._barrier_config)).join()
             self._run = run
         config = config | {"mode": "sync", "barrier": self._run.name}
@@ -93,8 +108,9 @@ class Stepwise(Merging[Mode]):
             pulls, self._pulls_to_prefetch = self._pulls_to_prefetch, []
             self._prefetched.clear()
         if self._run is not None:
-            await self._send_to_round(self._run, arrive=True)
-        await self._send(self._take_pushes() + pulls)
+            await self._send_to_round(self._run, arrive=True, pulls=pulls)
+        unanswered = [item for item in pulls if not (item.rows and item.rows.done())]
+        await self._send(self._take_pushes() + unanswered)
         self._note_reads(item.table for item in pulls)
         with self._lock:
             self._prefetched.extend(pulls)
@@ -119,7 +135,9 @@ class Stepwise(Merging[Mode]):
             if self._run is not None:
                 await self._run.barrier._leave(self._session.worker, is_done)
 
-    async def _send_to_round(self, run: Run[Mode], arrive: bool) -> None:
+    async def _send_to_round(
+        self, run: Run[Mode], arrive: bool, pulls: Sequence[Queued] = ()
+    ) -> None:
         while True:
             try:
                 if self._may_have_arrived and self._pushes:  # These are for the round after.
@@ -128,7 +146,7 @@ class Stepwise(Merging[Mode]):
                 self._sent += [item for item in pushes if "grads" in item.op.fields]
                 await self._send(pushes)
                 if arrive:
-                    await self._arrive(run)
+                    await self._arrive(run, pulls)
                 return
             except Conflict as error:
                 if (reason := await run.rejoin(error)) is None:
@@ -137,14 +155,40 @@ class Stepwise(Merging[Mode]):
                     raise
                 self._start_round_again(run, reason)
 
-    async def _arrive(self, run: Run[Mode]) -> None:
+    async def _arrive(self, run: Run[Mode], pulls: Sequence[Queued] = ()) -> None:
+        """Finish the round. The pulls are answered too, if they can travel with that call."""
         self._may_have_arrived = True
+        arrival = await run.barrier._arrival(brief=True)
         try:
-            await run.barrier._wait(brief=True)
+            if not await self._try_with_pulls(run, arrival, pulls):
+                await run.barrier._run(arrival)
         except Conflict:
             self._may_have_arrived = False
             raise
-        self._sent, self._epochs_read, self._may_have_arrived = [], set(), False
+        finally:
+            if run.barrier.round != arrival.fields["round"]:  # even if reading the rows raised
+                self._sent, self._epochs_read, self._may_have_arrived = [], set(), False
+
+    async def _try_with_pulls(
+        self, run: Run[Mode], arrival: Operation[Any], pulls: Sequence[Queued]
+    ) -> bool:
+        """False if each must go by itself, which also tells which of them a refusal was for."""
+        if not (pulls and self._barrier_takes_pulls):
+            return False
+        size = sum(item.table._reply_size(item.op) for item in pulls)
+        if size > (await self._session.limits())["max_reply_size"]:
+            return False
+        try:
+            await outbox.send(self._session, [Queued(cast(Handle, run.barrier), arrival), *pulls])
+        except Unavailable:
+            raise
+        except Error as error:
+            if not isinstance(error, InvalidInput | TooLarge) and "arrived" not in error.problem:
+                raise
+            if error.code == "limit_exceeded":  # It would be so at every step.
+                self._barrier_takes_pulls = False
+            return False
+        return True
 
     def _start_round_again(self, run: Run[Mode], reason: str) -> None:
         is_stale = not self._epochs_read <= run.epochs.items()

@@ -1,7 +1,7 @@
 """The handle of a barrier."""
 
 from contextlib import nullcontext, suppress
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from .._modes import Closing, Mode, call
 from .._session import Session
@@ -34,7 +34,7 @@ class Barrier(Table[Mode], Closing[Mode]):
     @call
     async def wait(self) -> Round:
         """Finish this round, and wait until every member has. May raise `BarrierTimeout`."""
-        return await self._wait(brief=False)
+        return await self._run(await self._arrival(brief=False))
 
     @call
     async def join(self) -> int:
@@ -51,7 +51,7 @@ class Barrier(Table[Mode], Closing[Mode]):
         """Take every worker out, with its held pushes, so that a different job can start."""
         await self._run(Operation("end_run", {}, no_result, True, to_every_server))
 
-    async def _wait(self, brief: bool) -> Round:
+    async def _arrival(self, brief: bool) -> Operation[Round]:
         """With `brief`, the reply may leave out the workers, who can be thousands."""
         membership = self._session.memberships.get(self.name) or await join(
             self._session, self.name
@@ -60,15 +60,15 @@ class Barrier(Table[Mode], Closing[Mode]):
         fields = membership.fields(self._session.worker) | without_none(run=membership.run)
         if brief and membership.join is not None:  # The two fields came with the same release.
             fields["brief"] = True
-        op = Operation(
-            "barrier",
-            fields,
-            lambda reply: Round(reply["round"], reply["workers"] or []),
-            splitter=to_every_server,
-        )
-        finished = await self._run(op, extra_seconds=self.config["timeout"])
-        membership.round = finished.round + 1
-        return finished
+
+        def read(reply: Message) -> Round:
+            membership.round = reply["round"] + 1
+            return Round(reply["round"], reply["workers"] or [])
+
+        return Operation("barrier", fields, read, splitter=to_every_server)
+
+    def _wait_seconds(self, op: Operation[Any]) -> float:
+        return self.config["timeout"] if op.name == "barrier" else 0.0
 
     async def _leave(self, worker: int | None, finished: bool = False) -> None:
         membership = (

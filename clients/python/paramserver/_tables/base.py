@@ -117,8 +117,13 @@ class Table(Generic[Mode]):
     async def _before_send(self, op: Operation[Any]) -> None:
         """Add the fields that are known only when `op` is about to be sent."""
 
-    async def _run(self, op: Operation[T], extra_seconds: float = 0.0) -> T:
+    def _wait_seconds(self, op: Operation[Any]) -> float:
+        """How long the server may keep `op` waiting on purpose."""
+        return 0.0
+
+    async def _run(self, op: Operation[T]) -> T:
         await self._before_send(op)
+        extra_seconds = self._wait_seconds(op)
         if self._session.layout and (
             split_request := await _try_split(self._session, [(self, op)])
         ):
@@ -220,7 +225,10 @@ async def send_batch(session: Session[Any], calls: TableOperations) -> list[Any]
     else:
         writes = any(op.writes for _, op in calls)
         ops = [{"table": table.name, "op": op.name, **op.fields} for table, op in calls]
-        reply = await session.request("POST", "/v1/batch", {"ops": ops}, writes=writes, binary=True)
+        wait = calls[0][0]._wait_seconds(calls[0][1])  # Only the first can be a barrier call.
+        reply = await session.request(
+            "POST", "/v1/batch", {"ops": ops}, writes=writes, binary=True, extra_seconds=wait
+        )
     results = zip(calls, reply["results"], strict=True)
     return [table._read(op, result) for (table, op), result in results]
 
