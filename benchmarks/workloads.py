@@ -40,7 +40,7 @@ class Workload(NamedTuple):
     @property
     def sizes(self) -> Rows:
         """The rows of each of several tables."""
-        return np.minimum(np.resize(_CRITEO, self.tables), self.rows)
+        return np.resize([min(size, self.rows) for size in _CRITEO], self.tables)
 
     @property
     def starts(self) -> Rows:

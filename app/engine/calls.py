@@ -53,7 +53,7 @@ def parse_call(
 
 def parse_batch(message: dict[str, Any], limits: Limits) -> list[Call]:
     entries = _entries(message, limits)
-    if not entries or entries[0][1] != "barrier":
+    if len(entries) < 2 or entries[0][1] != "barrier":
         return [parse_call(*entry, number) for number, entry in enumerate(entries)]
     calls = [parse_call(*entry, number or None) for number, entry in enumerate(entries)]
     for number, (_, operation) in enumerate(calls[1:], 1):
