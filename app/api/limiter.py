@@ -37,7 +37,7 @@ class RequestLimiter:
 
     def leave(self, request: RequestContext) -> None:
         self.requests -= request.entered
-        self._release(request)
+        self.release(request)
 
     def reserve(self, request: RequestContext, size: int) -> None:
         """Count bytes until the request leaves. The only large request is never turned away."""
@@ -60,12 +60,12 @@ class RequestLimiter:
         for stalled in self._large.stalled():
             if stalled is not request and stalled.hooks.connection:
                 stalled.hooks.connection.cut_off()
-                self._release(stalled)
+                self.release(stalled)
                 if self._fits(request, size):
                     return
         raise over_limit(self.limits, "max_in_flight")
 
-    def _release(self, request: RequestContext) -> None:
+    def release(self, request: RequestContext) -> None:
         if request.reserved > _SMALL:
             self._large.discard(request)
         self.in_flight -= request.reserved

@@ -28,7 +28,7 @@ class WaitingRequests:
                 limit=limit,
                 flag="--max-in-flight",
             )
-        limiter._release(request)
+        limiter.release(request)
         self._bytes += size
         limiter.in_flight += size
         try:

@@ -11,7 +11,7 @@ from paramserver.protocol.wire import Message
 from paramserver.transport.key_pool import KeyPool
 
 from ..engine import Call, Engine, Execution
-from ..engine.calls import to_record, with_location
+from ..engine.calls import tables_of, to_record, with_location
 from ..engine.catalog import Create, Drop, Patch
 from ..engine.engine import SHUTTING_DOWN, Reserve
 from ..engine.validation import Checked
@@ -69,8 +69,8 @@ class Forwarder:
     ) -> Execution:
         ordered = any(_needs_order(call.operation) for call in calls)
         if not ordered:
-            await self._participant.until_unlocked(call.table for call in calls)
-        is_known = all(call.table in self._engine.catalog.tables for call in calls)
+            await self._participant.until_unlocked(tables_of(calls))
+        is_known = all(name in self._engine.catalog.tables for name in tables_of(calls))
         if not self._peers.is_lead and (ordered or not is_known):
             message = {"ops": to_record(calls), "room": max_values}
             return _execution(await self._peers.ask_lead("whole", message, key))
@@ -116,7 +116,7 @@ class Forwarder:
     async def _in_transaction(
         self, calls: Sequence[Call], request: SplitRequest, key: RetryKey, max_values: int
     ) -> Answers:
-        names = {call.table for call in calls}
+        names = set(tables_of(calls))
         for name in names:
             await self.describe(name)  # A clear would not mend a mixture, so refuse one.
         transaction = self._coordinator.transaction("calls", names)
@@ -144,9 +144,11 @@ class Forwarder:
     def _split(self, checked: Checked) -> SplitRequest:
         operations: list[tuple[str, str, bool, Split]] = []
         servers = self._peers.layout.servers
-        for name, operation, table, _ in checked.calls:
+        for name, operation, table, _, group in checked.calls:
             home = None if operation.for_every_copy else table.config.home(servers)
             config = table.config.model_dump(mode="json") | {"epoch": table.epoch}
+            if group is not None:
+                config["padding_id"] = [each.config.padding_id for each in group]
             layout = TableLayout(config, home, servers)
             try:
                 parts = split(type(operation).splitter, operation.fields(), layout)

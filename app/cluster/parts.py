@@ -6,7 +6,7 @@ from paramserver.protocol.keys import RetryKey
 from paramserver.protocol.wire import Message
 
 from ..engine import Call, Engine, Execution
-from ..engine.calls import from_record
+from ..engine.calls import from_record, tables_of
 from ..engine.engine import Reserve
 from ..tables.barrier import BarrierTable
 from ..tables.barrier.operations import Barrier, EndRun, Join, Leave
@@ -35,7 +35,7 @@ class PartRunner:
         reserve: Reserve | None = None,
     ) -> Execution:
         while True:
-            await self._participant.until_unlocked(call.table for call in calls)
+            await self._participant.until_unlocked(tables_of(calls))
             try:
                 execution = await self._engine.execute(calls, key, max_values, reserve)
                 break
@@ -54,7 +54,7 @@ class PartRunner:
         max_values: int,
         reserve: Reserve | None = None,
     ) -> Execution:
-        await self._participant.until_unlocked(call.table for call in calls)
+        await self._participant.until_unlocked(tables_of(calls))
         self._engine.dry_run(calls, key, max_values)
         return Execution([])
 

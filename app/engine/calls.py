@@ -1,7 +1,7 @@
 """An operation addressed to a table, and how one is read from a message."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from ..settings import Limits
@@ -14,9 +14,18 @@ class Call(NamedTuple):
     table: str
     operation: Operation[Any]
 
+    @property
+    def tables(self) -> Sequence[str]:
+        return self.operation.table_names() or (self.table,)
+
+
+def tables_of(calls: Sequence[Call]) -> Iterator[str]:
+    return (name for call in calls for name in call.tables)
+
 
 def with_location(refusal: Refusal, table: str, op: str, number: int | None = None) -> Refusal:
     """The refusal, saying where it happened."""
+    table = refusal.facts.get("table", table)  # of a group
     place = f"table {quoted(table)}, {op}"
     place = place if number is None else f"ops[{number}], {place}"
     return refusal.within(place, table=table[:128], op=op)
@@ -85,6 +94,9 @@ def _entries(message: dict[str, Any], limits: Limits | None) -> list[tuple[str, 
     for number, entry in enumerate(ops):
         if not isinstance(entry, dict) or not isinstance(entry.get("table"), str):
             raise invalid(f"ops[{number}]: give an object with `table`, `op` and the op's fields")
+    groups = [entry["tables"] for entry in ops if isinstance(entry.get("tables"), list)]
+    if limits and len(ops) - len(groups) + sum(map(len, groups)) > limits.max_batch_ops:
+        raise over_limit(limits, "max_batch_ops")
     return [(entry.pop("table"), entry.pop("op", None), entry) for entry in ops]
 
 

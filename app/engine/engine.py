@@ -16,14 +16,14 @@ from paramserver.protocol.splitting import PART_VERSION
 from ..settings import Settings
 from ..tables.base import Table
 from ..tables.operation import CheckedCall
-from ..tables.plan import Plan, Result
+from ..tables.plan import THREAD_COST, Plan, Result
 from ..tables.refusals import Refusal
 from .calls import Call, with_location
 from .catalog import Catalog
 from .idempotency import IdempotencyCache, KeyRecord, shape_of
 from .log_writer import LogWriter
 from .memory import Memory
-from .scheduler import THREAD_COST, Scheduler
+from .scheduler import Scheduler
 from .validation import Checked, Validator
 
 logger = logging.getLogger("paramserver")
@@ -280,14 +280,18 @@ def _ignore(error: Exception) -> None:
 
 
 def _plan(call: CheckedCall) -> Plan:
-    _, operation, target, needs = call
+    _, operation, target, needs, group = call
     if not isinstance(target, Table):
         return operation.plan(target)
-    target.version += operation.writes and not needs.is_repeat
+    if operation.writes and not needs.is_repeat:
+        for table in group or (target,):
+            table.version += 1
     plan = operation.plan(target)
     result = plan.result
     stamp: Result = {"epoch": target.epoch}
+    if group is not None:
+        stamp["epochs"] = [table.epoch for table in group]
     if operation.writes and target.share.servers > 1:
-        stamp[PART_VERSION] = target.version
+        stamp[PART_VERSION] = [table.version for table in group] if group else target.version
     plan.result = lambda: result() | stamp
     return plan

@@ -28,8 +28,8 @@ class KeptResults:
     def note(self, key: RetryKey, results: Sequence[Result]) -> int:
         """These take the place of the client's earlier ones. Returns the bytes gained."""
         size = 0
-        if len(results) > 1:
-            size = RESULT_BYTES * len(results)
+        if (tables := sum([len(result.get("epochs", ())) or 1 for result in results])) > 1:
+            size = RESULT_BYTES * tables
         elif results and "config" in results[0]:
             size = _BYTES_A_CHARACTER * len(orjson.dumps(results[0]))
         elif key.client not in self._sizes:

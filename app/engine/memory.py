@@ -135,8 +135,9 @@ class Memory:
         return sum(table.nbytes() + table.overhead() for table in tables) + self._results.nbytes
 
     def _results_growth(self, writes: Sequence[CheckedCall], key: RetryKey | None) -> int:
-        counted = len(writes) > 1 or isinstance(writes[0].operation, Create | Patch)
-        return self._results.growth(key, len(writes)) if key and counted else 0
+        tables = sum([len(call.group) if call.group else 1 for call in writes])
+        counted = tables > 1 or isinstance(writes[0].operation, Create | Patch)
+        return self._results.growth(key, tables) if key and counted else 0
 
 
 def _scratch(writes: Sequence[CheckedCall]) -> int:

@@ -6,14 +6,13 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
 
 from ..resources import usable_cpus
-from ..tables.plan import Plan, Result, ShardTask
+from ..tables.plan import THREAD_COST, Plan, Result, ShardTask
 from ..threads import started_pool
 
 T = TypeVar("T")
+Task = asyncio.Task[None]
 OnFault = Callable[[Exception], None]
 
-# About a millisecond of work. Below it, a hop to a thread costs more than it frees.
-THREAD_COST = 200_000
 # A batch of small plans would run on the loop anyway, and an asyncio task a shard costs more.
 _LONGEST_INLINE = 4 * THREAD_COST
 
@@ -37,26 +36,22 @@ class Scheduler:
         loop = asyncio.get_running_loop()
         costs = [plan.cost for plan in plans]
         small = max(costs, default=0) < THREAD_COST and sum(costs) < _LONGEST_INLINE
-        if small and not any(step.shard.queued for plan in plans for step in plan.tasks):
+        steps = [step for plan in plans for step in plan.tasks]
+        if small and not (self._running and any(map(_tasks_before, steps))):
             done: asyncio.Future[list[Result]] = loop.create_future()
-            for plan in plans:
-                for step in plan.tasks:
-                    async with step.shard.lock:  # free, so it does not yield
-                        try:
-                            step.run()
-                        except Exception as error:
-                            on_fault(error)
-                            raise
+            for step in steps:
+                await self._run_locked(step, 0, on_fault)  # The locks are free, so it never yields.
             done.set_result([plan.result() for plan in plans])
             return done
 
-        # Tasks start in the order they are made, and a lock serves its waiters in order.
-        tasks: list[asyncio.Task[None]] = []
+        tasks: list[Task] = []
         for plan in plans:
             for number, step in enumerate(plan.tasks):
-                step.shard.queued += 1
                 after = tasks[-1] if plan.in_turn and number else None
-                tasks.append(loop.create_task(self._run(step, plan.cost, after, on_fault)))
+                run = self._run(step, plan.cost, _tasks_before(step), after, on_fault)
+                tasks.append(loop.create_task(run))
+                for shard in step.shards:
+                    shard.last_task = tasks[-1]
         done = loop.create_task(self._finish(plans, tasks))
         self._running.add(done)
         done.add_done_callback(self._running.discard)
@@ -73,20 +68,37 @@ class Scheduler:
         return await asyncio.get_running_loop().run_in_executor(self._threads, work)
 
     async def _run(
-        self, step: ShardTask, cost: int, after: asyncio.Task[None] | None, on_fault: OnFault
+        self, step: ShardTask, cost: int, before: set[Task], after: Task | None, on_fault: OnFault
     ) -> None:
+        """Locks alone would not keep the order, since a task waits for one of them at a time."""
         try:
-            async with step.shard.lock:
-                if after is not None:
-                    await after
-                try:
-                    await self.compute(step.run, cost)
-                except Exception as error:
-                    on_fault(error)
-                    raise
+            if waiting := [task for task in before if not task.done()]:
+                await asyncio.wait(waiting)
+            if after is not None:
+                await after
+            await self._run_locked(step, cost, on_fault)
         finally:
-            step.shard.queued -= 1
+            this = asyncio.current_task()
+            for shard in step.shards:
+                if shard.last_task is this:
+                    shard.last_task = None
 
-    async def _finish(self, plans: Sequence[Plan], tasks: list[asyncio.Task[None]]) -> list[Result]:
+    async def _run_locked(self, step: ShardTask, cost: int, on_fault: OnFault) -> None:
+        for shard in step.shards:
+            await shard.lock.acquire()
+        try:
+            await self.compute(step.run, cost)
+        except Exception as error:
+            on_fault(error)
+            raise
+        finally:
+            for shard in step.shards:
+                shard.lock.release()
+
+    async def _finish(self, plans: Sequence[Plan], tasks: list[Task]) -> list[Result]:
         await asyncio.gather(*tasks)
         return [await self.compute(plan.result, plan.result_cost) for plan in plans]
+
+
+def _tasks_before(step: ShardTask) -> set[Task]:
+    return {shard.last_task for shard in step.shards if shard.last_task is not None}

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from ..tables.operation import OPERATIONS, CheckContext, CheckedCall, Operation
-from ..tables.refusals import Refusal, misplaced, mixed_state
+from ..tables.refusals import Refusal, at_fault, invalid, misplaced, mixed_state, quoted
 from .calls import Call, with_location
 from .catalog import Catalog, Drop, RecordTransaction
 from .limits import over_limit
@@ -42,6 +42,8 @@ class Validator:
         for number, (name, operation) in enumerate(calls):
             try:
                 target = self._target(name, operation)
+                names = operation.table_names()
+                group = None if names is None else self._group(name, names, operation)
                 if is_part and not operation.for_every_copy and not target.is_here:
                     raise misplaced("the table", *self._share)
                 needs = operation.check(target, context)
@@ -53,7 +55,7 @@ class Validator:
                 position = number if len(calls) > 1 and not is_part else None
                 raise with_location(refusal, name, operation.op, position) from None
             to_run = operation if needs.instead is None else needs.instead
-            context.earlier.append(CheckedCall(name, to_run, target, needs))
+            context.earlier.append(CheckedCall(name, to_run, target, needs, group))
         return Checked(context.earlier, max_values - context.max_values)
 
     def _check_usable(self, calls: Sequence[Call]) -> None:
@@ -61,11 +63,27 @@ class Validator:
         catalog, state = self._catalog, self._catalog.transactions
         if state.open is None and not state.mixed:
             return
-        for name, operation in calls:
-            if catalog.is_locked(name):
-                raise locked(name)
-            if name in state.mixed and not isinstance(operation, Drop):
-                raise mixed_state(name)
+        for call in calls:
+            for name in call.tables:
+                if catalog.is_locked(name):
+                    raise locked(name)
+                if name in state.mixed and not isinstance(call.operation, Drop):
+                    raise mixed_state(name)
+
+    def _group(self, first: str, names: Sequence[str], operation: Operation[Any]) -> list[Any]:
+        if names[0] != first:
+            raise invalid(f"send a group to the first of its `tables`, {quoted(names[0])}")
+        if len(names) > self._catalog.limits.max_batch_ops:
+            raise over_limit(self._catalog.limits, "max_batch_ops")
+        tables = [self._catalog.tables.get(name) for name in names]
+        # `isinstance` is slow for abstract classes, so each class is tried once.
+        if not all(issubclass(kind, operation.target) for kind in set(map(type, tables))):
+            for name in names:
+                try:
+                    self._target(name, operation)
+                except Refusal as refusal:
+                    raise at_fault(refusal, name) from None
+        return tables
 
     def _target(self, name: str, operation: Operation[Any]) -> Any:
         if operation.target is Catalog:

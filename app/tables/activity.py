@@ -36,22 +36,32 @@ class Activity:
         self._sampled = 0
         self._next_pull = self._next_push = 0.0
 
-    def pulled(self, ids: U64 | None = None) -> None:
+    def pulled(self) -> None:
         self.counts["pulls"] += 1
-        if ids is not None:
-            self.counts["ids_pulled"] += len(ids)
-            if (now := time.monotonic()) > self._next_pull:
-                self._next_pull = now + _SAMPLE_SECONDS
-                self._sample(ids)
 
-    def pushed(self, grads: F32, ids: U64 | None = None) -> None:
+    def pulled_rows(self, ids: U64, start: int, stop: int, now: float) -> None:
+        self.counts["pulls"] += 1
+        self.counts["ids_pulled"] += stop - start
+        if now > self._next_pull:
+            self._next_pull = now + _SAMPLE_SECONDS
+            self._sample(ids[start:stop])
+
+    def pushed(self, grads: F32) -> None:
         self.counts["pushes"] += 1
-        self.counts["ids_pushed"] += 0 if ids is None else len(ids)
         if (now := time.monotonic()) > self._next_push and grads.size:
-            self._next_push = now + _SAMPLE_SECONDS
-            self.gradient_mean_square = mean_square(grads)
-            if ids is not None:
-                self._sample(ids)
+            self.sample_push(grads, None, now)
+
+    def pushed_rows(self, count: int, now: float) -> bool:
+        """Returns whether a sample is due."""
+        self.counts["pushes"] += 1
+        self.counts["ids_pushed"] += count
+        return now > self._next_push and count > 0
+
+    def sample_push(self, grads: F32, ids: U64 | None, now: float) -> None:
+        self._next_push = now + _SAMPLE_SECONDS
+        self.gradient_mean_square = mean_square(grads)
+        if ids is not None:
+            self._sample(ids)
 
     def hot_ids(self) -> list[Result]:
         recent = np.concatenate([np.empty(0, np.uint64), *self._samples])

@@ -5,7 +5,7 @@ Its shards change later, in the tasks of that write's plan, each under its shard
 """
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any, ClassVar, Generic, NamedTuple, TypeVar
+from typing import Any, ClassVar, Generic, NamedTuple, Self, TypeVar
 
 import xxhash
 
@@ -124,8 +124,11 @@ class Table(Generic[ConfigT]):
     def rejoin(self, stats: Result) -> None:
         """This share was lost and made anew. Take what all shares have in common from another's."""
 
-    def close_round(self, workers: Sequence[int], factors: Mapping[str, float]) -> Plan:
-        """The barrier that this table names has closed a round, at these learning-rate factors."""
+    @classmethod
+    def close_round(
+        cls, tables: Sequence[Self], workers: Sequence[int], factors: Mapping[str, float]
+    ) -> Plan:
+        """The barrier that these tables name has closed a round, at these learning-rate factors."""
         return Plan()
 
     def discard_pushes(self, worker: int) -> Plan:

@@ -1,7 +1,7 @@
 """The global step: a count that all trainers add to, and the schedule that reads it."""
 
 from collections.abc import Mapping, Sequence
-from typing import Annotated, Literal
+from typing import Annotated, Literal, Self
 
 from pydantic import Field, SerializeAsAny
 
@@ -44,9 +44,13 @@ class GlobalStepTable(Table[GlobalStepConfig]):
     def rejoin(self, stats: Result) -> None:
         self.step = stats["step"]
 
-    def close_round(self, workers: Sequence[int], factors: Mapping[str, float]) -> Plan:
-        self.version += 1
-        self.add(1)
+    @classmethod
+    def close_round(
+        cls, tables: Sequence[Self], workers: Sequence[int], factors: Mapping[str, float]
+    ) -> Plan:
+        for table in tables:
+            table.version += 1
+            table.add(1)
         return Plan()
 
     def check_patch(self, config: GlobalStepConfig) -> None:

@@ -21,8 +21,11 @@ class Initializer(Model):
     type: str
 
     @abstractmethod
-    def rows(self, table: str, ids: U64, width: int) -> F32:
-        """The first values of these ids in the table of this name."""
+    def rows(self, seeds: U64, ids: U64, width: int) -> F32:
+        """The first values of these ids, each with the seed of its table."""
+
+    def seed_of(self, table: str) -> int:
+        return 0
 
 
 _PADDLE_FORMS = {
@@ -55,18 +58,15 @@ class Constant(Initializer):
     type: Literal["constant"] = "constant"
     value: Number = 0.0
 
-    def rows(self, table: str, ids: U64, width: int) -> F32:
+    def rows(self, seeds: U64, ids: U64, width: int) -> F32:
         return np.full((len(ids), width), self.value, np.float32)
 
 
 class _Random(Initializer):
     seed: Annotated[int, Field(ge=0, lt=2**64)] | None = None
 
-    def uniforms(self, table: str, ids: U64, width: int, draw: int = 0) -> F64:
-        """Numbers in (0, 1). Each `draw` is independent of the others."""
-        seed = xxhash.xxh64_intdigest(table.encode()) if self.seed is None else self.seed
-        numbers: F64 = uniforms(seed, draw, ids, width)
-        return numbers
+    def seed_of(self, table: str) -> int:
+        return xxhash.xxh64_intdigest(table.encode()) if self.seed is None else self.seed
 
 
 @INITIALIZERS.register
@@ -81,8 +81,8 @@ class Uniform(_Random):
             raise ValueError(f"low ({self.low}) is above high ({self.high}); swap them")
         return self
 
-    def rows(self, table: str, ids: U64, width: int) -> F32:
-        numbers = self.uniforms(table, ids, width)
+    def rows(self, seeds: U64, ids: U64, width: int) -> F32:
+        numbers: F64 = uniforms(seeds, 0, ids, width)
         return (self.low + (self.high - self.low) * numbers).astype(np.float32)
 
 
@@ -90,15 +90,15 @@ class _Gaussian(_Random):
     mean: Number = 0.0
     std: NonNegative = 1.0
 
-    def rows(self, table: str, ids: U64, width: int) -> F32:
-        return (self.mean + self.std * self.deviations(table, ids, width)).astype(np.float32)
+    def rows(self, seeds: U64, ids: U64, width: int) -> F32:
+        return (self.mean + self.std * self.deviations(seeds, ids, width)).astype(np.float32)
 
-    def deviations(self, table: str, ids: U64, width: int) -> F64:
-        return self.box_muller(table, ids, width, attempt=0)
+    def deviations(self, seeds: U64, ids: U64, width: int) -> F64:
+        return self.box_muller(seeds, ids, width, attempt=0)
 
-    def box_muller(self, table: str, ids: U64, width: int, attempt: int) -> F64:
-        radius = np.sqrt(-2 * np.log(self.uniforms(table, ids, width, 2 * attempt)))
-        angle = 2 * np.pi * self.uniforms(table, ids, width, 2 * attempt + 1)
+    def box_muller(self, seeds: U64, ids: U64, width: int, attempt: int) -> F64:
+        radius = np.sqrt(-2 * np.log(uniforms(seeds, 2 * attempt, ids, width)))
+        angle = 2 * np.pi * uniforms(seeds, 2 * attempt + 1, ids, width)
         deviations: F64 = radius * np.cos(angle)
         return deviations
 
@@ -114,10 +114,10 @@ class TruncatedNormal(_Gaussian):
 
     type: Literal["truncated_normal"] = "truncated_normal"
 
-    def deviations(self, table: str, ids: U64, width: int) -> F64:
+    def deviations(self, seeds: U64, ids: U64, width: int) -> F64:
         values, attempt = np.full((len(ids), width), np.inf), 0
         while len(rows := np.flatnonzero((np.abs(values) > 2).any(axis=1))):
-            fresh = self.box_muller(table, ids[rows], width, attempt)
+            fresh = self.box_muller(seeds[rows], ids[rows], width, attempt)
             values[rows] = np.where(np.abs(values[rows]) > 2, fresh, values[rows])
             attempt += 1
         return values

@@ -2,7 +2,7 @@
 
 from abc import abstractmethod
 from collections import Counter
-from collections.abc import Hashable, Iterable
+from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, Generic, NamedTuple, TypeVar, final
 
@@ -47,6 +47,7 @@ class CheckedCall(NamedTuple):
     operation: "Operation[Any]"
     target: Any  # the table, or the catalog
     needs: Needs
+    group: Sequence[Any] | None = None  # all its tables, if it has `table_names`
 
 
 @dataclass(slots=True)
@@ -81,6 +82,10 @@ class Operation(Model, Generic[TargetT]):
     ordered: ClassVar[bool] = False  # All servers must see such writes in one order.
     checked_by_owners: ClassVar[bool] = False  # They may refuse it when the whole has passed.
     for_every_copy: ClassVar[bool] = False  # It goes to an undivided table's placeholders too.
+
+    def table_names(self) -> Sequence[str] | None:
+        """For an operation on a group of tables. It is sent to the first, and checks the rest."""
+        return None
 
     def check(self, table: TargetT, context: CheckContext) -> Needs:
         """Raise a `Refusal` if this does not fit the table. It must change nothing."""

@@ -9,17 +9,20 @@ from .refusals import Refusal
 
 Result = dict[str, Any]
 
+# About a millisecond of work. Below it, a hop to a thread costs more than it frees.
+THREAD_COST = 200_000
+
 
 class Shard:
     """A part of a table's state, and the lock that guards it."""
 
     def __init__(self) -> None:
         self.lock = asyncio.Lock()
-        self.queued = 0
+        self.last_task: asyncio.Task[None] | None = None  # queued here, and not finished
 
 
 class ShardTask(NamedTuple):
-    shard: Shard
+    shards: Sequence[Shard]  # It runs with all their locks.
     run: Callable[[], object]
 
 

@@ -78,6 +78,11 @@ def invalid(detail: str) -> Refusal:
     return Refusal("invalid_input", detail)
 
 
+def at_fault(refusal: Refusal, table: str) -> Refusal:
+    """The refusal, naming the table of a group that it is about."""
+    return Refusal(refusal.code, refusal.detail, **refusal.facts | {"table": table})
+
+
 def misplaced(what: str, rank: int, servers: int) -> Refusal:
     return Refusal("wrong_server", f"{what} is not on this server, rank {rank} of {servers}")
 

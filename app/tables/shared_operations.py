@@ -93,7 +93,7 @@ class GetActivity(Operation[Trainable[Any]]):
                 "weight_norm": weights,
             }
 
-        return Plan([ShardTask(shard, partial(sample, shard)) for shard in table.shards], result)
+        return Plan([ShardTask([shard], partial(sample, shard)) for shard in table.shards], result)
 
 
 @internal

@@ -4,7 +4,7 @@ from abc import abstractmethod
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from functools import partial
-from typing import Annotated, Any, Generic, Literal, Self, TypeVar
+from typing import Annotated, Any, Generic, Literal, NamedTuple, Self, TypeVar
 
 from pydantic import Field, SerializeAsAny, model_validator
 
@@ -57,6 +57,16 @@ class TrainableConfig(TableConfig):
             )
 
 
+class Pour(NamedTuple):
+    """One step with what these workers have pushed."""
+
+    workers: Sequence[int]
+    divisor: int | None  # of the sum, or None for each id's count
+    optimizer: Optimizer
+    factor: float
+    cost: int
+
+
 HeldT = TypeVar("HeldT")
 
 
@@ -105,11 +115,10 @@ class Trainable(Table[ConfigT]):
     def norm_length(self) -> int:
         """How many values a norm is of: a row's, or this server's share of a dense table."""
 
+    @classmethod
     @abstractmethod
-    def apply_held(
-        self, workers: Sequence[int], divisor: int | None, optimizer: Optimizer, factor: float
-    ) -> list[ShardTask]:
-        """Step once with the held sum divided by `divisor`, or if None by each id's count."""
+    def apply_held(cls, pours: Sequence[tuple[Self, Pour]]) -> list[ShardTask]:
+        """Step each of these tables once, with its held sum."""
 
     def optimizer_at(self, lr: float | None) -> Optimizer:
         optimizer = self.config.optimizer
@@ -129,25 +138,36 @@ class Trainable(Table[ConfigT]):
         self.set_so_far = start + count if if_unset else None
         return True
 
-    def close_round(self, workers: Sequence[int], factors: Mapping[str, float]) -> Plan:
-        self.version += bool(self.held_pushes)
-        return self.pour(workers, len(workers), factors.get(self.config.global_step or "", 1.0))
+    @classmethod
+    def close_round(
+        cls, tables: Sequence[Self], workers: Sequence[int], factors: Mapping[str, float]
+    ) -> Plan:
+        pours = []
+        for table in (table for table in tables if table.held_pushes):
+            table.version += 1
+            factor = factors.get(table.config.global_step or "", 1.0)
+            pours.append((table, table._take_pour(workers, len(workers), factor)))
+        return Plan(cls.apply_held(pours), cost=sum(pour.cost for _, pour in pours))
 
     def pour(self, workers: Sequence[int], mean_over: int, factor: float) -> Plan:
         if not self.held_pushes:
             return Plan()
+        pour = self._take_pour(workers, mean_over, factor)
+        return Plan(self.apply_held([(self, pour)]), cost=pour.cost)
+
+    def _take_pour(self, workers: Sequence[int], mean_over: int, factor: float) -> Pour:
         divisor = {"mean": mean_over, "sum": 1, "mean_per_id": None}[self.config.reduce]
         cost, self.held_cost = self.held_cost, 0
         rates, self.held_rates = self.held_rates, {}
-        optimizer = self.optimizer_at(next((rates[w] for w in workers if w in rates), None))
+        lr = next((rates[w] for w in workers if w in rates), None) if rates else None
         self.held_pushes.clear()
-        return Plan(self.apply_held(workers, divisor, optimizer, factor), cost=cost)
+        return Pour(workers, divisor, self.optimizer_at(lr), factor, cost)
 
     def discard_pushes(self, worker: int) -> Plan:
         self.held_rates.pop(worker, None)
         if not self.held_pushes.pop(worker, 0):
             return Plan()
-        return Plan([ShardTask(shard, partial(shard.discard, worker)) for shard in self.shards])
+        return Plan([ShardTask([shard], partial(shard.discard, worker)) for shard in self.shards])
 
     def holder(self, worker: int | None) -> int:
         """The key that a worker's push is held under. Without a barrier, all share one."""

@@ -115,9 +115,25 @@ def test_a_write_that_is_finished_after_a_clear_is_whole(cluster, table, direct)
     assert values(table) == {1}
 
 
-def test_ctrl_c_leaves_a_write_that_the_client_can_finish(cluster, table):
-    signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job starts ignoring it.
+@pytest.mark.filterwarnings("ignore::paramserver.EpochWarning")
+@pytest.mark.parametrize("bags", [{}, {"offsets": np.arange(61)}], ids=["ids", "bags"])
+def test_of_a_group_only_the_cleared_table_is_written_again(cluster, table, direct, bags):
+    with ps.Client(cluster.urls[0], direct=direct, timeout=2) as client:
+        tables = [client.sparse_table(f"{table.name}.{n}", **COUNTER) for n in range(3)]
 
+        def push_to_all():
+            with client.batch() as batch:
+                for number, each in enumerate(tables):
+                    batch.push(each, IDS, ONES * (number + 1), **bags)
+
+        with cluster[1].full_disk(), pytest.raises(ps.Unavailable) as raised:
+            push_to_all()
+        tables[1].clear()
+        raised.value.finish()
+        assert [values(each) for each in tables] == [{1}, {2}, {3}]
+
+
+def test_ctrl_c_leaves_a_write_that_the_client_can_finish(cluster, table):
     def interrupt():
         wait_until_the_lead_has_logged(cluster, started.set)
         os.kill(os.getpid(), signal.SIGUSR1)

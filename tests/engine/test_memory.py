@@ -313,14 +313,15 @@ def test_a_recovery_that_lacks_memory_says_so_and_loses_nothing(tmp_path):
 # The real server, in which one shard cannot allocate, though the check beforehand passed.
 FAILING = """
 from paramserver.app.cli import main
-from paramserver.app.tables.sparse.shard import SparseShard
+from paramserver.app.tables.rows.store import RowStore
 
-def step(shard, *arguments, real=SparseShard.step):
-    if shard._number == 1:
+def add(store, *arguments, real=RowStore.add, stores=[]):
+    stores.append(store)
+    if store is not stores[0]:  # the second shard's
         raise MemoryError
-    real(shard, *arguments)
+    return real(store, *arguments)
 
-SparseShard.step = step
+RowStore.add = add
 main()
 """
 

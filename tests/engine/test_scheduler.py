@@ -10,8 +10,8 @@ import pytest
 
 from paramserver.app.engine import scheduler as module
 from paramserver.app.engine.calls import parse_call
-from paramserver.app.engine.scheduler import THREAD_COST, Scheduler
-from paramserver.app.tables.plan import Plan, Shard, ShardTask
+from paramserver.app.engine.scheduler import Scheduler
+from paramserver.app.tables.plan import THREAD_COST, Plan, Shard, ShardTask
 
 from .test_engine import running
 
@@ -25,7 +25,8 @@ def scheduler(monkeypatch):
 
 
 def plan(*steps, large=False, **options):
-    return Plan([ShardTask(*step) for step in steps], cost=THREAD_COST if large else 1, **options)
+    tasks = [ShardTask(own if isinstance(own, list) else [own], run) for own, run in steps]
+    return Plan(tasks, cost=THREAD_COST if large else 1, **options)
 
 
 def submit(scheduler, *plans):
@@ -96,6 +97,20 @@ def test_a_small_plan_waits_for_a_large_one_on_its_own_shard_only(scheduler):
         await behind
         assert ran == ["beside", "held", "behind"]
         assert (await submit(scheduler, plan((busy, dict)))).done()
+
+    asyncio.run(main())
+
+
+def test_a_task_for_two_shards_keeps_its_place_on_the_one_that_is_free(scheduler):
+    async def main():
+        busy, free, ran, release = Shard(), Shard(), [], threading.Event()
+        await submit(scheduler, plan((busy, release.wait), large=True))
+        await submit(scheduler, plan(([busy, free], lambda: ran.append("both"))))
+        await submit(scheduler, plan((free, lambda: ran.append("later"))))
+        await asyncio.sleep(0.05)
+        release.set()
+        await scheduler.drain()
+        assert ran == ["both", "later"]
 
     asyncio.run(main())
 

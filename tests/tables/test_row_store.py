@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 
 from paramserver.app.tables.rows import records
+from paramserver.app.tables.rows.lookup import find_rows
 from paramserver.app.tables.rows.records import Column
 from paramserver.app.tables.rows.store import RowStore
 
@@ -92,7 +93,8 @@ class CheckedStore:
             assert found[name][live].tobytes() == expected, name
             assert read[name].tobytes() == expected, name
             out = np.zeros_like(found[name])
-            store.find_into(ids, name, out, np.arange(len(ids))[::-1].copy())
+            words, places = out.reshape(-1).view(np.uint32), np.arange(len(ids))[::-1].copy()
+            find_rows([store.header], np.array([len(ids)]), ids, store.spans(name), words, places)
             assert out[::-1][live].tobytes() == expected, name
         for after in (0, self.stamp // 2):
             swept = [row for rows in store.sweep(after=after, chunk=50) for row in rows.tolist()]

@@ -321,7 +321,10 @@ class BarrierTable(Table[BarrierConfig]):
             self.round, self.last_workers = self.round + 1, decision.members
             self._find_awaited()
             closing = decision.members, decision.factors
-            plans += [table.close_round(*closing) for table in self.dependents()]
+            by_kind: dict[type[Table[Any]], list[Table[Any]]] = {}
+            for table in self.dependents():
+                by_kind.setdefault(type(table), []).append(table)
+            plans += [kind.close_round(tables, *closing) for kind, tables in by_kind.items()]
         return Plan.of_all(plans)
 
     def _discard_pushes(self, workers: Sequence[int]) -> list[Plan]:

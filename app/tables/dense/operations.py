@@ -90,7 +90,7 @@ class PullDense(_OfEntry):
         entry, values = table.entry(self.name), np.empty(self._count(table), np.float32)
         start = entry.start + self.start
         table.activity.pulled()
-        tasks = [ShardTask(shard, partial(shard.read, start, values)) for shard in table.shards]
+        tasks = [ShardTask([shard], partial(shard.read, start, values)) for shard in table.shards]
         shaped = values.reshape(entry.shape) if self.count is None and not self.start else values
         return Plan(tasks, lambda: {"values": shaped}, cost=len(values) // 4)
 
@@ -186,7 +186,7 @@ class PushDense(Push, _OfEntry):
             else:
                 shard.hold(*shard.share(grads, positions), worker, copy)
 
-        return Plan([ShardTask(shard, partial(push, shard)) for shard in table.shards], cost=cost)
+        return Plan([ShardTask([shard], partial(push, shard)) for shard in table.shards], cost=cost)
 
     def _gradient(self, table: DenseTable) -> tuple[F32, I64 | int]:
         """Flat, with the distinct positions that it is for, or the first of a run of them."""
@@ -251,5 +251,5 @@ class PushDenseParam(SetIfUnset, _OfEntry):
         start, (first, count) = origin + (self.start or 0), self.whole or (self.start, len(values))
         if not table.accepts_set(self.if_unset, origin + (first or 0), count):
             return Plan(result=partial(applied, False))
-        tasks = [ShardTask(shard, partial(shard.write, start, values)) for shard in table.shards]
+        tasks = [ShardTask([shard], partial(shard.write, start, values)) for shard in table.shards]
         return Plan(tasks, partial(applied, True), cost=len(values) // 4)

@@ -43,7 +43,8 @@ class DenseShard(TrainableShard[Held]):
         self.take_held([])
         for first in range(self.start, self.stop, BLOCK_VALUES):
             positions = np.arange(first, min(first + BLOCK_VALUES, self.stop), dtype=np.uint64)
-            self.write(first, self._bound(initializer.rows(table, positions, 1)).reshape(-1))
+            seeds = np.full_like(positions, initializer.seed_of(table))
+            self.write(first, self._bound(initializer.rows(seeds, positions, 1)).reshape(-1))
         for name, slot in self.slots.items():
             self.state[name].fill(slot.initial)
 

@@ -14,10 +14,9 @@ from ..activity import mean_square
 from ..base import TableContext, kind
 from ..initializers import Constant
 from ..model import Count, Model
-from ..optimizers import Optimizer
 from ..plan import Plan, Result, ShardTask
 from ..refusals import invalid, quoted
-from ..trainable import AnyInitializer, Trainable, TrainableConfig
+from ..trainable import AnyInitializer, Pour, Trainable, TrainableConfig
 from .shard import DenseShard
 
 _SMALLEST_SHARD = 65_536
@@ -121,11 +120,13 @@ class DenseTable(Trainable[DenseConfig]):
             raise invalid(f"name: there is no entry {quoted(name)}; the table has {known}")
         return self.entries[name]
 
-    def apply_held(
-        self, workers: Sequence[int], divisor: int | None, optimizer: Optimizer, factor: float
-    ) -> list[ShardTask]:
-        work = (workers, divisor, optimizer, factor)
-        return [ShardTask(shard, partial(shard.pour, *work)) for shard in self.shards]
+    @classmethod
+    def apply_held(cls, pours: Sequence[tuple[Self, Pour]]) -> list[ShardTask]:
+        return [
+            ShardTask([shard], partial(shard.pour, workers, divisor, optimizer, factor))
+            for table, (workers, divisor, optimizer, factor, _) in pours
+            for shard in table.shards
+        ]
 
     def mean_square(self, shard: DenseShard) -> float | None:
         return mean_square(shard.weights)
@@ -139,7 +140,8 @@ class DenseTable(Trainable[DenseConfig]):
     def reset(self) -> Plan:
         initializer = self.config.initializer
         tasks = [
-            ShardTask(shard, partial(shard.reset, self.name, initializer)) for shard in self.shards
+            ShardTask([shard], partial(shard.reset, self.name, initializer))
+            for shard in self.shards
         ]
         return Plan(tasks, cost=4 * len(self.section))
 

@@ -59,6 +59,20 @@ def _load(typing_context: Any, address: Any) -> Any:
     return u64(i64), generate
 
 
+def _load_word(typing_context: Any, address: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        return builder.zext(builder.load(_pointer(builder, arguments[0], 32)), ir.IntType(64))
+
+    return i64(i64), generate
+
+
+def _store(typing_context: Any, address: Any, value: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
+        builder.store(arguments[1], _pointer(builder, arguments[0], 64))
+
+    return types.void(i64, u64), generate
+
+
 def _copy(typing_context: Any, target: Any, source: Any, size: Any) -> Any:
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
         target, source = (_pointer(builder, address) for address in arguments[:2])
@@ -79,6 +93,8 @@ def _prefetch(typing_context: Any, address: Any) -> Any:
 
 
 load: Kernel = intrinsic(_load)
+load_word: Kernel = intrinsic(_load_word)
+store: Kernel = intrinsic(_store)
 copy: Kernel = intrinsic(_copy)
 prefetch: Kernel = intrinsic(_prefetch)
 

@@ -11,12 +11,24 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..arrays import I64, U64
-from .compiled import i64, inlined, kernel, load, prefetch, reads, u32, u64, unsigned, writes
+from .compiled import (
+    i64,
+    inlined,
+    kernel,
+    load,
+    load_word,
+    prefetch,
+    reads,
+    u32,
+    u64,
+    writes,
+)
 from .hashing import SALT, mix
 from .pages import zeroed
-from .records import GROUP, Words, address, fetch, group_at, locator, move, reach
+from .records import GROUP, address, fetch, group_at, locator, move, reach
 
 Slots = NDArray[np.uint32]
+Location = tuple[int, int]  # the slots' address, and their count less one
 
 _FULLEST = 2 / 3
 _PAGE = 4096
@@ -33,42 +45,50 @@ def _tag(hashed: Any, mask: int) -> Any:
 
 
 @inlined
-def _candidate(slots: Slots, slot: int, tag: int) -> Any:
+def _candidate(slots: Location, slot: int, tag: int) -> Any:
     """The first slot from here that is empty or has this tag."""
-    mask = len(slots) - 1
-    while slots[unsigned(slot)] & ~mask != tag and slots[unsigned(slot)]:
+    base, mask = slots
+    while load_word(base + 4 * slot) & ~mask != tag and load_word(base + 4 * slot):
         slot = (slot + 1) & mask
     return slot
 
 
 @inlined
-def _row(slots: Slots, slot: int) -> Any:
-    return (slots[unsigned(slot)] & (len(slots) - 1)) - 1
+def _row(slots: Location, slot: int) -> Any:
+    return (load_word(slots[0] + 4 * slot) & slots[1]) - 1
 
 
 @inlined
-def _probe(slots: Slots, salt: int, where: Any, id_: int) -> Any:
-    mask, hashed = len(slots) - 1, mix(id_ ^ salt)
+def _probe(slots: Location, salt: int, where: Any, id_: int) -> Any:
+    mask, hashed = slots[1], mix(id_ ^ salt)
     slot = _candidate(slots, _home(hashed, mask), _tag(hashed, mask))
     while _row(slots, slot) >= 0 and load(address(where, _row(slots, slot))) != id_:
         slot = _candidate(slots, (slot + 1) & mask, _tag(hashed, mask))
     return _row(slots, slot)
 
 
-@kernel(
-    *(reads(u32), u64, reads(i64), reads(u64), writes(i64), reads(i64, 2), writes(u32), reads(i64)),
-    allocates=False,
-)
-def _find(
-    slots: Slots, salt: int, layout: I64, ids: U64, rows: I64, spans: I64, words: Words, places: I64
-) -> int:
-    """A group at a time: fetch the slots, guess the rows, fetch those, then check and copy."""
-    mask, where, wanted, missing = len(slots) - 1, locator(layout), reach(spans), 0
-    for first in range(0, len(ids), GROUP):
-        group = group_at(first, len(ids))
+@inlined
+def find(
+    slots: Location,
+    salt: int,
+    where: Any,
+    ids: U64,
+    span: tuple[int, int],
+    rows: I64,
+    spans: I64,
+    words: int,
+    places: I64,
+) -> Any:
+    """Set `rows` for this span of `ids`, and copy their columns. Returns how many are unknown.
+
+    A group at a time: fetch the slots, guess the rows, fetch those, then check and copy.
+    """
+    mask, wanted, missing = slots[1], reach(spans), 0
+    for first in range(span[0], span[1], GROUP):
+        group = group_at(first, span[1])
         for n in group:
             rows[n] = np.int64(mix(ids[n] ^ salt))
-            prefetch(np.int64(slots.ctypes.data) + 4 * _home(np.uint64(rows[n]), mask))
+            prefetch(slots[0] + 4 * _home(np.uint64(rows[n]), mask))
         for n in group:
             hashed = np.uint64(rows[n])
             rows[n] = _row(slots, _candidate(slots, _home(hashed, mask), _tag(hashed, mask)))
@@ -78,7 +98,7 @@ def _find(
             if rows[n] >= 0 and load(address(where, rows[n])) != ids[n]:
                 rows[n] = _probe(slots, salt, where, ids[n])
             missing += rows[n] < 0
-        move(where, rows, group, spans, np.int64(words.ctypes.data), places, False)
+        move(where, rows, group, spans, words, places, False)
     return missing
 
 
@@ -120,11 +140,7 @@ class HashIndex:
         self._slots = zeroed(4 * count).view(np.uint32)
         self.capacity = int(len(self._slots) * _FULLEST)
         self.nbytes = self._slots.nbytes
-
-    def find(self, layout: I64, ids: U64, spans: I64, words: Words, places: I64) -> tuple[I64, int]:
-        """Each id's row or -1, and how many are -1. Columns of the rows found go to `words`."""
-        rows = np.empty(len(ids), np.int64)
-        return rows, _find(self._slots, SALT, layout, ids, rows, spans, words, places)
+        self.location = self._slots.ctypes.data, len(self._slots) - 1
 
     def touch(self, start: int, stop: int) -> None:
         """Have the system supply these bytes now. Random inserts would ask for all at once."""

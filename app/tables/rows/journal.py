@@ -25,9 +25,10 @@ class Journal:
         self._size = 0
 
     def add(self, stamp: int, touched: I64, extent: int) -> None:
-        self._entries.append((stamp, touched))
-        self._size += len(touched) + _ENTRY_OVERHEAD
         room = room_for(extent)
+        # A view would keep the rows of a whole group. One that is too long is dropped below.
+        self._entries.append((stamp, touched.copy() if len(touched) < room else touched))
+        self._size += len(touched) + _ENTRY_OVERHEAD
         while self._size > room:
             oldest, forgotten = self._entries.popleft()
             self.floor = max(self.floor, oldest)

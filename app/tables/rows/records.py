@@ -32,7 +32,6 @@ _BLOCK_BYTES = 32 << 20
 _CACHE_LINE = 64
 # Rows are fetched this many at a time, so that their cache misses overlap, and then copied.
 GROUP = 64
-IN_ORDER = np.empty(0, np.int64)
 
 
 class Column(NamedTuple):
@@ -120,14 +119,22 @@ def group_at(first: int, count: int) -> Any:
     return range(unsigned(first), unsigned(min(first + GROUP, count)))
 
 
+@inlined
+def transfer(
+    where: Any, rows: I64, span: tuple[int, int], spans: I64, words: int, store: bool
+) -> None:
+    """Copy this span of `rows` to a batch, or with `store` back."""
+    wanted = reach(spans)
+    for first in range(span[0], span[1], GROUP):
+        group = group_at(first, span[1])
+        for n in group:
+            fetch(address(where, rows[n]), wanted)
+        move(where, rows, group, spans, words, rows[:0], store)
+
+
 @kernel(reads(i64), reads(i64), reads(i64, 2), writes(u32), boolean, allocates=False)
 def _transfer(layout: I64, rows: I64, spans: I64, words: Words, store: bool) -> None:
-    where, wanted = locator(layout), reach(spans)
-    for first in range(0, len(rows), GROUP):
-        for n in group_at(first, len(rows)):
-            fetch(address(where, rows[n]), wanted)
-        group = group_at(first, len(rows))
-        move(where, rows, group, spans, np.int64(words.ctypes.data), rows[:0], store)
+    transfer(locator(layout), rows, (0, len(rows)), spans, np.int64(words.ctypes.data), store)
 
 
 class Records:

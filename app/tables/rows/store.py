@@ -1,19 +1,17 @@
 """A map from id to record, which reuses the records of removed ids."""
 
 from collections.abc import Iterator, Mapping
-from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from ..arrays import I64, U64
-from .compiled import i64, kernel, load, reads, writes
+from .compiled import i64, kernel, load, reads, store, u64, writes
 from .index import HashIndex
-from .records import IN_ORDER, Column, Records, RowBatch, address, locator
+from .lookup import find_rows, header
+from .records import Column, Records, RowBatch, address, locator
 from .rehash import HEAD_START, IncrementalRehash
 
 _SWEEP = 65_536
-_NONE = np.empty(0, np.int64)
 
 
 @kernel(reads(i64), i64, writes(i64), allocates=False)
@@ -26,6 +24,15 @@ def _follow(layout: I64, row: int, rows: I64) -> int:
     return row
 
 
+@kernel(reads(i64), reads(i64), reads(u64), i64, allocates=False)
+def _label(layout: I64, rows: I64, ids: U64, stamp: int) -> None:
+    where = locator(layout)
+    for n in range(len(rows)):
+        record = address(where, rows[n])
+        store(record, ids[n])
+        store(record + 8, np.uint64(stamp))
+
+
 class RowStore(Records):
     """Every record starts with its `id` and the `stamp` of its last write, which is 0 if free.
 
@@ -35,6 +42,7 @@ class RowStore(Records):
     def __init__(self, columns: Mapping[str, Column]) -> None:
         super().__init__({"id": Column(np.uint64), "stamp": Column(np.int64), **columns})
         self._index = HashIndex()
+        self.header = header(self._index, self.layout)
         self._next: IncrementalRehash | None = None
         self.extent = 0  # No row at or above this was ever used.
         self._first_free = self._free_count = 0
@@ -53,14 +61,10 @@ class RowStore(Records):
     def find(self, ids: U64, *names: str) -> tuple[I64, RowBatch, I64]:
         """Each id's row or -1, these columns of those that are found, and where the others are."""
         batch = self.batch(len(ids), *names)
-        rows, missing = self._index.find(self.layout, ids, batch.spans, batch.words, IN_ORDER)
-        return rows, batch, np.flatnonzero(rows < 0) if missing else _NONE
-
-    def find_into(self, ids: U64, name: str, out: NDArray[Any], places: I64) -> I64:
-        """Put one column of each id's row at its place in `out`. Returns where unknown ids are."""
-        words = out.reshape(-1).view(np.uint32)
-        rows, missing = self._index.find(self.layout, ids, self.spans(name), words, places)
-        return np.flatnonzero(rows < 0) if missing else _NONE
+        rows, unknown = find_rows(
+            [self.header], np.array([len(ids)]), ids, batch.spans, batch.words
+        )
+        return rows, batch, unknown
 
     def ids(self, rows: I64) -> U64:
         return self.read(rows, "id")["id"].reshape(-1)
@@ -72,15 +76,14 @@ class RowStore(Records):
         """Rows for distinct new ids. The caller must write every other column."""
         reused = min(len(ids), self._free_count)
         extent = self.extent + len(ids) - reused
-        self.reserve(extent)
-        if extent > HEAD_START * self._index.capacity:
-            self._grow_index(extent)
+        if extent > self._capacity or extent > HEAD_START * self._index.capacity:
+            self._grow(extent)
         rows = np.arange(self.extent - reused, extent)
         if reused:
             self._first_free = _follow(self.layout, self._first_free, rows[:reused])
             self._free_count -= reused
         self.extent = extent
-        self.set(rows, id=ids[:, None], stamp=stamp)
+        _label(self.layout, rows, ids, stamp)
         self._index.insert(ids, rows)
         if self._next and len(passed := self._next.taken(rows)):
             self._next.index.insert(self.ids(passed), passed)
@@ -103,6 +106,14 @@ class RowStore(Records):
             rows = np.arange(first, min(first + chunk, self.extent))
             yield rows[self.stamps(rows) > after]
 
+    def _grow(self, extent: int) -> None:
+        try:
+            self.reserve(extent)
+        finally:  # A block may have moved, even if the next one could not be made.
+            self.header = header(self._index, self.layout)
+        if extent > HEAD_START * self._index.capacity:
+            self._grow_index(extent)
+
     def _grow_index(self, extent: int) -> None:
         """In step with the rows added, so that the next index is whole when this one is full."""
         capacity = self._index.capacity
@@ -112,6 +123,7 @@ class RowStore(Records):
         self._next.advance(min(share, 1), self.extent)
         if share >= 1:
             self._index, self._next = self._next.index, None
+            self.header = header(self._index, self.layout)
 
     def _live(self, rows: I64) -> tuple[U64, I64]:
         batch = self.read(rows, "id", "stamp")

@@ -7,6 +7,7 @@ from pydantic import Field, model_validator
 
 from ..arrays import F32, I64, Ids, Integers, Vector, check_boundaries, check_magnitudes
 from ..model import Model
+from ..rows.segments import Mask
 from ..rows.sums import sum_rows
 
 
@@ -39,29 +40,29 @@ class Bags(Model):
         """How many rows a pull returns and a push takes."""
         return len(self.ids) if self.offsets is None else len(self.offsets) - 1
 
-    def pool(self, rows: F32, padding_id: int | None) -> F32:
-        """From a row for each id to a row for each bag."""
+    def pool(self, rows: F32, kept: Mask | None) -> F32:
+        """From a row for each id to a row for each bag. Padding is not `kept`."""
         if self.offsets is None:
             return rows
         bags = self._bag_of_each_id(self.offsets)
         sums = sum_rows(self.row_count, bags, rows, np.arange(len(bags)), self.weights)
         if self.combiner != "sum":
-            sums /= self._divisors(bags, padding_id)[:, None]
+            sums /= self._divisors(bags, kept)[:, None]
         return sums
 
-    def spread(self, padding_id: int | None) -> tuple[I64 | None, F32 | None]:
+    def spread(self, kept: Mask | None) -> tuple[I64 | None, F32 | None]:
         """For each id, the row of the gradient that it takes, and the scale. None: its own, 1."""
         if self.offsets is None:
             return None, None
         bags = self._bag_of_each_id(self.offsets)
         if self.combiner == "sum":
             return bags, self.weights
-        return bags, np.reciprocal(self._divisors(bags, padding_id))[bags]
+        return bags, np.reciprocal(self._divisors(bags, kept))[bags]
 
     def _bag_of_each_id(self, offsets: I64) -> I64:
         return np.repeat(np.arange(self.row_count), np.diff(offsets))
 
-    def _divisors(self, bags: I64, padding_id: int | None) -> F32:
-        counted = bags if padding_id is None else bags[self.ids != np.uint64(padding_id)]
+    def _divisors(self, bags: I64, kept: Mask | None) -> F32:
+        counted = bags if kept is None else bags[kept]
         sizes = np.maximum(np.bincount(counted, minlength=self.row_count), 1)
         return (np.sqrt(sizes) if self.combiner == "sqrtn" else sizes).astype(np.float32)

@@ -104,7 +104,7 @@ class Changes(Paged):
 
         shards = list(enumerate(table.shards))[start.shard :]
         tasks = [
-            ShardTask(shard, partial(reading.visit, number, shard)) for number, shard in shards
+            ShardTask([shard], partial(reading.visit, number, shard)) for number, shard in shards
         ]
         cost = self.values_read(table)
         return Plan(tasks, result, cost, cost, in_turn=True)

@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ..arrays import F32, F64, I64, U64
-from ..rows.hashing import distinct
-from ..rows.sums import sum_rows
+from ..rows.segments import distinct_by_segment
+from ..rows.sums import merge_rows
 
 
 class Gradients(NamedTuple):
@@ -19,27 +19,31 @@ class Gradients(NamedTuple):
     def nbytes(self) -> int:
         return self.ids.nbytes * (1 + len(self.tallies)) + self.grads.nbytes
 
+    def copy(self, span: slice) -> "Gradients":
+        tallies = {name: values[span].copy() for name, values in self.tallies.items()}
+        return Gradients(self.ids[span].copy(), self.grads[span].copy(), tallies)
+
     def take(self, which: Any) -> "Gradients":
         tallies = {name: values[which] for name, values in self.tallies.items()}
         return Gradients(self.ids[which], self.grads[which], tallies)
 
 
 def merge(
-    ids: U64, grads: F32, sources: I64, scales: F32 | None, tallies: dict[str, Any]
-) -> Gradients:
-    """Add up repeated ids, in order. The nth id's gradient is `scales[n] * grads[sources[n]]`."""
-    unique, groups = distinct(ids)
-    if len(unique) == len(ids) and scales is None:
-        sums = grads.take(sources, axis=0)
-    else:
-        sums = sum_rows(len(unique), groups, grads, sources, scales)
+    ids: U64, ends: I64, grads: F32, sources: I64, scales: F32 | None, tallies: dict[str, Any]
+) -> tuple[Gradients, I64]:
+    """Add up the repeated ids of each segment, in order. Gives the segments' new ends too.
+
+    The nth id's gradient is `scales[n] * grads[sources[n]]`.
+    """
+    unique, groups, ends = distinct_by_segment(ids, ends)
+    sums = merge_rows(len(unique), groups, grads, sources, scales)
     totals: dict[str, Any] = {
         name: np.bincount(groups, values.reshape(-1))[:, None] for name, values in tallies.items()
     }
-    return Gradients(unique, sums, totals)
+    return Gradients(unique, sums, totals), ends
 
 
-def combine(parts: Sequence[Gradients]) -> Gradients:
+def concatenate(parts: Sequence[Gradients]) -> Gradients:
     if len(parts) == 1:
         return parts[0]
     ids = np.concatenate([part.ids for part in parts])
@@ -47,4 +51,18 @@ def combine(parts: Sequence[Gradients]) -> Gradients:
     tallies = {
         name: np.concatenate([part.tallies[name] for part in parts]) for name in parts[0].tallies
     }
-    return merge(ids, grads, np.arange(len(ids)), None, tallies)
+    return Gradients(ids, grads, tallies)
+
+
+def combine_each(segments: Sequence[Sequence[Gradients]]) -> tuple[Gradients, I64]:
+    """The sum of each segment's parts, and where each ends."""
+    parts = [part for segment in segments for part in segment]
+    ends = np.cumsum([sum([len(part.ids) for part in segment]) for segment in segments])
+    ids, grads, tallies = whole = concatenate(parts)
+    if max(map(len, segments)) == 1:
+        return whole, ends
+    return merge(ids, ends, grads, np.arange(len(ids)), None, tallies)
+
+
+def combine(parts: Sequence[Gradients]) -> Gradients:
+    return parts[0] if len(parts) == 1 else combine_each([parts])[0]

@@ -1,5 +1,7 @@
 """Pulling, pushing, setting and deleting rows by id."""
 
+import time
+from collections.abc import Callable
 from functools import partial
 from typing import Any, Self
 
@@ -19,14 +21,16 @@ from ..arrays import F32, I64, U64, Ids, Matrix, Vector, check_magnitudes
 from ..model import Index
 from ..operation import CheckContext, Claims, Growth, Needs, Operation, public
 from ..optimizers.base import STEP_COUNT, State
-from ..plan import Plan, Result
+from ..plan import Plan, Result, ShardTask
 from ..pushes import Push, SetIfUnset, applied
-from ..refusals import invalid, misplaced
+from ..refusals import Refusal, at_fault, invalid, misplaced
 from ..rows.pages import aligned
-from .bags import Bags
+from ..rows.segments import Segments
 from .gradients import merge
 from .shard import SparseShard
+from .shard_group import ShardGroup
 from .table import SparseTable
+from .table_group import OnTables
 
 _SCRATCH_AN_ID = 96  # for sorting ids into shards, and for finding repeats
 
@@ -50,14 +54,13 @@ class _OnIds(Operation[SparseTable]):
         if context.is_part and not (owned := table.share.owns(self.ids)).all():
             raise misplaced(f"id {self.ids[owned.argmin()]}", *table.share)
 
-    def needs_rows(self, table: SparseTable, held_bytes: int = 0) -> Needs:
+    def needs_rows(self, table: SparseTable, growth: int) -> Needs:
         """For a write that may create a row for each of its ids."""
-        growth = len(self.ids) * table.row_bytes + held_bytes
         return Needs(0, growth, len(self.ids) * (_SCRATCH_AN_ID + 8 * table.dim))
 
 
 @public
-class PullSparse(Bags, _OnIds):
+class PullSparse(OnTables, _OnIds):
     """Read rows. It changes nothing: an unknown id gives the value that it will start from."""
 
     op = "pull_sparse"
@@ -68,23 +71,27 @@ class PullSparse(Bags, _OnIds):
     training: bool = Field(True, description="If false, unknown ids give zeros.")
 
     def check(self, table: SparseTable, context: CheckContext) -> Needs:
+        self.check_dims(table, self.alike(table))
         self.check_owner(table, context)
         return Needs(max(len(self.ids), self.row_count) * table.dim)
 
     def plan(self, table: SparseTable) -> Plan:
-        padding_id = table.config.padding_id
-        table.activity.pulled(self.ids)
-        rows = aligned(len(self.ids), table.dim)
-        if padding_id is not None:
-            rows.fill(0)
-        tasks = table.tasks(self.ids, partial(SparseShard.pull, out=rows, training=self.training))
+        groups, rows = self.alike(table), aligned(len(self.ids), table.dim)
+        if (kept := self.kept(groups)) is not None:
+            rows[~kept] = 0
         cost = (max(len(self.ids), self.row_count) * table.dim + 8 * len(self.ids)) // 2
+        pull, now = partial(ShardGroup.pull, out=rows, training=self.training), time.monotonic()
+        tasks: list[ShardTask] = []
+        for alike in groups:
+            for each, (start, stop, _) in zip(*alike, strict=True):
+                each.activity.pulled_rows(self.ids, start, stop, now)
+            tasks += alike.tasks(self.ids, kept, cost, pull)
         pooling = 0 if self.offsets is None else cost
-        return Plan(tasks, lambda: {"values": self.pool(rows, padding_id)}, cost, pooling)
+        return Plan(tasks, lambda: {"values": self.pool(rows, kept)}, cost, pooling)
 
 
 @public
-class PushSparse(Push, Bags, _OnIds):
+class PushSparse(Push, OnTables, _OnIds):
     """Step each id once with the sum of its gradients, creating its row if need be."""
 
     op = "push_sparse"
@@ -102,7 +109,7 @@ class PushSparse(Push, Bags, _OnIds):
         pooled = self.offsets is not None
         for name, values in {"grads": self.grads, **self._tallies()}.items():
             _check_row_count(name, values, self.row_count, "bags" if pooled else "ids")
-            check_magnitudes(name, values, None if pooled else self.ids)
+            self.check_row_magnitudes(name, values)
             if name != "grads" and (values < 0).any():
                 raise ValueError(f"{name}[{values.argmin()}] is negative; send counts")
         if self.counts is not None and (self.counts < 1).any():
@@ -111,38 +118,72 @@ class PushSparse(Push, Bags, _OnIds):
 
     def check(self, table: SparseTable, context: CheckContext) -> Needs:
         _check_width("grads", self.grads, table)
-        for name in self._tallies():
-            if name not in ("counts", *table.config.accessor.tallies):
-                raise invalid(f'its accessor takes no {name}; create it with "accessor": "ctr"')
-        self.check_round(table, context)
+        groups, growth = self.alike(table), 0
+        self.check_dims(table, groups)
+        for alike in groups:
+            first = alike.tables[0]
+            try:
+                self._check_tallies(first)
+                self.check_round(first, context)
+            except Refusal as refusal:
+                raise at_fault(refusal, first.name) from None
+            growth += alike.id_count() * (first.row_bytes + first.held_id_bytes)
+            growth += len(alike.tables) * first.held_overhead
         self.check_owner(table, context)
-        return self.needs_rows(table, len(self.ids) * table.held_id_bytes + table.held_overhead)
+        return self.needs_rows(table, growth)
 
     def growth(self, table: SparseTable, claims: Claims) -> Growth:
-        return table.growth(self.ids, claims, held=True)
+        return Growth.total(
+            each.growth(self.ids[start:stop], claims, held=True)
+            for alike in self.alike(table)
+            for each, (start, stop, _) in zip(*alike, strict=True)
+        )
 
     def plan(self, table: SparseTable) -> Plan:
-        cost = len(self.ids) * (table.dim + 8)
-        worker, config = self.commit(table, cost), table.config
-        write = table.write_context(self.rate(table))
-        table.activity.pushed(self.grads, self.ids)
-        bags, scales = self.spread(config.padding_id)
+        groups, id_cost, now = self.alike(table), table.dim + 8, time.monotonic()
+        kept, cost = self.kept(groups), len(self.ids) * id_cost
+        bags, scales = self.spread(kept)
+        tasks: list[ShardTask] = []
+        for alike in groups:
+            for each, (start, stop, _) in zip(*alike, strict=True):
+                worker = self.commit(each, (stop - start) * id_cost)
+                if each.activity.pushed_rows(stop - start, now):
+                    rows = (
+                        slice(start, stop)
+                        if bags is None
+                        else slice(bags[start], bags[stop - 1] + 1)
+                    )
+                    each.activity.sample_push(self.grads[rows], self.ids[start:stop], now)
+            push = self._work(alike.tables[0], worker, bags, scales)
+            tasks += alike.tasks(self.ids, kept, cost, push)
+        return Plan(tasks, cost=cost)
+
+    def _work(
+        self, table: SparseTable, worker: int | None, bags: I64 | None, scales: F32 | None
+    ) -> Callable[[ShardGroup, Segments], None]:
+        """For this table, and those like it."""
+        config, write, given = table.config, table.write_context(self.rate(table)), self._tallies()
         names = config.tallies() + (("count",) if config.reduce == "mean_per_id" else ())
-        given = self._tallies()
         # Unless told otherwise, each occurrence is one show and no click.
         tallies = {name: given.get(name, self._occurrences(name)) for name in names}
 
-        def push(shard: SparseShard, ids: U64, places: I64) -> None:
+        def push(shards: ShardGroup, segments: Segments) -> None:
+            ids, places, ends = segments
             sources = places if bags is None else bags[places]
             own_scales = None if scales is None else scales[places]
             own_tallies = {name: values[sources] for name, values in tallies.items()}
-            pushed = merge(ids, self.grads, sources, own_scales, own_tallies)
+            pushed, ends = merge(ids, ends, self.grads, sources, own_scales, own_tallies)
             if worker is None:
-                shard.step(pushed, write)
+                shards.step(pushed, ends, write)
             else:
-                shard.hold(pushed, worker)
+                shards.hold(pushed, ends, worker)
 
-        return Plan(table.tasks(self.ids, push), cost=cost)
+        return push
+
+    def _check_tallies(self, table: SparseTable) -> None:
+        for name in self._tallies():
+            if name not in ("counts", *table.config.accessor.tallies):
+                raise invalid(f'its accessor takes no {name}; create it with "accessor": "ctr"')
 
     def _occurrences(self, tally: str) -> F32:
         if tally == "clicks" or self.counts is None:
@@ -183,7 +224,7 @@ class PushSparseParam(SetIfUnset, _OnIds):
         _check_width("values", self.values, table)
         self._slots(table)
         self.check_owner(table, context)
-        return self.needs_rows(table)
+        return self.needs_rows(table, len(self.ids) * table.row_bytes)
 
     def growth(self, table: SparseTable, claims: Claims) -> Growth:
         return table.growth(self.ids, claims, held=False)
@@ -206,12 +247,12 @@ class PushSparseParam(SetIfUnset, _OnIds):
     def plan(self, table: SparseTable) -> Plan:
         if not table.accepts_set(self.if_unset, *self.whole or (self.start, len(self.ids))):
             return Plan(result=partial(applied, False))
-        assign = partial(
-            SparseShard.assign,
-            values=self.values,
-            state=self._slots(table),
-            write=table.write_context(),
-        )
+        state, write = self._slots(table), table.write_context()
+
+        def assign(shard: SparseShard, ids: U64, places: I64) -> None:
+            group = ShardGroup([shard], write.config, [write.stamp])
+            group.assign(ids, places, self.values, state, write)
+
         tasks = table.tasks(self.ids, assign)
         return Plan(tasks, partial(applied, True), cost=len(self.ids) * (table.dim + 8))
 

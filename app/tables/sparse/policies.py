@@ -47,7 +47,8 @@ class ProbabilityAdmission(Admission):
     def admits(self, table: str, ids: U64, counts: F64, pushed: F64, draw: int) -> NDArray[Any]:
         seed = xxhash.xxh64_intdigest(f"{table}/admission".encode())
         occasions = ids + counts.astype(np.uint64).reshape(-1) * np.uint64(0xD1342543DE82EF95)
-        admitted: NDArray[Any] = uniforms(seed, draw, occasions, 1) > (1 - self.p) ** pushed
+        numbers = uniforms(np.full(len(occasions), seed, np.uint64), draw, occasions, 1)
+        admitted: NDArray[Any] = numbers > (1 - self.p) ** pushed
         return admitted
 
 

@@ -103,7 +103,7 @@ class Scan(Paged):
                     cursor = cursor_text(epoch, table.row_order, number, row)
 
         shards = list(enumerate(table.shards))[first_shard:]
-        tasks = [ShardTask(shard, partial(scan, number, shard)) for number, shard in shards]
+        tasks = [ShardTask([shard], partial(scan, number, shard)) for number, shard in shards]
         cost = self.values_read(table)
         return Plan(tasks, lambda: page.arrays() | {"cursor": cursor}, cost, cost, in_turn=True)
 

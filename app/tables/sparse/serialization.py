@@ -10,7 +10,7 @@ from paramserver.protocol.layout import Share
 from ..arrays import I64, U64
 from ..base import PART_BYTES
 from ..plan import Result
-from ..rows.hashing import partition
+from ..rows.segments import partition
 from ..rows.store import RowStore
 from .gradients import Gradients, combine
 from .shard import SparseShard
@@ -70,7 +70,8 @@ def load(
         part = _select(part, share.owns(part["ids"]))
     if kind == "rows" and doomed is not None:  # Their records would stay, though free.
         part = _select(part, doomed.spares(part["ids"], part["stamps"]))
-    for shard, (ids, places) in zip(shards, partition(part["ids"], len(shards)), strict=True):
+    segments = partition(part["ids"], [(0, len(part["ids"]), len(shards))])
+    for shard, (ids, places) in zip(shards, segments.each(), strict=True):
         if len(ids) == 0:
             continue
         own = part if len(ids) == len(part["ids"]) else _select(part, places)
@@ -78,7 +79,7 @@ def load(
             _load_deletions(shard, ids, own["stamps"])
         elif kind == "held":
             tallies = {name: own[name] for name in own.keys() - {"worker", "ids", "grads"}}
-            shard.hold(Gradients(ids, own["grads"], tallies), own["worker"])
+            shard.hold(Gradients(ids.copy(), own["grads"], tallies), own["worker"])
         else:
             store = {"rows": shard.rows, "pending": shard.pending.rows}[kind]
             _load_records(store, _stored_names(shard, store), ids, own)

@@ -4,15 +4,13 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from ..arrays import F32, I64, U64
+from ..arrays import I64, U64
 from ..operation import Growth
-from ..optimizers import State
 from ..rows import deletions, journal, recency
-from ..rows.hashing import distinct
-from ..rows.records import Column, RowBatch
+from ..rows.records import Column
+from ..rows.segments import distinct
 from ..rows.store import RowStore
-from ..trainable import BLOCK_VALUES, HELD_OVERHEAD, TrainableShard
-from .accessors import Tallies
+from ..trainable import HELD_OVERHEAD, TrainableShard
 from .config import SparseConfig
 from .gradients import Gradients, combine
 from .pending import PendingIds
@@ -28,17 +26,19 @@ class SparseShard(TrainableShard[list[Gradients]]):
         super().__init__()
         self._config = config
         self._number, self._count = number, count
-        self._slots = config.optimizer.slots()
-        self._block = max(1, BLOCK_VALUES // config.dim)
+        self.slots = config.optimizer.slots()
+        self.seed = config.initializer.seed_of(config.name)
+        self.initializer = config.initializer
+        self.initializer_key = config.initializer.model_dump_json(exclude={"seed"})
         self.usage = Usage(config)
         self.reset()
 
     def reset(self) -> None:
         dim = self._config.dim
-        state = {name: Column(slot.dtype, slot.width(dim)) for name, slot in self._slots.items()}
+        state = {name: Column(slot.dtype, slot.width(dim)) for name, slot in self.slots.items()}
         self.rows = RowStore({"weights": Column(np.float32, dim), **state, **self.usage.columns})
         # The 8-byte columns come first, so that they are aligned in a RowBatch.
-        self._written = ("stamp", *self.usage.columns, "weights", *state)
+        self.written = ("stamp", *self.usage.columns, "weights", *state)
         self._recency = recency.Recency(self.rows)
         self.pending = PendingIds(self.usage)
         self.writes, self.deletions = journal.Journal(), deletions.Deletions()
@@ -108,54 +108,21 @@ class SparseShard(TrainableShard[list[Gradients]]):
         self._promised = 0
         return super().take_held(workers)
 
-    def pull(self, ids: U64, places: I64, out: F32, training: bool) -> None:
-        """Put the row of each id at its place in `out`."""
-        unknown = self.rows.find_into(ids, "weights", out, places)
-        for block in self._blocks(len(unknown)):
-            out[places[unknown[block]]] = self._first_values(ids[unknown[block]]) if training else 0
-
-    def step(self, pushed: Gradients, write: WriteContext) -> None:
-        """One update for each id that has a row or earns one."""
-        config = write.config
-        if config.accessor.tallies:
-            pushed = pushed._replace(grads=config.accessor.scaled(pushed.grads, pushed.tallies))
-        if (room := config.max_pending()) and len(unknown := self.rows.find(pushed.ids)[2]):
-            pushed = self.pending.admit(pushed, unknown, write, self._share_of(room))
-        for block in self._blocks(len(pushed.ids)):
-            ids, grads, tallies = pushed.take(block)
-            rows, batch = self._open(ids, tallies, write)
-            state = {name: batch[name] for name in self._slots}
-            write.optimizer.step(batch["weights"], grads, state, write.factor)
-            self.rows.write(rows, batch)
-        self.evict_excess(write)
+    def admit(self, pushed: Gradients, write: WriteContext) -> Gradients:
+        """Those that have a row, or earn one now."""
+        if len(unknown := self.rows.find(pushed.ids)[2]) == 0:
+            return pushed
+        room = self._share_of(write.config.max_pending())
+        return self.pending.admit(pushed, unknown, write, room)
 
     def hold(self, pushed: Gradients, worker: int) -> None:
         held, size = self.held.get(worker, []), self.held_sizes.get(worker, 0)
         if len(held) >= _MOST_HELD_APART:
-            pushed, held, size = combine([*held, pushed]), [], 0
-        # The ids are a view of an array that had room for every repeat.
-        held.append(Gradients(pushed.ids.copy(), pushed.grads, pushed.tallies))
+            # The copy drops the room that the ids had for every repeat.
+            pushed, held, size = combine([*held, pushed]).copy(slice(None)), [], 0
+        held.append(pushed)
         self.keep(worker, held, size + pushed.nbytes + HELD_OVERHEAD)
         self._unchecked.add(worker)
-
-    def pour(self, workers: Sequence[int], divisor: int | None, write: WriteContext) -> None:
-        if held := self.take_held(workers):
-            total = combine([combine(pushes) for pushes in held])
-            grads = np.divide(total.grads, divisor or total.tallies["count"], dtype=np.float32)
-            self.step(total._replace(grads=grads), write)
-
-    def assign(self, ids: U64, places: I64, values: F32, state: State, write: WriteContext) -> None:
-        """Set each id's row to the one at its place in `values`. The last of a repeated id wins."""
-        for block in self._blocks(len(ids)):
-            unique, groups = distinct(ids[block])
-            last = np.zeros(len(unique), np.int64)
-            np.maximum.at(last, groups, places[block])
-            self.pending.discard(unique)
-            rows, batch = self._open(unique, {}, write)
-            for name, source in {"weights": values, **state}.items():
-                batch[name][:] = source.take(last, axis=0)
-            self.rows.write(rows, batch)
-        self.evict_excess(write)
 
     def delete(self, ids: U64, write: WriteContext) -> int:
         unique, _ = distinct(ids)
@@ -201,32 +168,8 @@ class SparseShard(TrainableShard[list[Gradients]]):
             self.rows.remove(rows)
         return len(rows)
 
-    def _open(self, ids: U64, pushed: Tallies, write: WriteContext) -> tuple[I64, RowBatch]:
-        """The rows of distinct ids, made if need be, and their contents, to be written back."""
-        rows, batch, unknown = self.rows.find(ids, *self._written)
-        if len(unknown):
-            rows[unknown] = self.rows.add(ids[unknown], write.stamp)
-            batch["weights"][unknown] = self._first_values(ids[unknown])
-            for name, slot in self._slots.items():
-                batch[name][unknown] = slot.initial
-            self.usage.start(batch, unknown)
-        batch["stamp"].fill(write.stamp)
-        if self.usage.columns:
-            self.usage.record(batch, pushed, write)
-        self.writes.add(write.stamp, rows, self.rows.extent)
-        return rows, batch
-
     def _pending_bytes(self) -> int:
         return self.pending.rows.record_size + _INDEX_BYTES + recency.BYTES_A_ROW
 
-    def _first_values(self, ids: U64) -> F32:
-        config = self._config
-        return config.optimizer.bound(config.initializer.rows(config.name, ids, config.dim))
-
     def _share_of(self, total: int) -> int:
         return (total + self._number) // self._count
-
-    def _blocks(self, count: int) -> list[slice]:
-        """Slices of even size, since a small last block would cost as many calls as a full one."""
-        blocks = max(1, round(count / self._block)) if count else 0
-        return [slice(count * n // blocks, count * (n + 1) // blocks) for n in range(blocks)]

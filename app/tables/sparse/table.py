@@ -1,9 +1,10 @@
 """The sparse table."""
 
 import secrets
+import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
@@ -13,19 +14,20 @@ from ..activity import mean_square
 from ..arrays import I64, U64
 from ..base import SavedCounts, TableContext, kind
 from ..operation import Claims, Growth, Operation, internal
-from ..optimizers import Optimizer
 from ..plan import Plan, Result, ShardTask
 from ..refusals import invalid
-from ..rows.hashing import distinct, partition
 from ..rows.recency import SCRATCH_A_ROW
-from ..trainable import HELD_OVERHEAD, PUSHER_OVERHEAD, Trainable
+from ..rows.segments import distinct, partition
+from ..trainable import HELD_OVERHEAD, PUSHER_OVERHEAD, Pour, Trainable
 from . import serialization
 from .config import SparseConfig
 from .shard import SparseShard
+from .shard_group import ShardGroup
 from .usage import Usage, WriteContext
 
 _TICK_SLACK = 0.1
 _SAMPLED_VALUES = 8192
+_ALIKE = {"dim", "optimizer", "mode", "barrier", "reduce", "global_step", "shards"}
 
 
 @kind(SparseConfig)
@@ -41,6 +43,7 @@ class SparseTable(Trainable[SparseConfig]):
         self._deleted_later: serialization.DeletedLater | None = None  # while it is being loaded
         # Rows lie in another order after a restart, and this tells a cursor so.
         self.row_order = secrets.token_hex(4)
+        self._likeness: tuple[SparseConfig | None, str] = None, ""  # and the config it is for
         self.shrinks = 0
         # Seconds that the table has been served. It stands still while the server is down.
         self.clock = 0.0
@@ -77,11 +80,33 @@ class SparseTable(Trainable[SparseConfig]):
     def reset(self) -> Plan:
         return Plan(self.on_every_shard(SparseShard.reset), cost=self.row_count())
 
-    def apply_held(
-        self, workers: Sequence[int], divisor: int | None, optimizer: Optimizer, factor: float
-    ) -> list[ShardTask]:
-        write = self.write_context()._replace(optimizer=optimizer, factor=factor)
-        return self.on_every_shard(lambda shard: shard.pour(workers, divisor, write))
+    @property
+    def likeness(self) -> str:
+        """Tables that agree in this can be read and updated together."""
+        if self._likeness[0] is not (config := self.config):
+            # Such tables keep a clock, a count or a bound of their own.
+            is_apart = (
+                self.shards[0].usage.columns or config.max_pending() or config.eviction.max_rows
+            )
+            apart = config.name if is_apart else ""
+            self._likeness = config, sys.intern(apart + config.model_dump_json(include=_ALIKE))
+        return self._likeness[1]
+
+    @classmethod
+    def apply_held(cls, pours: Sequence[tuple[Self, Pour]]) -> list[ShardTask]:
+        alike: dict[object, list[tuple[Self, Pour]]] = {}
+        for table, pour in pours:
+            key = table.likeness, pour.divisor, pour.optimizer.lr, pour.factor
+            alike.setdefault(key, []).append((table, pour))
+        tasks = []
+        for own in alike.values():
+            table, (workers, divisor, optimizer, factor, _) = own[0]
+            write = table.write_context()._replace(optimizer=optimizer, factor=factor)
+            group, cost = group_of([each for each, _ in own]), sum(pour.cost for _, pour in own)
+            for first, stop in group.cuts(cost):
+                part = group.between(first, stop)
+                tasks.append(ShardTask(part.shards, partial(part.pour, workers, divisor, write)))
+        return tasks
 
     def timed_operation(self, now: float) -> Operation[Any] | None:
         ttl = self.config.eviction.ttl_seconds
@@ -202,21 +227,28 @@ class SparseTable(Trainable[SparseConfig]):
         }
 
     def on_every_shard(self, work: Callable[[SparseShard], object]) -> list[ShardTask]:
-        return [ShardTask(shard, partial(work, shard)) for shard in self.shards]
+        return [ShardTask([shard], partial(work, shard)) for shard in self.shards]
 
     def tasks(self, ids: U64, work: Callable[[SparseShard, U64, I64], object]) -> list[ShardTask]:
         """`work` for each shard that has some of `ids`, given those and their places in `ids`.
 
         Padding goes to no shard.
         """
-        tasks = []
-        for shard, (own, places) in zip(self.shards, partition(ids, len(self.shards)), strict=True):
-            if self.config.padding_id is not None:
-                kept = own != np.uint64(self.config.padding_id)
-                own, places = own[kept], places[kept]
-            if len(own):
-                tasks.append(ShardTask(shard, partial(work, shard, own, places)))
-        return tasks
+        padding_id = self.config.padding_id
+        kept = None if padding_id is None else ids != np.uint64(padding_id)
+        segments = partition(ids, [(0, len(ids), len(self.shards))], kept)
+        return [
+            ShardTask([shard], partial(work, shard, own, places))
+            for shard, (own, places) in zip(self.shards, segments.each(), strict=True)
+            if len(own)
+        ]
+
+
+def group_of(tables: Sequence[SparseTable]) -> ShardGroup:
+    """The shards of tables that have one `likeness`, as they stand at this operation."""
+    shards = [shard for table in tables for shard in table.shards]
+    stamps = [table.version for table in tables for _ in table.shards]
+    return ShardGroup(shards, tables[0].config, stamps)
 
 
 def _longest_tick(ttl: float) -> float:

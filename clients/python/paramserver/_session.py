@@ -12,7 +12,7 @@ from ._old_pickles import restore_attributes
 from ._writes import Combine, Write, WriteTracker
 from .protocol.errors import Error, InvalidInput, TooLarge, Unavailable
 from .protocol.keys import RetryKey
-from .protocol.layout import Layout
+from .protocol.layout import LEAD, Layout
 from .protocol.precision import HALVES, Precision, widen, with_narrow_gradients
 from .protocol.splitting import SplitRequest
 from .protocol.wire import SAFETENSORS, Message
@@ -55,6 +55,8 @@ class Membership:
 
 class Session(Generic[Mode]):
     """Shared by a client and all its tables, batches and communicators."""
+
+    _takes_groups: bool | None = None  # until the lead has said
 
     def __init__(
         self,
@@ -110,8 +112,20 @@ class Session(Generic[Mode]):
             self._is_cluster = len(info["peers"]) > 1
             if self._is_cluster and self._direct:
                 self.layout = Layout(info["peers"])
+            if info["rank"] == LEAD:
+                self._takes_groups = "groups" in info.get("features", ())
             self._limits = info["limits"]
         return self._limits
+
+    async def takes_groups(self) -> bool:
+        """Whether every server does. The lead speaks for a cluster, since it is upgraded last."""
+        await self.limits()
+        if self._takes_groups is None and self.layout is not None:
+            request = PreparedRequest(self.layout.peers[LEAD], "GET", "/v1/info")
+            (info,) = await self.sender().send([request], [], self._connect_timeout)
+            if not isinstance(info, Error):
+                self._takes_groups = "groups" in info.get("features", ())
+        return bool(self._takes_groups)
 
     async def request(
         self,

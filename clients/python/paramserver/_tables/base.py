@@ -1,8 +1,7 @@
 """The base classes of table handles, and how their operations are sent."""
 
 import warnings
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Sequence
 from operator import itemgetter
 from typing import Any, Generic, TypeVar, cast
 from urllib.parse import quote
@@ -11,26 +10,17 @@ from .._modes import Mode, call
 from .._session import Membership, Session
 from .._types import Activity, TableConfig, TableStats, TrainableConfig
 from ..protocol.arrays import MAX_MAGNITUDE, Floats, first_unfit
-from ..protocol.errors import EpochWarning, Error, InvalidInput
-from ..protocol.splitting import SplitRequest, Splitter, TableLayout, split
+from ..protocol.errors import Conflict, EpochWarning, Error, InvalidInput, NotFound
+from ..protocol.splitting import SplitRequest, TableLayout, split
 from ..protocol.wire import Message
+from .grouping import as_group, entries_of, relocated
+from .operation import Operation as Operation
 from .splitting import can_split
 
 T = TypeVar("T")
 
 # Reserved for the header and the JSON fields, when a call is split to fit the server's limits.
 _HEADER_BYTES = 512
-
-
-@dataclass
-class Operation(Generic[T]):
-    """An operation ready to send, alone or in a batch, and how to read its reply."""
-
-    name: str
-    fields: Message
-    read: Callable[[Message], T]
-    writes: bool = False
-    splitter: Splitter | None = None  # Without one, it goes whole to one server.
 
 
 def without_none(**fields: Any) -> Message:
@@ -144,13 +134,15 @@ class Table(Generic[Mode]):
         return 0
 
     def _read(self, op: Operation[T], reply: Message) -> T:
-        known, self._epoch = self._epoch, reply["epoch"]
-        if known != self._epoch and op.name != "clear":
-            warnings.warn(
-                f"table {self.name!r} was cleared, loaded or created anew while in use",
-                EpochWarning,
-                stacklevel=2,
-            )
+        epochs = reply["epochs"] if op.group else (reply["epoch"],)
+        for table, epoch in zip(op.group or (self,), epochs, strict=True):
+            if table._epoch != epoch:
+                table._epoch = epoch
+                if op.name != "clear":
+                    detail = (
+                        f"table {table.name!r} was cleared, loaded or created anew while in use"
+                    )
+                    warnings.warn(detail, EpochWarning, stacklevel=2)
         return op.read(reply)
 
     async def _items_per_request(self, sent: int, received: int) -> int:
@@ -218,6 +210,23 @@ TableOperations = Sequence[tuple[Table[Any], Operation[Any]]]
 
 
 async def send_batch(session: Session[Any], calls: TableOperations) -> list[Any]:
+    """The results of `calls`, which are sent in groups where the server takes those."""
+    entries = entries_of(calls)
+    if len(entries) == len(calls) or not await session.takes_groups():
+        return await _send_entries(session, calls)
+    grouped = [as_group([calls[n] for n in own]) if own[1:] else calls[own[0]] for own in entries]
+    try:
+        replies = await _send_entries(session, grouped)
+    except (InvalidInput, NotFound, Conflict) as error:
+        raise relocated(error, calls, entries) from None
+    results: list[Any] = [None] * len(calls)
+    for own, reply in zip(entries, replies, strict=True):
+        for number, result in zip(own, reply if own[1:] else [reply], strict=True):
+            results[number] = result
+    return results
+
+
+async def _send_entries(session: Session[Any], calls: TableOperations) -> list[Any]:
     for table, op in calls:
         await table._before_send(op)
     if session.layout and (split_request := await _try_split(session, calls)):
@@ -238,7 +247,7 @@ async def _try_split(session: Session[Any], calls: TableOperations) -> SplitRequ
     assert session.layout is not None
     limits, servers = await session.limits(), session.layout.servers
     if not (
-        len(calls) <= limits["max_batch_ops"]
+        sum([len(op.group) or 1 for _, op in calls]) <= limits["max_batch_ops"]
         and all(op.splitter for _, op in calls)
         and all(can_split(op.fields) for _, op in calls)
         and sum(table._reply_size(op) for table, op in calls) <= limits["max_reply_size"]
@@ -247,8 +256,9 @@ async def _try_split(session: Session[Any], calls: TableOperations) -> SplitRequ
     operations = []
     for table, op in calls:
         assert op.splitter is not None
-        parts = split(
-            op.splitter, op.fields, TableLayout(cast(Message, table.config), table._home, servers)
-        )
+        config = cast(Message, table.config)
+        if op.group:
+            config = config | {"padding_id": [each.config["padding_id"] for each in op.group]}
+        parts = split(op.splitter, op.fields, TableLayout(config, table._home, servers))
         operations.append((table.name, op.name, op.writes, parts))
     return SplitRequest(operations)

@@ -18,12 +18,18 @@ def can_split(fields: Message) -> bool:
     # `if_unset` writes must reach every server in the same order, so the lead sends them.
     if fields.get("if_unset") or "state" in fields or "rows" in fields:
         return False
+    arrays = (value for value in fields.values() if isinstance(value, np.ndarray))
+    floats = (array for array in arrays if array.dtype == np.float32)
+    return arrays_agree(fields) and all(first_unfit(array) is None for array in floats)
+
+
+def arrays_agree(fields: Message) -> bool:
+    """Whether bags and tallies fit the ids, so that the arrays can be cut or joined."""
     try:
         check_bags(fields)
     except InvalidInput:
         return False
-    for name in fields.keys() & _MINIMUMS:
-        if len(fields[name]) != len(fields["grads"]) or (fields[name] < _MINIMUMS[name]).any():
-            return False
-    arrays = (value for value in fields.values() if isinstance(value, np.ndarray))
-    return all(first_unfit(array) is None for array in arrays if array.dtype == np.float32)
+    return all(
+        len(fields[name]) == len(fields["grads"]) and not (fields[name] < _MINIMUMS[name]).any()
+        for name in fields.keys() & _MINIMUMS
+    )

@@ -31,13 +31,19 @@ def check_bags(fields: Mapping[str, Any]) -> None:
 class Bags:
     """The bags of a pull or a push whose fields have been checked."""
 
-    def __init__(self, fields: Mapping[str, Any], padding_id: str | None) -> None:
+    def __init__(self, fields: Mapping[str, Any], padding_id: Any) -> None:
         self.count = len(fields["offsets"]) - 1
         self.of_each_id = np.repeat(np.arange(self.count), np.diff(fields["offsets"]))
         self._weights: Floats | None = fields.get("weights")
         self._divisors: Floats | None = None
         if (combiner := fields.get("combiner", "sum")) != "sum":
-            counted = self.of_each_id[not_padding(fields["ids"], padding_id)]
+            ids = fields["ids"]
+            if "tables" in fields:  # Each has a `padding_id` of its own.
+                own = np.split(ids, np.cumsum(fields["lengths"][:-1], dtype=int))
+                kept = np.concatenate([*map(not_padding, own, padding_id)])
+            else:
+                kept = not_padding(ids, padding_id)
+            counted = self.of_each_id[kept]
             sizes = np.maximum(np.bincount(counted, minlength=self.count), 1)
             self._divisors = (np.sqrt(sizes) if combiner == "sqrtn" else sizes).astype(np.float32)
 

@@ -11,7 +11,7 @@ ByRank = Mapping[int, Message]
 class TableLayout(NamedTuple):
     """A table in a cluster."""
 
-    config: Message
+    config: Message  # For a group it is the first table's, with a `padding_id` for each table.
     home: int | None  # the rank that has all of it, if one does
     servers: int
 

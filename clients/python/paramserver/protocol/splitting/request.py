@@ -3,13 +3,14 @@
 from collections.abc import Awaitable, Callable, Collection, Mapping, Sequence
 
 from ..errors import CertificateError, Error, Unavailable, from_problem
+from ..groups import epochs_of, restricted, with_epochs
 from ..keys import RetryKey
 from ..layout import Layout
 from ..wire import Message
 from .base import ByRank, Split
 
 _OUT_OF_ROUND = ("stale_round", "future_round", "not_member", "stale_join", "run_ended")
-# In a server's result of a write: its own version of the table, which `has_write` takes.
+# In a part's result of a write: the server's own version, for `has_write`. A group has a list.
 PART_VERSION = "part_version"
 
 Answers = dict[int, Message | Error]
@@ -68,7 +69,7 @@ class SplitRequest:
         resend: Resend,
     ) -> None:
         while mixed := self._mixed(answers):
-            epochs = {table: await epoch_of(table) for table in sorted(set(mixed.values()))}
+            epochs = {table: await epoch_of(table) for table in sorted({name for _, name in mixed})}
             replies = {
                 rank: await self._with_surviving_writes(rank, reply, epochs, resend)
                 for rank, reply in answers.items()
@@ -76,73 +77,94 @@ class SplitRequest:
             }
             answers |= replies
             outdated = {
-                rank: positions
+                rank: ops
                 for rank, reply in replies.items()
-                if (positions := self._outdated(rank, reply, mixed, epochs))
+                if (ops := self._outdated(rank, reply, mixed, epochs))
             }
-            messages = {
-                rank: {"ops": [self.messages[rank]["ops"][n] for n in positions]}
-                for rank, positions in outdated.items()
-            }
+            messages = {rank: {"ops": list(ops.values())} for rank, ops in outdated.items()}
             if not messages:
                 continue
             again = await resend(messages, key and key.derived(" ".join(epochs.values())))
-            for (rank, positions), answer in zip(outdated.items(), again, strict=True):
-                if isinstance(answer, Error):
-                    answers[rank] = answer
-                    continue
-                results = dict(enumerate(replies[rank]["results"]))
-                results |= zip(positions, answer["results"], strict=True)
-                answers[rank] = {"results": list(results.values())}
+            for (rank, ops), answer in zip(outdated.items(), again, strict=True):
+                answers[rank] = (
+                    answer
+                    if isinstance(answer, Error)
+                    else self._updated(rank, replies[rank], ops, answer)
+                )
+
+    def _updated(
+        self, rank: int, reply: Message, resent: Mapping[int, Message], answer: Message
+    ) -> Message:
+        results = list(reply["results"])
+        for (position, op), new in zip(resent.items(), answer["results"], strict=True):
+            if "tables" in op and self._writes[self._numbers[rank][position]]:
+                whole, old = self.messages[rank]["ops"][position], results[position]
+                versions = _versions(whole, old) | _versions(op, new)
+                new = with_epochs(whole, old, epochs_of(op, new))
+                new[PART_VERSION] = list(versions.values())
+            results[position] = new
+        return {"results": results}
 
     async def _with_surviving_writes(
         self, rank: int, reply: Message, epochs: Mapping[str, str], resend: Resend
     ) -> Message:
         """A load may have kept a write. It then belongs to the new epoch, and is not redone."""
-        results, asked = list(reply["results"]), {}
-        for position, (op, result) in enumerate(
-            zip(self.messages[rank]["ops"], results, strict=True)
-        ):
-            if PART_VERSION in result and result["epoch"] != epochs.get(
-                op["table"], result["epoch"]
-            ):
-                stamp = {"epoch": result["epoch"], "version": result[PART_VERSION]}
-                asked[position] = {"table": op["table"], "op": "has_write", **stamp}
+        ops, results = self.messages[rank]["ops"], list(reply["results"])
+        asked: list[tuple[int, Message]] = []
+        for position, (op, result) in enumerate(zip(ops, results, strict=True)):
+            for table, epoch in epochs_of(op, result).items():
+                if PART_VERSION in result and epoch != epochs.get(table, epoch):
+                    stamp = {"epoch": epoch, "version": _versions(op, result)[table]}
+                    asked.append((position, {"table": table, "op": "has_write", **stamp}))
         if asked:
-            (answer,) = await resend({rank: {"ops": list(asked.values())}}, None)
+            (answer,) = await resend({rank: {"ops": [question for _, question in asked]}}, None)
             if isinstance(answer, Error):
                 raise answer
-            for position, found in zip(asked, answer["results"], strict=True):
+            for (n, question), found in zip(asked, answer["results"], strict=True):
                 if found["kept"]:
-                    results[position] = results[position] | {"epoch": found["epoch"]}
+                    results[n] = with_epochs(
+                        ops[n], results[n], {question["table"]: found["epoch"]}
+                    )
         return reply | {"results": results}
 
-    def _mixed(self, answers: Answers) -> dict[int, str]:
-        """The operations whose parts ran in different epochs, with their tables."""
-        epochs: dict[int, str] = {}
-        mixed = {}
+    def _mixed(self, answers: Answers) -> set[tuple[int, str]]:
+        """The operations whose parts ran in different epochs of a table, with that table."""
+        firsts: dict[int, Message] = {}
+        mixed: set[tuple[int, str]] = set()
         for rank, answer in answers.items():
             if isinstance(answer, Error):
-                return {}
+                return set()
             for position, number in enumerate(self._numbers[rank]):
-                epoch = answer["results"][position]["epoch"]
-                if epochs.setdefault(number, epoch) != epoch:
-                    mixed[number] = self.messages[rank]["ops"][position]["table"]
+                result = answer["results"][position]
+                first = firsts.setdefault(number, result)
+                if first["epoch"] != result["epoch"] or first.get("epochs") != result.get("epochs"):
+                    op = self.messages[rank]["ops"][position]
+                    differing = epochs_of(op, first).items() ^ epochs_of(op, result).items()
+                    mixed |= {(number, table) for table, _ in differing}
         return mixed
 
     def _outdated(
-        self, rank: int, reply: Message, mixed: Collection[int], epochs: Mapping[str, str]
-    ) -> list[int]:
-        """The positions in a server's part to run again, with the reads after such a write."""
-        positions, rewritten = [], set()
+        self,
+        rank: int,
+        reply: Message,
+        mixed: Collection[tuple[int, str]],
+        epochs: Mapping[str, str],
+    ) -> dict[int, Message]:
+        """What to run again of a server's part, by position, with the reads after such a write."""
+        again: dict[int, Message] = {}
+        rewritten: set[str] = set()
         for position, number in enumerate(self._numbers[rank]):
-            table = self.messages[rank]["ops"][position]["table"]
-            is_old = number in mixed and reply["results"][position]["epoch"] != epochs[table]
-            if is_old or (table in rewritten and not self._writes[number]):
-                positions.append(position)
-            if is_old and self._writes[number]:
-                rewritten.add(table)
-        return positions
+            op = self.messages[rank]["ops"][position]
+            ran_in = epochs_of(op, reply["results"][position])
+            old = {
+                name for name in ran_in if (number, name) in mixed and ran_in[name] != epochs[name]
+            }
+            if self._writes[number] and old:
+                again[position] = restricted(op, old)
+                rewritten |= old
+            elif not self._writes[number] and (old or rewritten & ran_in.keys()):
+                again[position] = op
+        return again
 
     def join(self, layout: Layout, answers: Mapping[int, Message | Error]) -> Message:
         """The `results` in order, and `replayed` if no server applied anything anew."""
@@ -160,6 +182,12 @@ class SplitRequest:
             results[number] = {k: own for k, own in results[number].items() if k != PART_VERSION}
         replayed = bool(self.writers) and all("replayed" in replies[rank] for rank in self.writers)
         return {"results": results} | ({"replayed": True} if replayed else {})
+
+
+def _versions(op: Message, result: Message) -> dict[str, int]:
+    if "tables" in op:
+        return dict(zip(op["tables"], result[PART_VERSION], strict=True))
+    return {op["table"]: result[PART_VERSION]}
 
 
 def accepted(

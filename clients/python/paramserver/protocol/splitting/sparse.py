@@ -1,5 +1,7 @@
 """Operations on ids, each of which goes to the server that has its slot."""
 
+from itertools import accumulate, pairwise
+
 import numpy as np
 from numpy.typing import NDArray
 
@@ -26,7 +28,17 @@ def _rows_at(fields: Message, positions: Positions) -> Message:
 
 
 def _by_id(fields: Message, positions: list[Positions]) -> ByRank:
-    return {rank: _rows_at(fields, own) for rank, own in enumerate(positions)}
+    return {
+        rank: _rows_at(fields, own) | _lengths(fields, own) for rank, own in enumerate(positions)
+    }
+
+
+def _lengths(fields: Message, positions: Positions) -> Message:
+    """For a group: how many of these ids each table has."""
+    if "lengths" not in fields:
+        return {}
+    ends = positions.searchsorted(list(accumulate(fields["lengths"]))).tolist()
+    return {"lengths": [end - start for start, end in pairwise([0, *ends])]}
 
 
 def _without_bags(fields: Message) -> Message:
@@ -65,9 +77,11 @@ def split_push_sparse(fields: Message, table: TableLayout) -> Split:
     ids = per_bag.pop("ids")
     parts = {}
     for rank, own in enumerate(positions):
-        present, starts = np.unique(bags.of_each_id[own], return_index=True)
-        parts[rank] = _rows_at(per_bag, present)
+        of_each_id = bags.of_each_id[own]
+        starts = np.flatnonzero(np.diff(of_each_id, prepend=-1))
+        parts[rank] = _rows_at(per_bag, of_each_id[starts])
         parts[rank] |= {"ids": ids[own], "offsets": np.append(starts, len(own))}
+        parts[rank] |= _lengths(fields, own)
         if scales is not None:
             parts[rank]["weights"] = scales[own]
     return Split(parts)

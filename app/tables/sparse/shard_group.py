@@ -1,0 +1,165 @@
+"""Reading and updating the rows of several shards at once, so that fixed costs are paid once."""
+
+from collections.abc import Sequence
+from itertools import groupby
+
+import numpy as np
+
+from ..arrays import F32, I64, U64
+from ..optimizers import State
+from ..plan import THREAD_COST
+from ..rows.lookup import find_rows, store_rows
+from ..rows.records import RowBatch
+from ..rows.segments import Segments, distinct, spans
+from ..trainable import BLOCK_VALUES
+from .accessors import Tallies
+from .config import SparseConfig
+from .gradients import Gradients, combine, combine_each, concatenate
+from .shard import SparseShard
+from .usage import WriteContext
+
+
+class ShardGroup:
+    """Shards of one table, or of tables that are alike. Arrays have a segment for each shard."""
+
+    def __init__(
+        self, shards: Sequence[SparseShard], config: SparseConfig, stamps: Sequence[int] = ()
+    ) -> None:
+        self.shards = shards
+        self._config = config  # of any of the tables
+        self._stamps = stamps  # for a write: the version of each shard's table
+
+    def cuts(self, cost: int) -> list[tuple[int, int]]:
+        """Ranges of shards, one for each task. Only costly work gains from several threads."""
+        count = len(self.shards)
+        tasks = 1 if cost < THREAD_COST else min(count, self._config.shards)
+        return [(count * n // tasks, count * (n + 1) // tasks) for n in range(tasks)]
+
+    def between(self, first: int, stop: int) -> "ShardGroup":
+        return ShardGroup(self.shards[first:stop], self._config, self._stamps[first:stop])
+
+    def pull(self, segments: Segments, out: F32, training: bool) -> None:
+        """Put the row of each id at its place in `out`."""
+        ids, places, ends = segments
+        columns, words = self.shards[0].rows.spans("weights"), out.reshape(-1).view(np.uint32)
+        _, unknown = find_rows(self._headers(), ends, ids, columns, words, places)
+        for block in self._blocks(len(unknown)):
+            own = unknown[block]
+            out[places[own]] = (
+                self._first_values(ids[own], own.searchsorted(ends)) if training else 0
+            )
+
+    def step(self, pushed: Gradients, ends: I64, write: WriteContext) -> None:
+        """One update for each id that has a row or earns one."""
+        config, slots, own = write.config, self.shards[0].slots, spans(ends)
+        touched = [shard for shard, span in zip(self.shards, own, strict=True) if _has_ids(span)]
+        if config.accessor.tallies:
+            pushed = pushed._replace(grads=config.accessor.scaled(pushed.grads, pushed.tallies))
+        if config.max_pending():
+            parts = [
+                s.admit(pushed.take(span), write) for s, span in zip(self.shards, own, strict=True)
+            ]
+            pushed, ends = concatenate(parts), np.cumsum([len(part.ids) for part in parts])
+        rows = np.empty(len(pushed.ids), np.int64)
+        for block in self._blocks(len(rows)):
+            ids, grads, tallies = pushed.take(block)
+            block_ends = np.minimum(np.maximum(ends - block.start, 0), len(ids))
+            rows[block], batch = self._open(ids, block_ends, tallies, write)
+            state = {name: batch[name] for name in slots}
+            write.optimizer.step(batch["weights"], grads, state, write.factor)
+            store_rows(self._headers(), block_ends, rows[block], batch.spans, batch.words)
+        self._note_writes(rows, ends)
+        for shard in touched if config.eviction.max_rows else ():
+            shard.evict_excess(write)
+
+    def hold(self, pushed: Gradients, ends: I64, worker: int) -> None:
+        for shard, span in zip(self.shards, spans(ends), strict=True):
+            if _has_ids(span):
+                shard.hold(pushed.copy(span), worker)
+
+    def pour(self, workers: Sequence[int], divisor: int | None, write: WriteContext) -> None:
+        held = [[combine(pushes) for pushes in shard.take_held(workers)] for shard in self.shards]
+        if any(held):
+            total, ends = combine_each(held)
+            if divisor != 1:
+                grads = np.divide(total.grads, divisor or total.tallies["count"], dtype=np.float32)
+                total = total._replace(grads=grads)
+            self.step(total, ends, write)
+
+    def assign(self, ids: U64, places: I64, values: F32, state: State, write: WriteContext) -> None:
+        """For one shard: set each id's row to the one at its place in `values`. The last wins."""
+        (shard,) = self.shards
+        for block in self._blocks(len(ids)):
+            unique, groups = distinct(ids[block])
+            last, ends = np.zeros(len(unique), np.int64), np.array([len(unique)])
+            np.maximum.at(last, groups, places[block])
+            shard.pending.discard(unique)
+            rows, batch = self._open(unique, ends, {}, write)
+            for name, source in {"weights": values, **state}.items():
+                batch[name][:] = source.take(last, axis=0)
+            shard.rows.write(rows, batch)
+            self._note_writes(rows, ends)
+        shard.evict_excess(write)
+
+    def _open(
+        self, ids: U64, ends: I64, pushed: Tallies, write: WriteContext
+    ) -> tuple[I64, RowBatch]:
+        """The rows of distinct ids, made if need be, and their contents, to be written back."""
+        first = self.shards[0]
+        batch = first.rows.batch(len(ids), *first.written)
+        rows, unknown = find_rows(self._headers(), ends, ids, batch.spans, batch.words)
+        if len(unknown):
+            new, new_ends = ids[unknown], unknown.searchsorted(ends)
+            each = zip(self.shards, self._stamps, spans(new_ends), strict=True)
+            rows[unknown] = np.concatenate(
+                [shard.rows.add(new[span], stamp) for shard, stamp, span in each if _has_ids(span)]
+            )
+            batch["weights"][unknown] = self._first_values(new, new_ends)
+            for name, slot in first.slots.items():
+                batch[name][unknown] = slot.initial
+            first.usage.start(batch, unknown)
+        if self._stamps.count(self._stamps[0]) == len(self._stamps):
+            batch["stamp"].fill(self._stamps[0])
+        else:
+            batch["stamp"][:, 0] = np.repeat(self._stamps, _lengths(ends))
+        if first.usage.columns:
+            first.usage.record(batch, pushed, write)
+        return rows, batch
+
+    def _note_writes(self, rows: I64, ends: I64) -> None:
+        start = 0
+        for shard, stamp, end in zip(self.shards, self._stamps, ends.tolist(), strict=True):
+            if end > start:
+                shard.writes.add(stamp, rows[start:end], shard.rows.extent)
+            start = end
+
+    def _first_values(self, ids: U64, ends: I64) -> F32:
+        seeds = np.array([shard.seed for shard in self.shards], np.uint64).repeat(_lengths(ends))
+        parts, start = [], 0
+        each = zip(self.shards, ends.tolist(), strict=True)
+        for _, alike in groupby(each, lambda pair: pair[0].initializer_key):
+            *_, (shard, end) = alike
+            if end > start:
+                parts.append(
+                    shard.initializer.rows(seeds[start:end], ids[start:end], self._config.dim)
+                )
+            start = end
+        return self._config.optimizer.bound(parts[0] if len(parts) == 1 else np.concatenate(parts))
+
+    def _headers(self) -> list[bytes]:
+        return [shard.rows.header for shard in self.shards]
+
+    def _blocks(self, count: int) -> list[slice]:
+        """Slices of even size, since a small last block would cost as many calls as a full one."""
+        blocks = max(1, round(count / max(1, BLOCK_VALUES // self._config.dim))) if count else 0
+        return [slice(count * n // blocks, count * (n + 1) // blocks) for n in range(blocks)]
+
+
+def _has_ids(span: slice) -> bool:
+    return bool(span.stop > span.start)
+
+
+def _lengths(ends: I64) -> I64:
+    lengths = ends.copy()
+    lengths[1:] -= ends[:-1]
+    return lengths
