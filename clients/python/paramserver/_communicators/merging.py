@@ -60,7 +60,7 @@ class Merging(Communicator[Mode]):
             for number, item in enumerate(self._prefetched):
                 theirs = item.op.fields
                 same = item.table is table and theirs.keys() == op.fields.keys()
-                if same and all(np.array_equal(theirs[name], op.fields[name]) for name in theirs):
+                if same and all(_equal(theirs[name], op.fields[name]) for name in theirs):
                     del self._prefetched[number]
                     return item.rows
         return None
@@ -81,25 +81,37 @@ def _groups_within_limits(
     items: Sequence[Queued], max_bytes: int, max_count: int
 ) -> Iterator[list[Queued]]:
     group: list[Queued] = []
-    used = 0
+    used = count = 0
     for item in items:
-        if group and (used + _size(item) > max_bytes or len(group) == max_count):
+        size, tables = _size(item), len(item.op.group) or 1
+        if group and (used + size > max_bytes or count + tables > max_count):
             yield group
-            group, used = [], 0
+            group, used, count = [], 0, 0
         group.append(item)
-        used += _size(item)
+        used, count = used + size, count + tables
     if group:
         yield group
 
 
 def _size(item: Queued) -> int:
     """An upper bound on its bytes in the request or the reply."""
-    sent = sum(value.nbytes for value in item.op.fields.values() if isinstance(value, np.ndarray))
-    return _HEADER_SIZE + sent + item.table._reply_size(item.op)
+    op = item.op
+    size = _HEADER_SIZE * (len(op.group) or 1) + (0 if op.writes else item.table._reply_size(op))
+    for value in op.fields.values():
+        size += getattr(value, "nbytes", 0)
+    return size
+
+
+def _equal(first: object, second: object) -> bool:
+    if isinstance(first, np.ndarray) and isinstance(second, np.ndarray):
+        return np.array_equal(first, second)
+    return first == second
 
 
 def _merged(items: Sequence[Queued], across_steps: bool) -> list[Queued]:
     """Plain pushes to one table become one push, in which the server sums repeated ids."""
+    if len(set(written := [item.table for item in items if item.op.writes])) == len(written):
+        return list(items)
     alike: dict[object, list[Queued]] = {}
     assigns: Counter[Handle] = Counter()  # No push may move to before one.
     for number, item in enumerate(items):

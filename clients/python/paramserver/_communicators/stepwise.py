@@ -61,12 +61,12 @@ class Stepwise(Merging[Mode]):
 
     async def _pull(self, table: Handle, op: Operation[Floats]) -> Floats:
         rows = await super()._pull(table, op)
-        self._note_reads([table])
+        self._note_reads([(table, op)])
         return rows
 
     async def _pull_all(self, wanted: Sequence[tuple[Handle, Operation[Floats]]]) -> list[Floats]:
         rows = await super()._pull_all(wanted)
-        self._note_reads(table for table, _ in wanted)
+        self._note_reads(wanted)
         return rows
 
     async def _prefetch(self, table: Handle, op: Operation[Floats]) -> None:
@@ -111,7 +111,7 @@ class Stepwise(Merging[Mode]):
             await self._send_to_round(self._run, arrive=True, pulls=pulls)
         unanswered = [item for item in pulls if not (item.rows and item.rows.done())]
         await self._send(self._take_pushes() + unanswered)
-        self._note_reads(item.table for item in pulls)
+        self._note_reads(item[:2] for item in pulls)
         with self._lock:
             self._prefetched.extend(pulls)
 
@@ -203,6 +203,7 @@ class Stepwise(Merging[Mode]):
             stacklevel=2,
         )
 
-    def _note_reads(self, tables: Iterable[Handle]) -> None:
+    def _note_reads(self, pulls: Iterable[tuple[Handle, Operation[Any]]]) -> None:
         if self._run is not None:
+            tables = (each for table, op in pulls for each in op.group or [table])
             self._epochs_read.update((table.name, table._epoch) for table in tables)

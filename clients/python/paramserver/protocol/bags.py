@@ -1,6 +1,6 @@
 """Pooling bags outside the table, with bit-for-bit the same result as the table's."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -39,8 +39,7 @@ class Bags:
         if (combiner := fields.get("combiner", "sum")) != "sum":
             ids = fields["ids"]
             if "tables" in fields:  # Each has a `padding_id` of its own.
-                own = np.split(ids, np.cumsum(fields["lengths"][:-1], dtype=int))
-                kept = np.concatenate([*map(not_padding, own, padding_id)])
+                kept = not_padding_in_group(ids, fields["lengths"], padding_id)
             else:
                 kept = not_padding(ids, padding_id)
             counted = self.of_each_id[kept]
@@ -72,3 +71,11 @@ class Bags:
 
 def not_padding(ids: NDArray[np.uint64], padding_id: str | None) -> NDArray[np.bool_]:
     return np.ones(len(ids), bool) if padding_id is None else ids != np.uint64(padding_id)
+
+
+def not_padding_in_group(
+    ids: NDArray[np.uint64], lengths: Sequence[int], padding_ids: Sequence[str | None]
+) -> NDArray[np.bool_]:
+    paddings = np.array([int(each or 0) for each in padding_ids], np.uint64).repeat(lengths)
+    kept: NDArray[np.bool_] = ids != paddings
+    return kept | np.repeat([each is None for each in padding_ids], lengths)

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from ..protocol.errors import InvalidInput
 from . import _stepping
 from ._embeddings import Embedding, EmbeddingBag
-from ._look_up import Feature, groups_of, look_up
+from ._look_up import Feature, announce, look_up
 from ._module import NO_TRACING, Lookup, join
 from ._rows import Rows, Source
 
@@ -68,8 +68,7 @@ class EmbeddingCollection(nn.Module):
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def prefetch(self, inputs: Inputs) -> None:
         """Announce the next call's inputs, so that their rows come with `step`."""
-        for group in groups_of([f for f in self._features(inputs).values() if _is_plain(f[0])]):
-            group.rows.announce(group.ids)
+        announce([each for each in self._features(inputs).values() if _is_plain(each[0])])
 
     def step(self, scale: float | None = None) -> bool:
         """`Embedding.step`, for all tables in one request."""

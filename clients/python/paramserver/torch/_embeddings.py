@@ -9,12 +9,20 @@ from torch import Tensor, nn
 
 from ..protocol.errors import InvalidInput
 from ._ids import per_id
-from ._look_up import look_up
+from ._look_up import announce, look_up
 from ._module import Lookup
 from ._rows import MAX_ACCUMULATION, Source
+from ._spread import Output
 
 
-class Embedding(Lookup):
+class _Prefetching(Lookup):
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def prefetch(self, input: Tensor) -> None:
+        """Announce the ids of the next forward call, so that their rows come with `step`."""
+        announce([(self, [input])])
+
+
+class Embedding(_Prefetching):
     """As `nn.Embedding`, for any int64 ids. In `eval()`, an id that has no row gives zeros."""
 
     def __init__(
@@ -65,7 +73,7 @@ class Embedding(Lookup):
         return nn.functional.embedding(places, rows, padding)
 
 
-class EmbeddingBag(Lookup):
+class EmbeddingBag(_Prefetching):
     """As `nn.EmbeddingBag`, for any int64 ids."""
 
     def __init__(
@@ -121,6 +129,25 @@ class EmbeddingBag(Lookup):
             return per_id(name, given, input)
         starts = rest[0].cpu().numpy()[: -1 if self.include_last_offset else None]
         return per_id(name, given, input, np.diff(starts, append=input.numel()))
+
+    def _output(self, input: Tensor, *rest: Any) -> Output | None:
+        """Anything odd is left to torch, which knows its result or its error."""
+        offsets, weights = (*rest, None, None)[:2]
+        if self.mode == "max" or weights is not None or super()._output(input) is None:
+            return None
+        if offsets is None and input.ndim == 2:
+            sizes = np.full(len(input), input.shape[1])
+        elif input.ndim == 1 and isinstance(offsets, Tensor) and offsets.ndim == 1:
+            if offsets.dtype not in (torch.int32, torch.int64):
+                return None
+            bounds = offsets.cpu().numpy().astype(np.intp)
+            bounds = bounds if self.include_last_offset else np.append(bounds, len(input))
+            sizes = np.diff(bounds)
+            if len(sizes) == 0 or bounds[0] != 0 or bounds[-1] != len(input) or sizes.min() < 0:
+                return None
+        else:
+            return None
+        return Output((len(sizes),), len(sizes), sizes, self.mode == "mean")
 
     def _shows_padding(self) -> bool:
         return False

@@ -16,6 +16,7 @@ from . import _placeholder, _stepping
 from ._ids import ids_of, per_id
 from ._placeholder import Weight
 from ._rows import Rows, Source, share_relay
+from ._spread import Output
 
 NO_TRACING = (
     "a look-up in a table calls the server, so it cannot be scripted, traced, exported or "
@@ -28,7 +29,7 @@ class _NoSuchAttribute(InvalidInput, AttributeError):
 
 
 class Lookup(nn.Module):
-    """Looks each distinct id up once, and leaves repeats and pooling to torch."""
+    """A module whose weight is a table."""
 
     max_norm, scale_grad_by_freq, sparse = None, False, True
     _watched: Tensor | None = None
@@ -83,11 +84,6 @@ class Lookup(nn.Module):
     def zero_grad(self, set_to_none: bool = True) -> None:
         """Drop what backward gathered. `step` does that too."""
         self._rows.gradient.discard()
-
-    @torch.compiler.disable  # type: ignore[untyped-decorator]
-    def prefetch(self, input: Tensor) -> None:
-        """Announce the ids of the next forward call, so that their rows come with `step`."""
-        self._rows.announce(ids_of(input))
 
     def ids(self) -> Tensor:
         """Every id that has a row, as sorted int64."""
@@ -193,6 +189,12 @@ class Lookup(nn.Module):
                 _placeholder.warn_if_differentiated(placeholder)
                 vars(self)["_watched"] = placeholder
         return is_training
+
+    def _output(self, input: Tensor, *rest: Any) -> Output | None:
+        """None if only `_compute` can make it."""
+        if self._placeholder.dtype is not torch.float32 or not (count := input.numel()):
+            return None
+        return Output(input.shape, count)
 
     def _compute(self, places: Tensor, rows: Tensor, padding: int | None, *rest: Any) -> Tensor:
         raise NotImplementedError

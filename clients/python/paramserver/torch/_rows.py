@@ -12,7 +12,7 @@ from torch import Tensor
 from .._communicators import Communicator, Geo, Parameters, Stepwise
 from .._tables.base import Operation
 from .._tables.sparse import SparseTable
-from ..protocol.arrays import Floats, Ids
+from ..protocol.arrays import Ids
 from ..protocol.errors import InvalidInput
 from ..transport.io import Blocking
 from ..transport.tokens import is_carried
@@ -45,7 +45,7 @@ class Rows:
         self.has_optimizer = False
         self.has_left_run = False  # It was pickled without its sync communicator.
         self._relay = chosen
-        self._announced: Distinct | None = None
+        self.announced: Distinct | None = None
         self._passes = 0
         self._gathered_since_pull = False
         self._identity, self._steps = secrets.token_hex(8), 0
@@ -97,27 +97,16 @@ class Rows:
         if is_stale:
             self._warn_not_restored()
 
-    def distinct(self, ids: Ids) -> Distinct:
-        known = self._announced
-        return known if known is not None and np.array_equal(known.all, ids) else Distinct.of(ids)
+    def distinct(self, ids: Ids, given: Sequence[int]) -> Distinct:
+        """For a group of tables of which this is the first."""
+        known = self.announced
+        if known is not None and known.given == given and np.array_equal(known.all, ids):
+            return known
+        return Distinct.of(ids, given)
 
-    def announce(self, ids: Ids) -> None:
-        self._announced = Distinct.of(ids)
-        Blocking.drive(self.relay._prefetch(self.table, self.table._pull(self._announced.ids)))
-
-    def tracked(
-        self,
-        pulled: Floats,
-        device: torch.device,
-        ids: Ids,
-        tallies: Tallies,
-        placeholders: list[Tensor],
-    ) -> Tensor:
-        """The pulled rows, as a tensor whose gradient is gathered here."""
-        self._count_pass()
-        look_up = self, pulled, device, ids, tallies
-        rows: Tensor = _Gather.apply(look_up, *placeholders)  # type: ignore[no-untyped-call]
-        return rows
+    def gather(self, ids: Ids, grads: Tensor, tallies: Tallies, placeholders: list[Tensor]) -> None:
+        self.gradient.add(ids, grads, tallies, placeholders)
+        self._gathered_since_pull = True
 
     def take_push(self, scale: float = 1) -> Operation[None] | None:
         """What was gathered, which is then forgotten."""
@@ -136,10 +125,11 @@ class Rows:
             tallies = {}
         elif isinstance(self.relay, Geo):
             tallies = {"counts": tallies["counts"]}
-        values = (grads if scale == 1 else grads / scale).float().cpu().numpy()
-        return self.table._push(ids, values, **tallies)  # type: ignore[arg-type]
+        if scale != 1 or grads.dtype is not torch.float32 or not grads.is_cpu:
+            grads = (grads / scale).float().cpu()
+        return self.table._push(ids, grads.numpy(), **tallies)  # type: ignore[arg-type]
 
-    def _count_pass(self) -> None:
+    def count_pass(self) -> None:
         has_gathered, self._gathered_since_pull = self._gathered_since_pull, False
         self._passes = 0 if self.gradient.values is None else self._passes + has_gathered
         # A torch optimizer steps the rest of the model, and nothing has ever stepped this.
@@ -162,31 +152,6 @@ class Rows:
             RuntimeWarning,
             stacklevel=3,
         )
-
-
-class _Gather(torch.autograd.Function):
-    """Makes the rows depend on the modules' placeholders, so that autograd treats them as one."""
-
-    @staticmethod
-    def forward(ctx: Any, look_up: Any, *placeholders: Tensor) -> Tensor:
-        ctx.rows, pulled, device, ctx.ids, ctx.tallies = look_up
-        ctx.placeholders = placeholders
-        return torch.from_numpy(pulled).to(device)
-
-    @staticmethod
-    def backward(ctx: Any, grads: Tensor) -> tuple[Tensor | None, ...]:
-        try:
-            trained = [
-                node.variable
-                for node, _ in ctx.next_functions
-                if torch._C._will_engine_execute_node(node) and node.variable.requires_grad
-            ]
-        except RuntimeError:  # This is autograd.grad(), which accumulates nothing.
-            return None, *map(torch.zeros_like, ctx.placeholders)
-        if trained:
-            ctx.rows.gradient.add(ctx.ids, grads.detach(), ctx.tallies, trained)
-            ctx.rows._gathered_since_pull = True
-        return (None,) * (1 + len(ctx.placeholders))
 
 
 def share_relay(everyone: Sequence[Rows], relay: Communicator[Any] | None = None) -> Any:

@@ -31,9 +31,13 @@ def first_fault(pushes: Pushes) -> InvalidInput | None:
 
 def send(relay: Communicator[Any], pushes: Pushes) -> None:
     relay._check()
-    for table, op in pushes:
-        if op is not None:
-            Blocking.drive(relay._push(table, op))
+
+    async def push_all() -> None:
+        for table, op in pushes:
+            if op is not None:
+                await relay._push(table, op)
+
+    Blocking.drive(push_all())
     relay.step()
 
 
