@@ -34,7 +34,9 @@ class ClusterCatalog:
         self._engine.check_ready()
         tables = self._engine.catalog.tables
         wanted = tables if name is None else tables.keys() & {name}
-        return {"tables": [tables[each].describe() for each in wanted]}
+        described = [tables[each].describe() for each in wanted]
+        await self._engine.log_writer.written()
+        return {"tables": described}
 
     async def listing(self) -> list[Message]:
         found = await self._all_shares(None)

@@ -26,8 +26,10 @@ class Journal:
 
     def add(self, stamp: int, touched: I64, extent: int) -> None:
         room = room_for(extent)
-        # A view would keep the rows of a whole group. One that is too long is dropped below.
-        self._entries.append((stamp, touched.copy() if len(touched) < room else touched))
+        if not self._entries and len(touched) + _ENTRY_OVERHEAD > room:
+            self.floor = max(self.floor, stamp)
+            return
+        self._entries.append((stamp, touched.copy()))  # A view would keep a whole group's rows.
         self._size += len(touched) + _ENTRY_OVERHEAD
         while self._size > room:
             oldest, forgotten = self._entries.popleft()

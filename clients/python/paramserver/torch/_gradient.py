@@ -47,7 +47,7 @@ class Gradient:
             placeholders = [*{*placeholders, *(each for each, _ in self._shown)}]
             self.discard()
         self.ids, self.tallies, self._version = ids, tallies, values._version
-        self.holder.data = values.new_empty(()).expand(values.shape)
+        self.holder.data = values.new_empty_strided(values.shape, (0, 0))
         self.holder.grad = values
         if self.is_public and not any(map(is_held, placeholders)):
             self._shown = [(placeholders[0], values)]  # Once, or it would count twice in a norm.

@@ -10,10 +10,11 @@ import torch
 from torch import Tensor
 
 from .._communicators import Communicator, Geo, Parameters, Stepwise
-from .._tables.base import Operation
+from .._tables.base import Operation, no_result
 from .._tables.sparse import SparseTable
 from ..protocol.arrays import Ids
 from ..protocol.errors import InvalidInput
+from ..protocol.splitting.sparse import split_push_sparse
 from ..transport.io import Blocking
 from ..transport.tokens import is_carried
 from ._gradient import Gradient
@@ -117,7 +118,7 @@ class Rows:
             )
         grads, ids, tallies = self.gradient.values, self.gradient.ids, self.gradient.tallies
         self.gradient.discard()
-        if grads is None or len(grads) == 0:
+        if grads is None or len(ids) == 0:
             return None
         self._steps += 1
         config = self.table.config
@@ -127,7 +128,10 @@ class Rows:
             tallies = {"counts": tallies["counts"]}
         if scale != 1 or grads.dtype is not torch.float32 or not grads.is_cpu:
             grads = (grads / scale).float().cpu()
-        return self.table._push(ids, grads.numpy(), **tallies)  # type: ignore[arg-type]
+        if tallies:
+            return self.table._push(ids, grads.numpy(), **tallies)  # type: ignore[arg-type]
+        fields = {"ids": ids, "grads": grads.numpy()}  # They need none of `_push`'s conversions.
+        return Operation("push_sparse", fields, no_result, True, split_push_sparse)
 
     def count_pass(self) -> None:
         has_gathered, self._gathered_since_pull = self._gathered_since_pull, False
