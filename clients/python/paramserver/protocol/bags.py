@@ -77,5 +77,6 @@ def not_padding_in_group(
     ids: NDArray[np.uint64], lengths: Sequence[int], padding_ids: Sequence[str | None]
 ) -> NDArray[np.bool_]:
     paddings = np.array([int(each or 0) for each in padding_ids], np.uint64).repeat(lengths)
-    kept: NDArray[np.bool_] = ids != paddings
-    return kept | np.repeat([each is None for each in padding_ids], lengths)
+    has_none = np.repeat([each is None for each in padding_ids], lengths)
+    kept: NDArray[np.bool_] = (ids != paddings) | has_none
+    return kept

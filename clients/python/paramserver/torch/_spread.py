@@ -16,7 +16,7 @@ class Output(NamedTuple):
     """How a feature's ids make its output."""
 
     shape: tuple[int, ...]  # without the dim
-    count: int  # of rows
+    rows: int
     bag_sizes: Positions | None = None  # None if each id gives a row
     is_mean: bool = False
 
@@ -27,12 +27,12 @@ class Spread:
     ) -> None:
         """`kept` says which distinct ids are not padding."""
         self._distinct, self._kept = distinct, kept
-        self._counts = [each.count for each in outputs]
+        self._counts = [each.rows for each in outputs]
         self._sizes: Positions | None = None  # for each row of the outputs
         self._divisors: NDArray[np.float32] | None = None
         if any(each.bag_sizes is not None for each in outputs):
             own = [
-                np.ones(o.count, np.intp) if o.bag_sizes is None else o.bag_sizes for o in outputs
+                np.ones(o.rows, np.intp) if o.bag_sizes is None else o.bag_sizes for o in outputs
             ]
             self._sizes = sizes = np.concatenate(own)
             if any(is_mean := [each.is_mean for each in outputs]):
