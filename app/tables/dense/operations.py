@@ -14,6 +14,7 @@ from paramserver.protocol.splitting.dense import (
 )
 
 from ..arrays import F32, I64, Floats, Integers, check_magnitudes, check_rows
+from ..barrier import JoinNumber, Worker
 from ..model import Count, Index, Number
 from ..operation import NOTHING, CheckContext, Claims, Growth, Needs, Operation, public
 from ..plan import Plan, ShardTask
@@ -231,10 +232,17 @@ class PushDenseParam(SetIfUnset, _OfEntry):
 
     values: Floats
     start: Index | None = Field(None, description="Where the values go, if they are a part.")
+    worker: Worker | None = None
+    round: Index | None = Field(None, description="Hold the values until this round closes.")
+    join: JoinNumber = None
 
     @model_validator(mode="after")
-    def _is_finite(self) -> Self:
+    def _is_complete(self) -> Self:
         check_magnitudes("values", self.values)
+        if (self.worker is None) != (self.round is None):
+            raise ValueError("give both `worker` and `round`, or neither")
+        if self.if_unset and self.round is not None:
+            raise ValueError("give either `if_unset` or `round`")
         return self
 
     def check(self, table: DenseTable, context: CheckContext) -> Needs:
@@ -244,12 +252,53 @@ class PushDenseParam(SetIfUnset, _OfEntry):
             self.check_range(self.start, self.values.size, table)
         if context.is_part:
             self.check_section(self.start, self.values.size, table)
-        return NOTHING
+        if self.round is not None:
+            self._as_push().check_round(table, context)
+        if self._holder(table) is None:
+            return NOTHING
+        most = sum(shard.size_held(whole=True) for shard in self._shards(table))
+        return Needs(growth=most + PUSHER_OVERHEAD, scratch=2 * len(table.section))
+
+    def growth(self, table: DenseTable, claims: Claims) -> Growth:
+        if (worker := self._holder(table)) is None:
+            return Growth()
+        held = PUSHER_OVERHEAD * (worker not in table.held_pushes)
+        for shard in self._shards(table):
+            if worker not in shard.held_sets and not claims[shard, worker, "set"]:
+                claims[shard, worker, "set"] = shard.size_held(whole=True)
+                held += shard.size_held(whole=True)
+        return Growth(held=held)
+
+    def _as_push(self) -> Push:
+        return Push(worker=self.worker, round=self.round, join=self.join)
+
+    def _holder(self, table: DenseTable) -> int | None:
+        """The worker to hold the values for, or None to set them now."""
+        return self.worker if table.config.barrier else None
+
+    def _first(self, table: DenseTable) -> int:
+        return table.entry(self.name).start + (self.start or 0)
+
+    def _shards(self, table: DenseTable) -> list[DenseShard]:
+        start = self._first(table)
+        return [shard for shard in table.shards if shard.overlaps(start, self.values.size)]
 
     def plan(self, table: DenseTable) -> Plan:
-        origin, values = table.entry(self.name).start, self.values.reshape(-1)
-        start, (first, count) = origin + (self.start or 0), self.whole or (self.start, len(values))
-        if not table.accepts_set(self.if_unset, origin + (first or 0), count):
+        start, values = self._first(table), self.values.reshape(-1)
+        first, count = self.whole or (self.start, len(values))
+        if (worker := self._holder(table)) is not None:
+            self._as_push().commit(table, len(table.section) // 2)
+        elif not table.accepts_set(
+            self.if_unset, table.entry(self.name).start + (first or 0), count
+        ):
             return Plan(result=partial(applied, False))
-        tasks = [ShardTask([shard], partial(shard.write, start, values)) for shard in table.shards]
-        return Plan(tasks, partial(applied, True), cost=len(values) // 4)
+
+        def write(shard: DenseShard) -> None:
+            if worker is None:
+                shard.write(start, values)
+            else:
+                shard.hold_set(start, values, worker)
+
+        tasks = [ShardTask([shard], partial(write, shard)) for shard in self._shards(table)]
+        size = len(values) if worker is None else len(table.section)
+        return Plan(tasks, partial(applied, True), cost=size // 4)

@@ -32,6 +32,8 @@ class DenseShard(TrainableShard[Held]):
         super().__init__()
         self.start, self.stop = start, stop
         self._bound = optimizer.bound
+        # By worker: the weights to set when the round closes, and NaN for those to leave.
+        self.held_sets: dict[int, F32] = {}
         self.slots = optimizer.slots()
         self.weights = np.empty((1, stop - start), np.float32)
         self.state = {
@@ -77,6 +79,25 @@ class DenseShard(TrainableShard[Held]):
             held = Held(sums, counts)
         self._keep(worker, self.held[worker].plus(held) if worker in self.held else held)
 
+    def overlaps(self, start: int, count: int) -> bool:
+        return max(start, self.start) < min(start + count, self.stop)
+
+    def hold_set(self, start: int, values: F32, worker: int) -> None:
+        if worker not in self.held_sets:
+            self.held_sets[worker] = np.full(self.stop - self.start, np.nan, np.float32)
+            self.held_bytes += self.size_held(whole=True)
+        mine, theirs = self._overlap(start, len(values))
+        self.held_sets[worker][mine] = values[theirs]
+
+    def discard(self, worker: int) -> None:
+        super().discard(worker)
+        if self.held_sets.pop(worker, None) is not None:
+            self.held_bytes -= self.size_held(whole=True)
+
+    def take_held(self, workers: Sequence[int]) -> list[Held]:
+        self.held_sets = {}
+        return super().take_held(workers)
+
     def size_held(self, whole: bool) -> int:
         """The bytes of a worker's sum. Unless each push was for all of it, there are counts too."""
         return (4 if whole else 8) * (self.stop - self.start) + HELD_OVERHEAD
@@ -87,6 +108,10 @@ class DenseShard(TrainableShard[Held]):
     def pour(
         self, workers: Sequence[int], divisor: int | None, optimizer: Optimizer, factor: float
     ) -> None:
+        # The lowest worker's goes last, and wins, as rank 0 does in a broadcast.
+        for worker in sorted(self.held_sets.keys() & workers, reverse=True):
+            values = self.held_sets[worker]
+            np.copyto(self.weights[0], values, where=~np.isnan(values))
         if not (held := self.take_held(workers)):
             return
         (sums, counts), positions = functools.reduce(Held.plus, held), None
@@ -137,11 +162,17 @@ class DenseShard(TrainableShard[Held]):
         for worker, (sums, counts) in self.held.items() if with_open_round else ():
             held = {"worker": worker, "start": self.start, "grads": sums, "counts": counts}
             yield {"part": "held", **held}
+        for worker, values in self.held_sets.items() if with_open_round else ():
+            yield {"part": "held_set", "worker": worker, "start": self.start, "values": values}
 
     def load(self, part: Result) -> None:
         if part["part"] == "held":
             if part["start"] == self.start:
                 self._keep(part["worker"], Held(part["grads"], part["counts"]))
+            return
+        if part["part"] == "held_set":
+            if self.overlaps(part["start"], len(part["values"])):
+                self.hold_set(part["start"], part["values"], part["worker"])
             return
         mine, theirs = self._overlap(part["start"], len(part["values"]))
         self.weights[0, mine] = part["values"][theirs]

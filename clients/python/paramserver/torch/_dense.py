@@ -6,17 +6,20 @@ from collections.abc import Collection, Iterable, Sequence
 from typing import Any
 
 import numpy as np
+import torch
 import xxhash
 from torch import Tensor, nn
 
-from .._communicators import Background, Communicator
-from .._tables.base import Operation, create
+from .._communicators import Background
+from .._communicators.modes import open_in_mode
+from .._tables.base import Operation
 from .._tables.dense import DenseTable
 from ..protocol.arrays import Floats, first_unfit
 from ..protocol.errors import InvalidInput
 from ..protocol.wire import Message
 from ..transport.io import Blocking
-from . import _layout
+from . import _layout, _loads, _rounds
+from ._groups import Server
 from ._layout import beside, claim, name_beside, shapes_of
 from ._mirrors import Getter, Mirror, Untrained, flat
 
@@ -47,10 +50,11 @@ class Trained(Mirror):
 
 
 class Dense:
-    def __init__(
-        self, model: nn.Module, relay: Communicator[Any], name: str, config: Message
-    ) -> None:
+    def __init__(self, model: nn.Module, server: Server, name: str, config: Message) -> None:
+        relay = server.relay
         self._model, self._relay, self._name, self._config = model, relay, name, config
+        self._shares_rounds = _rounds.has_other_workers(relay)
+        self._holds_edits = self._shares_rounds and "held_sets" in server._features
         self._lock = threading.Lock()  # Threads may share a model. A load must not seem an edit.
         self._is_prefetched = False
         self._times_edited = 0
@@ -68,7 +72,12 @@ class Dense:
         self._adopt(tables, self._waiting)
         self._untrained = self._open_untrained(tables)
         own = [parameter.detach().to("cpu", copy=True) for parameter in self.parameters]
+        loaded = [_loads.is_as_loaded(parameter) for parameter in self.parameters]
         self.load_latest()
+        self.has_replaced_a_load = any(
+            was_loaded and not torch.equal(before, parameter.cpu())
+            for was_loaded, before, parameter in zip(loaded, own, self.parameters, strict=True)
+        )
         # Lightning loads the model's state before it makes the optimizer, so these may be needed.
         self.replaced = None if digest(own) == digest(self.parameters) else own
 
@@ -113,9 +122,13 @@ class Dense:
                         "number, so the step was dropped. Set it to another"
                     )
             for table, op in assigns:
-                Blocking.drive(self._relay._push(table, op))
+                if self._holds_edits:
+                    _rounds.queue_for_round(self._relay, table, op)
+                else:
+                    Blocking.drive(self._relay._push(table, op))
             for mirror, names in edits:
                 mirror.note_sent(names)
+                mirror.held.update(names if self._holds_edits else ())
         edited = [name for _, names in edits[: len(self.trained)] for name in names]
         self._times_edited += bool(edited)
         if edited and self._times_edited == 2 and isinstance(self._relay, Background):
@@ -126,7 +139,20 @@ class Dense:
                 RuntimeWarning,
                 stacklevel=2,
             )
+        if edited and self._times_edited == 1 and self._shares_rounds and not self._holds_edits:
+            warnings.warn(
+                f"{edited[0]} was edited, and this server applies that at once. A slower worker "
+                "may see it and repeat it, so `w *= 0.5` may count twice. Upgrade the server, or "
+                "make only edits that may be repeated, such as clamping",
+                RuntimeWarning,
+                stacklevel=2,
+            )
         return bool(edited)
+
+    def note_round_closed(self) -> None:
+        with self._lock:
+            for mirror in (*self.trained, *self._untrained):
+                mirror.held.clear()
 
     def prefetch(self) -> None:
         for mirror in self.trained:
@@ -175,7 +201,10 @@ class Dense:
         return self._open(self._name, shapes_of(own, Mirror), own)
 
     def _open(self, name: str, shapes: list[Message], tensors: dict[str, Getter]) -> Trained:
-        return Trained(self._relay.dense_table(name, shapes=shapes, **self._config).table, tensors)
+        config = {"shapes": shapes, **self._config}
+        if self._holds_edits:
+            return Trained(_rounds.open_table(self._relay, name, config), tensors)
+        return Trained(self._relay.dense_table(name, **config).table, tensors)
 
     def _adopt(self, tables: dict[str, Message], tensors: dict[str, Getter]) -> list[Trained]:
         """Open the tables that some worker has made for these already, and take them out."""
@@ -212,11 +241,12 @@ class Dense:
         return new
 
     def _open_untrained(self, tables: dict[str, Message]) -> list[Untrained]:
-        session, left = self._relay._session, self._waiting | _layout.buffers_of(self._model)
+        left = self._waiting | _layout.buffers_of(self._model)
         mirrors, room = [], _MAX_UNTRAINED
         for description in beside(tables, self._name, "buffers"):
             if found := claim(description["config"], left, Untrained):
-                mirrors.append(Untrained(DenseTable(session, description), found))
+                config = description["config"]
+                mirrors.append(Untrained(self._buffers(config["name"], config["shapes"]), found))
                 room -= mirrors[-1].table.size
         for name in sorted(left, key=lambda name: left[name]().numel()):
             if (room := room - left[name]().numel()) < 0:
@@ -224,12 +254,16 @@ class Dense:
         if left:
             shapes = shapes_of(left, Untrained)
             name = name_beside(self._name, "buffers", shapes)
-            config = {"shapes": shapes, "optimizer": {"type": "sum"}}
-            description = Blocking.drive(create(session, name, "dense", config))
-            mirrors.append(Untrained(DenseTable(session, description), left))
+            mirrors.append(Untrained(self._buffers(name, shapes), left))
         for mirror in mirrors:
             mirror.offer()
         return mirrors
+
+    def _buffers(self, name: str, shapes: list[Message]) -> DenseTable[Any]:
+        session, config = self._relay._session, {"shapes": shapes, "optimizer": {"type": "sum"}}
+        if self._holds_edits:
+            return _rounds.open_table(self._relay, name, config)
+        return DenseTable(session, Blocking.drive(open_in_mode(session, name, "dense", config)))
 
 
 def _is_thawed(parameter: Tensor) -> bool:

@@ -31,6 +31,7 @@ class Mirror:
             self._spans[entry["name"]] = slice(start, start := start + math.prod(entry["shape"]))
         # Edits through `.data` and batch norm's updates leave no mark, so values are compared.
         self._synced: dict[str, Tensor] = {}
+        self.held: set[str] = set()  # Edits that the server keeps back until the round closes.
 
     @staticmethod
     def shape_of(tensor: Tensor) -> list[int]:
@@ -47,7 +48,8 @@ class Mirror:
     def load(self, values: Floats) -> None:
         with torch.no_grad():
             for name, get in self.tensors.items():
-                self._synced[name] = self._store(get(), values[self._spans[name]])
+                if name not in self.held:
+                    self._synced[name] = self._store(get(), values[self._spans[name]])
 
     def edited(self) -> list[str]:
         """The entries that the model has changed since they were last loaded or sent."""

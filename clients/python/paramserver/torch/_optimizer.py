@@ -13,13 +13,15 @@ from .._communicators import Background, Communicator
 from .._communicators.base import Handle
 from .._tables.base import Operation
 from ..protocol.errors import InvalidInput
-from . import _ddp, _stepping
+from . import _ddp, _loads, _stepping
 from ._dense import Dense, digest
 from ._groups import Group, Server, has_momentum
 from ._jobs import DEFAULT_NAME, check_job
 from ._module import Lookup, join
 from ._placeholder import table_of
 from ._rows import Rows, is_sync
+
+_loads.watch()
 
 
 class Optimizer(torch.optim.Optimizer):
@@ -58,12 +60,12 @@ class Optimizer(torch.optim.Optimizer):
         parts: list[tuple[list[Handle], list[Tensor]]] = []
         self._dense = None
         if dense is not None:
-            self._dense = Dense(model, relay, name, {"optimizer": dict(dense), **config})
+            self._dense = Dense(model, self._server, name, {"optimizer": dict(dense), **config})
             parts.append(([each.table for each in self._dense.trained], [*self._dense.parameters]))
             if name == DEFAULT_NAME:
                 names = [rows.table.name for rows in self._rows]
                 check_job(relay._session, names, self._dense.is_first)
-            if self._dense.replaced and any(module._was_loaded for module in modules):
+            if self._dense.has_replaced_a_load:
                 warnings.warn(
                     f"the weights of table {name!r} replace those that the model has loaded. To "
                     "keep the loaded ones, call load_state_dict() after making the Optimizer, or "
@@ -82,8 +84,6 @@ class Optimizer(torch.optim.Optimizer):
         self._has_all = dense is not None or not self._others()
         for rows in self._rows:
             rows.has_optimizer, rows.gradient.is_public = True, self._has_all
-        for module in modules:
-            module._was_loaded = False
         # GradScaler then calls `step` after an overflow too, which lets it end the round, and drop
         # rows that no `zero_grad` may reach. Lightning will not clip for such an optimizer.
         is_awaited = is_sync(relay) or getattr(relay, "_threads", 1) > 1
@@ -268,6 +268,7 @@ class Optimizer(torch.optim.Optimizer):
         if not isinstance(self._relay, Background):
             dense.prefetch()
             _stepping.send(self._relay, pushes)
+            dense.note_round_closed()
             dense.load_prefetched()
             return
         _stepping.send(self._relay, pushes)
