@@ -102,10 +102,19 @@ class Create(Operation[Catalog]):
         first = differences(existing.created_with, self.config)
         current = differences(existing.created_with.model_copy(update=now), self.config)
         for path, old, new in min(current, first, key=len):  # either config names this table
+            remedy = "send the same config, use another name, or drop it"
+            if path in existing.config.run_fields:
+                remedy = (
+                    "open it with a communicator, which sets the mode, or as it is with table()"
+                )
+            elif path.startswith("optimizer.") and path != "optimizer.type":
+                remedy = (
+                    "send the same config, then change it with a PATCH, update() or param_groups"
+                )
             raise Refusal(
                 "config_conflict",
                 f"it exists with {path} = {orjson.dumps(old).decode()}, not "
-                f"{orjson.dumps(new).decode()}; send the same config, use another name, or drop it",
+                f"{orjson.dumps(new).decode()}; {remedy}",
                 field=path,
             )
         return NOTHING

@@ -11,7 +11,7 @@ from .barrier import BarrierTable, JoinNumber, Worker
 from .model import Index, Model, NonNegative
 from .operation import CheckContext
 from .plan import Result
-from .refusals import Refusal, invalid
+from .refusals import Refusal
 from .trainable import Trainable
 
 
@@ -38,9 +38,12 @@ class Push(Model):
                 raise Refusal("run_ended", f"{detail}; open a new communicator")
             return
         if self.worker is None or self.round is None:
-            raise invalid(
-                f"its pushes belong to rounds of the barrier {table.config.barrier!r}; "
-                "send `worker` and `round`, which `join` tells"
+            raise Refusal(
+                "invalid_input",
+                f"its pushes belong to rounds of the barrier {table.config.barrier!r}; send "
+                "`worker` and `round`, which `join` tells. If it was async when you opened it, a "
+                "sync job or a checkpoint has changed that: stop that job, or open it again",
+                barrier=table.config.barrier,
             )
         if context.is_whole:  # A resent push would look too late here. Its owners know its key.
             return

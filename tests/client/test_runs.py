@@ -190,3 +190,40 @@ def test_runs_and_changes_of_mode_are_replayed_as_they_were_decided(tmp_path, na
         refused(httpx.post(path, json=join), 409, "run_conflict")
         list(job.pool.map(lambda each: step(*each, 5), workers))
         assert job.value() == 6
+
+
+@pytest.mark.filterwarnings("ignore::paramserver.EpochWarning")
+@pytest.mark.parametrize("mode", ["async", "half-async"])
+def test_a_job_keeps_its_mode_when_it_is_rolled_back_to_a_sync_run(job, mode):
+    job.train(0, 1, [1])
+    job.operator.save_checkpoint(job.name)
+    server, table = job.open(0, 1, mode)
+    with server:
+        step(server, table, 10)
+        server.flush()
+        job.operator.load_checkpoint(job.name)
+        step(server, table, 100)
+    assert job.value() == 101
+
+
+def test_an_async_job_is_told_that_a_sync_one_has_taken_its_table(job):
+    server, table = job.open(0, 1, "half-async")
+    job.open(0, 1)
+    with pytest.raises(ps.InvalidInput, match="a sync job or a checkpoint"):
+        step(server, table, 1)
+
+
+def test_a_sync_step_from_weights_that_were_read_again_after_a_load_counts(job):
+    server, _ = job.open(0, 1)
+    tower = server.dense_table(f"{job.name}.tower", size=1, optimizer=SUM)
+    job.operator.save_checkpoint(job.name)
+    tower.prefetch()
+    server.step()
+    tower.pull()
+    job.operator.load_checkpoint(job.name)
+    with pytest.warns(ps.EpochWarning) as caught, server:  # noqa: PT031 (two calls warn)
+        tower.pull()
+        tower.push([1])
+        server.step()
+    assert not any("dropped" in str(each.message) for each in caught)
+    assert tower.table.pull().tolist() == [1]

@@ -174,7 +174,10 @@ class Communicator(Closing[Mode], ABC):
             raise Error("this communicator is closed")
 
     async def _open(self, handle: type[Handle], name: str, kind: str, config: Message) -> Handle:
-        return handle(self._session, await open_in_mode(self._session, name, kind, config))
+        table = handle(self._session, await open_in_mode(self._session, name, kind, config))
+        if table.config["mode"] == "async":
+            self._outbox.opened[table] = table._epoch
+        return table
 
     def _rate(self, table: Handle) -> float:
         """The learning rate that the table was opened with."""

@@ -7,16 +7,16 @@ from .._tables.base import create, path_of
 from ..protocol.errors import Conflict
 from ..protocol.wire import Message
 
-_MODE_FIELDS = {"mode": "async", "barrier": None, "reduce": "mean"}
+ASYNC = {"mode": "async", "barrier": None, "reduce": "mean"}
 
 
 async def open_in_mode(session: Session[Any], name: str, kind: str, config: Message) -> Message:
     """Create or open the table, and give its description. The rest of its config must match."""
-    wanted = {field: config.get(field, default) for field, default in _MODE_FIELDS.items()}
+    wanted = {field: config.get(field, default) for field, default in ASYNC.items()}
     try:
         description = await create(session, name, kind, config)
     except Conflict as error:
-        if error.problem.get("field") not in _MODE_FIELDS:
+        if error.problem.get("field") not in ASYNC:
             raise
         current = _mode_of(await session.request("GET", path_of("tables", name)))
         is_poured_by_hand = current["mode"] == "sync" and current["barrier"] is None
@@ -29,4 +29,4 @@ async def open_in_mode(session: Session[Any], name: str, kind: str, config: Mess
 
 
 def _mode_of(description: Message) -> Message:
-    return {field: description["config"][field] for field in _MODE_FIELDS}
+    return {field: description["config"][field] for field in ASYNC}

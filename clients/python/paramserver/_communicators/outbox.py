@@ -10,7 +10,8 @@ from .._tables.base import Operation, send_batch
 from .._tables.dense import DenseTable
 from .._tables.sparse import SparseTable
 from ..protocol.arrays import Floats
-from ..protocol.errors import Error, Unavailable
+from ..protocol.errors import Error, InvalidInput, Unavailable
+from .modes import ASYNC
 
 Handle = DenseTable[Any] | SparseTable[Any]
 
@@ -30,6 +31,8 @@ class Outbox:
 
     def __init__(self, session: Session[Any]) -> None:
         self._session = session
+        # The tables that were opened as async, with the epoch that they then had.
+        self.opened: dict[Handle, str] = {}
         self._lock = threading.Lock()
         self._left: list[Request | Unavailable] = []
 
@@ -49,7 +52,7 @@ class Outbox:
         try:
             for number, each in enumerate(work):  # noqa: B007 (read after a failure)
                 try:
-                    await (_finish(each) if isinstance(each, Error) else send(self._session, each))
+                    await (_finish(each) if isinstance(each, Error) else self._send(each))
                 except Unavailable:
                     raise
                 except Error as error:
@@ -59,6 +62,24 @@ class Outbox:
             raise
         if refusal is not None:
             raise refusal
+
+    async def _send(self, request: Request) -> None:
+        try:
+            await send(self._session, request)
+        except InvalidInput as error:
+            if "barrier" not in error.problem or not await self._reopen():
+                raise
+            await send(self._session, request)
+
+    async def _reopen(self) -> bool:
+        """A checkpoint of a sync run brings its mode along. Returns whether that was undone."""
+        is_changed = False
+        for table, epoch in list(self.opened.items()):
+            description = await self._session.request("GET", table._path)
+            if description["stats"]["epoch"] != epoch and description["config"]["barrier"]:
+                await self._session.request("PATCH", table._path, ASYNC, writes=True)
+                self.opened[table], is_changed = description["stats"]["epoch"], True
+        return is_changed
 
     def _keep(
         self,

@@ -42,6 +42,7 @@ class Stepwise(Merging[Mode]):
         # In sync mode, of the open round:
         self._sent: list[Queued] = []
         self._epochs_read: set[tuple[str, str]] = set()  # the weights that its gradients are for
+        self._prefetched_in: dict[str, str] = {}  # epochs, by table
         self._may_have_arrived = False
 
     async def _open(self, handle: type[Handle], name: str, kind: str, config: Message) -> Handle:
@@ -67,6 +68,14 @@ class Stepwise(Merging[Mode]):
     async def _pull_all(self, wanted: Sequence[tuple[Handle, Operation[Floats]]]) -> list[Floats]:
         rows = await super()._pull_all(wanted)
         self._note_reads(wanted)
+        return rows
+
+    def _take_prefetched(self, table: Handle, op: Operation[Floats]) -> "Future[Floats] | None":
+        rows = super()._take_prefetched(table, op)
+        if self._run is not None and rows is not None:
+            self._epochs_read |= {(t.name, self._prefetched_in[t.name]) for t in _tables(table, op)}
+        elif self._run is not None and op.name == "pull_dense" and not op.fields:
+            self._epochs_read -= {each for each in self._epochs_read if each[0] == table.name}
         return rows
 
     async def _prefetch(self, table: Handle, op: Operation[Floats]) -> None:
@@ -111,17 +120,17 @@ class Stepwise(Merging[Mode]):
             await self._send_to_round(self._run, arrive=True, pulls=pulls)
         unanswered = [item for item in pulls if not (item.rows and item.rows.done())]
         await self._send(self._take_pushes() + unanswered)
-        self._note_reads(item[:2] for item in pulls)
         with self._lock:
+            self._prefetched_in = {t.name: t._epoch for item in pulls for t in _tables(*item[:2])}
             self._prefetched.extend(pulls)
 
     async def _flush(self) -> None:
-        if self._run is not None:
-            await self._send_to_round(self._run, arrive=False)
-            return
         with self._lock:
             self._prefetched.clear()
-        await self._send(self._take_pushes())
+        if self._run is not None:
+            await self._send_to_round(self._run, arrive=False)
+        else:
+            await self._send(self._take_pushes())
 
     async def _finish(self, failed: bool) -> None:
         is_done = False
@@ -205,5 +214,9 @@ class Stepwise(Merging[Mode]):
 
     def _note_reads(self, pulls: Iterable[tuple[Handle, Operation[Any]]]) -> None:
         if self._run is not None:
-            tables = (each for table, op in pulls for each in op.group or [table])
+            tables = (each for pull in pulls for each in _tables(*pull))
             self._epochs_read.update((table.name, table._epoch) for table in tables)
+
+
+def _tables(table: Handle, op: Operation[Any]) -> Sequence[Handle]:
+    return op.group or [table]

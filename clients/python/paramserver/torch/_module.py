@@ -145,8 +145,11 @@ class Lookup(nn.Module):
         raise InvalidInput("DataParallel cannot copy a table; use DistributedDataParallel")
 
     def _apply(self, fn: Any, recurse: bool = True) -> Self:
-        nn.Module._apply(self, fn, recurse)
-        _placeholder.mark(self._placeholder, self.table.name)  # It may be a new one.
+        _placeholder.unmark(self._placeholder)
+        try:
+            nn.Module._apply(self, fn, recurse)
+        finally:
+            _placeholder.mark(self._placeholder, self.table.name)  # It may be a new one.
         return self
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:

@@ -6,7 +6,7 @@ torch freezes a model and drops its gradients through `parameters()`, so the row
 import warnings
 import weakref
 from collections.abc import Callable
-from typing import Any, Self
+from typing import Any, Self, cast
 
 import torch
 from torch import Tensor, nn
@@ -18,6 +18,9 @@ _DESCRIBING |= {"is_floating_point", "layout", "is_sparse"}
 _FILLING = {"normal_", "uniform_", "constant_", "fill_", "zero_", "kaiming_uniform_"}
 _CLIPPING = {"mul_", "div_", "clamp_", "clip_"}
 _CLIPPING |= {"_foreach_mul_", "_foreach_clamp_min_", "_foreach_clamp_max_"}
+_EDITING = {"copy_", "add_", "sub_", "mul_", "div_", "lerp_", "clamp_", "clip_", "masked_fill_"}
+_EDITING |= {"normal_", "uniform_", "fill_", "zero_", "__iadd__", "__isub__", "__imul__"}
+_DATA, _GRAD = (vars(torch._C.TensorBase)[name] for name in ("data", "grad"))
 
 
 def _name_of(function: Any) -> str:
@@ -37,6 +40,16 @@ def warn_of_initializing(table: str) -> None:
         "the table with an `initializer`, or set rows with table.assign() or from_torch()",
         RuntimeWarning,
         stacklevel=4,
+    )
+
+
+def _warn_of_scaling(table: str) -> None:
+    warnings.warn(
+        f"clipping or scaling the gradients of model.parameters() misses the rows of table "
+        f"{table!r}. Step them with paramserver's Optimizer, and call its clip_grad_norm_(), or "
+        "clip the params of its param_groups",
+        RuntimeWarning,
+        stacklevel=3,
     )
 
 
@@ -108,22 +121,102 @@ class EmptyGradient(Tensor):
             for gradient in _instances(cls, args):
                 gradient.is_zeroed = True
         elif name in _CLIPPING:
-            warnings.warn(
-                "clipping or scaling the gradients of model.parameters() misses the rows of table "
-                f"{_instances(cls, args)[0].table!r}. Step them with paramserver's Optimizer, and "
-                "call its clip_grad_norm_(), or clip the params of its param_groups",
-                RuntimeWarning,
-                stacklevel=2,
-            )
+            _warn_of_scaling(_instances(cls, args)[0].table)
         with torch._C.DisableTorchFunctionSubclass():
             if name in ("norm", "linalg_vector_norm"):  # The infinity norm refuses empty tensors.
                 return args[0].new_zeros(())
             return function(*args, **(kwargs or {}))
 
 
+def _warn_of_editing(placeholder: Tensor) -> None:
+    warnings.warn(
+        f"an edit of model.parameters() misses the rows of table {table_of(placeholder)!r}. Set "
+        "rows with table.assign() or from_torch(), bring them back with client.load_checkpoint(), "
+        "or give the table's optimizer a weight_decay or weight_bounds",
+        RuntimeWarning,
+        stacklevel=3,
+    )
+
+
+def _warning_method(name: str) -> Callable[..., Any]:
+    def method(self: Tensor, *args: Any, **kwargs: Any) -> Any:
+        if not (args and args[0] is self):  # load_state_dict() copies it onto itself.
+            _warn_of_editing(self)
+        return getattr(Tensor, name)(self, *args, **kwargs)
+
+    return method
+
+
+class _Data(Tensor):
+    """A placeholder's `data`."""
+
+    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return self.clone().__reduce_ex__(protocol)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
+        return self.clone()
+
+
+class Placeholder(nn.Parameter):
+    """An ordinary parameter to torch's own code, which warns of what callers do to it in place."""
+
+    @property
+    def data(self) -> Tensor:
+        data = _DATA.__get__(self).as_subclass(_Data)
+        vars(data)["_stands_for"] = table_of(self)
+        return cast(Tensor, data)
+
+    @data.setter
+    def data(self, values: Tensor) -> None:
+        _warn_of_editing(self)
+        _DATA.__set__(self, values)
+
+    @property
+    def grad(self) -> Tensor | None:
+        return cast(Tensor | None, _GRAD.__get__(self))
+
+    @grad.setter
+    def grad(self, gradient: Tensor | None) -> None:
+        """A gradient that was made from the gathered one takes its place."""
+        if gradient is None or (gathered := _GRAD.__get__(self)) is None:
+            _GRAD.__set__(self, gradient)
+        elif isinstance(gathered, EmptyGradient):
+            if gradient is not gathered:
+                _warn_of_scaling(gathered.table)
+        else:
+            gathered.copy_(gradient)
+
+    def register_hook(self, hook: Callable[[Tensor], Any]) -> Any:
+        warnings.warn(
+            f"a hook on model.parameters() misses the gradient of table {table_of(self)!r}. "
+            "Register it on the embedding's output instead",
+            RuntimeWarning,
+            stacklevel=2,
+        )
+        return Tensor.register_hook(self, lambda gradient: None)  # type: ignore[no-untyped-call]
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        """Its module marks it again."""
+        return nn.Parameter(self.detach(), self.requires_grad).__reduce_ex__(protocol)
+
+
+for _name in _EDITING:
+    setattr(Placeholder, _name, _warning_method(_name))
+    setattr(_Data, _name, _warning_method(_name))
+
+
 def mark(placeholder: Tensor, table: str) -> None:
-    """An attribute, since a subclass would cost torch's optimizers their fast path."""
     vars(placeholder)["_stands_for"] = table
+    if type(placeholder) is nn.Parameter:
+        placeholder.__class__ = Placeholder
+
+
+def unmark(placeholder: Tensor) -> None:
+    """For as long as torch itself replaces its data."""
+    if type(placeholder) is Placeholder:
+        placeholder.__class__ = nn.Parameter  # type: ignore[assignment]
 
 
 def table_of(parameter: Tensor) -> str | None:
@@ -134,10 +227,10 @@ def table_of(parameter: Tensor) -> str | None:
 def set_grad(placeholder: Tensor, gradient: Tensor | None) -> None:
     """`grad` checks the shape and the dtype only when it is assigned."""
     if gradient is None or isinstance(gradient, EmptyGradient):
-        placeholder.grad = gradient
+        _GRAD.__set__(placeholder, gradient)
     else:
-        values, gradient.data = gradient.data, placeholder.data
-        placeholder.grad = gradient
+        values, gradient.data = gradient.data, _DATA.__get__(placeholder)
+        _GRAD.__set__(placeholder, gradient)
         gradient.data = values
 
 
@@ -159,4 +252,4 @@ def warn_if_differentiated(placeholder: Tensor) -> None:
         engine = torch.autograd.Variable._execution_engine
         engine.queue_callback(lambda: set_grad(placeholder, gathered))
 
-    placeholder.register_hook(hook)
+    Tensor.register_hook(placeholder, hook)  # type: ignore[no-untyped-call]
