@@ -19,9 +19,13 @@ class Gradients(NamedTuple):
     def nbytes(self) -> int:
         return self.ids.nbytes * (1 + len(self.tallies)) + self.grads.nbytes
 
-    def copy(self, span: slice) -> "Gradients":
+    def apart(self, span: slice) -> "Gradients":
+        """These of merged gradients, in arrays that keep no other memory alive."""
+        ids = self.ids[span].copy()  # They are a view of an array with room for every repeat.
+        if len(ids) == len(self.ids):
+            return self._replace(ids=ids)
         tallies = {name: values[span].copy() for name, values in self.tallies.items()}
-        return Gradients(self.ids[span].copy(), self.grads[span].copy(), tallies)
+        return Gradients(ids, self.grads[span].copy(), tallies)
 
     def take(self, which: Any) -> "Gradients":
         tallies = {name: values[which] for name, values in self.tallies.items()}

@@ -118,8 +118,7 @@ class SparseShard(TrainableShard[list[Gradients]]):
     def hold(self, pushed: Gradients, worker: int) -> None:
         held, size = self.held.get(worker, []), self.held_sizes.get(worker, 0)
         if len(held) >= _MOST_HELD_APART:
-            # The copy drops the room that the ids had for every repeat.
-            pushed, held, size = combine([*held, pushed]).copy(slice(None)), [], 0
+            pushed, held, size = combine([*held, pushed]).apart(slice(None)), [], 0
         held.append(pushed)
         self.keep(worker, held, size + pushed.nbytes + HELD_OVERHEAD)
         self._unchecked.add(worker)

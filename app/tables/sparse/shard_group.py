@@ -75,7 +75,7 @@ class ShardGroup:
     def hold(self, pushed: Gradients, ends: I64, worker: int) -> None:
         for shard, span in zip(self.shards, spans(ends), strict=True):
             if _has_ids(span):
-                shard.hold(pushed.copy(span), worker)
+                shard.hold(pushed.apart(span), worker)
 
     def pour(self, workers: Sequence[int], divisor: int | None, write: WriteContext) -> None:
         held = [[combine(pushes) for pushes in shard.take_held(workers)] for shard in self.shards]

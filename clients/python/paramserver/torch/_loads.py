@@ -1,12 +1,12 @@
 """Notes which parameters a state dict has filled, so that replacing them can be warned of."""
 
 import functools
-from typing import Any
+from typing import Any, cast
 
 from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
-_versions = WeakIdKeyDictionary()  # type: ignore[no-untyped-call]
+_versions = cast(Any, WeakIdKeyDictionary)()
 
 
 @functools.cache
