@@ -112,6 +112,7 @@ def test_replacing_loaded_weights_warns_without_any_sparse_table(client, name):
     model = nn.Linear(1, 1)
     model.load_state_dict({"weight": torch.tensor([[8.0]])}, strict=False)
     pt.Optimizer(model, client, PLAIN, name=name)  # Only the bias changes, which was not loaded.
+    model = nn.Linear(1, 1)
     model.load_state_dict({"weight": torch.tensor([[3.0]])}, strict=False)
     with pytest.warns(RuntimeWarning, match="replace those that the model has loaded"):
         pt.Optimizer(model, client, PLAIN, name=name)

@@ -108,6 +108,7 @@ def test_what_cannot_be_done_is_refused(client, name):
     model.head.bias.data.fill_(math.nan)
     with pytest.raises(ps.InvalidInput, match="set to NaN"):
         optimizer.step()
+    model.head.bias.data.zero_()
 
 
 def test_added_groups_have_their_own_rate_and_step_count_and_survive_a_restart(
@@ -135,7 +136,8 @@ def test_added_groups_have_their_own_rate_and_step_count_and_survive_a_restart(
     expected = run(lambda model: torch_optimizer(model[1].parameters(), rule))
     assert_allclose(run(lambda m: pt.Optimizer(m, cluster_client, rule, name=name)), expected, 1e-4)
     restarted = build(1).append(nn.Linear(2, 1)).requires_grad_()
-    pt.Optimizer(restarted, cluster_client, rule, name=name)
+    with pytest.warns(RuntimeWarning, match="goes on from the weights"):
+        pt.Optimizer(restarted, cluster_client, rule, name=name)
     assert_allclose(nn.utils.parameters_to_vector(restarted.parameters()).detach(), expected, 1e-4)
     with pytest.raises(ps.Conflict):
         pt.Optimizer(restarted.append(nn.Linear(1, 1)), cluster_client, rule, name=name)

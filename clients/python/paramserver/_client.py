@@ -6,6 +6,7 @@ from typing import Any, Literal, TypeAlias, cast, overload
 
 import httpx
 
+from . import _copies
 from ._communicators import Background, Communicator, Geo, Stepwise
 from ._modes import Closing, Mode, call
 from ._session import Session
@@ -224,6 +225,8 @@ class _BaseClient(Closing[Mode]):
         self, name: str, *, base: str | None = None, meta: Any = None
     ) -> CheckpointInfo:
         """Save every table, or with `base` what changed since that one. `meta` is any JSON."""
+        for copy in _copies.alive():
+            copy.before_save(self.url)
         fields = {"name": name, "base": base, "meta": meta}
         return cast(
             CheckpointInfo, await self._checkpoint_request("POST", "/v1/checkpoints", fields)
@@ -237,6 +240,8 @@ class _BaseClient(Closing[Mode]):
         for table in memberships.keys() & loaded["tables"]:
             if memberships[table].run is None or memberships[table].left:
                 del memberships[table]  # Its round changed. A communicator joins again by itself.
+        for copy in _copies.alive():
+            copy.after_load(self.url)
         return loaded["meta"]
 
     @call
@@ -267,7 +272,7 @@ class _BaseClient(Closing[Mode]):
     @call
     async def close(self) -> None:
         """Close the connections. The tables stay on the server."""
-        await self._session.close()
+        await self._exit(failed=False)
 
     async def _table(self, name: str, kind: str | None) -> AnyTable[Mode]:
         table = self._handle(await self._session.request("GET", path_of("tables", name)))
@@ -286,7 +291,11 @@ class _BaseClient(Closing[Mode]):
         )
 
     async def _exit(self, failed: bool) -> None:
-        await self._session.close()
+        try:
+            if not failed:
+                _copies.before_flush(self._session)
+        finally:
+            await self._session.close()
 
     def _handle(self, description: Message) -> AnyTable[Mode]:
         handle = _HANDLES.get(description["config"]["kind"], Table)

@@ -9,6 +9,7 @@ from typing import Any, Generic, Unpack, overload
 import numpy as np
 from numpy.typing import ArrayLike
 
+from .. import _copies
 from .._modes import Closing, Mode, call
 from .._session import Session
 from .._tables.base import Operation
@@ -153,6 +154,7 @@ class Communicator(Closing[Mode], ABC):
     async def flush(self) -> None:
         """Return once the server has all that was pushed. In sync mode it is held for the round."""
         self._check()
+        _copies.before_flush(self)
         await self._flush()
 
     @call
@@ -161,7 +163,12 @@ class Communicator(Closing[Mode], ABC):
         await self._exit(failed=False)
 
     async def _exit(self, failed: bool) -> None:
-        if not self._closed:
+        if self._closed:
+            return
+        try:
+            if not failed:
+                _copies.before_flush(self)
+        finally:
             self._closed = True
             try:
                 await self._finish(failed)

@@ -2,7 +2,8 @@
 
 import threading
 import warnings
-from collections.abc import Collection, Iterable, Sequence
+import weakref
+from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -10,6 +11,7 @@ import torch
 import xxhash
 from torch import Tensor, nn
 
+from .. import _copies
 from .._communicators import Background
 from .._communicators.modes import open_in_mode
 from .._tables.base import Operation
@@ -18,13 +20,18 @@ from ..protocol.arrays import Floats, first_unfit
 from ..protocol.errors import InvalidInput
 from ..protocol.wire import Message
 from ..transport.io import Blocking
-from . import _layout, _loads, _rounds
+from . import _jobs, _layout, _loads, _rounds
 from ._groups import Server
 from ._layout import beside, claim, name_beside, shapes_of
-from ._mirrors import Getter, Mirror, Untrained, flat
+from ._mirrors import Getter, Mirror, Untrained, flat, restore
+from ._rows import is_sync
 
 # Beyond so many values, buffers and frozen parameters stay in the model alone, the largest first.
 _MAX_UNTRAINED = 2**24
+
+# By module: the server, the table, and what its last Optimizer knew to be there.
+_earlier: weakref.WeakKeyDictionary[nn.Module, tuple[tuple[str, str], list[dict[str, Tensor]]]]
+_earlier = weakref.WeakKeyDictionary()
 
 
 class Trained(Mirror):
@@ -58,28 +65,171 @@ class Dense:
         self._lock = threading.Lock()  # Threads may share a model. A load must not seem an edit.
         self._is_prefetched = False
         self._times_edited = 0
+        self._thread = threading.current_thread()  # the last to step
+        self._noted_epoch, self.has_sent_buffers = "", False
+        self.on_new_table: Callable[[DenseTable[Any] | None, DenseTable[Any]], None] | None = None
         self._waiting = _layout.parameters_of(model)  # Those that no table steps yet.
         self.parameters = [get() for get in self._waiting.values()]
         if not self.parameters:
             raise InvalidInput("the model has no dense parameters; leave `dense` out")
-        tables = _layout.describe(relay._session)
+        tables = self._describe()
         self.trained = [self._open_first(tables)]
+        self._epoch = self.trained[0].table._epoch  # of the values that the model has
+        _layout.open_record(relay._session, name)
         self.is_first = self.trained[0].offer()
         if self.is_first:  # Any tables beside it are left from a job that was dropped or cleared.
             for description in beside(tables, name, "thawed") + beside(tables, name, "buffers"):
                 DenseTable(relay._session, description).clear()
-            tables = _layout.describe(relay._session)
+            tables = self._describe()
         self._adopt(tables, self._waiting)
         self._untrained = self._open_untrained(tables)
         own = [parameter.detach().to("cpu", copy=True) for parameter in self.parameters]
         loaded = [_loads.is_as_loaded(parameter) for parameter in self.parameters]
+        synced = self._take_over()
+        edits = [edit for each in self._mirrors for edit in each.edits_since(synced or {})]
         self.load_latest()
+        restore(edits)
+        self.is_same_model = synced is not None
+        self.was_trained_here = _jobs.was_trained(relay._session, name, self._epoch)
         self.has_replaced_a_load = any(
             was_loaded and not torch.equal(before, parameter.cpu())
             for was_loaded, before, parameter in zip(loaded, own, self.parameters, strict=True)
         )
         # Lightning loads the model's state before it makes the optimizer, so these may be needed.
         self.replaced = None if digest(own) == digest(self.parameters) else own
+
+    @property
+    def _mirrors(self) -> list[Mirror]:
+        return [*self.trained, *self._untrained]
+
+    def before_flush(self, owner: object) -> None:
+        is_own = owner is self._relay or owner is self._relay._session
+        if is_own and self._is_idle() and self._queue_edits() and owner is not self._relay:
+            self._flush()
+
+    def before_save(self, url: str) -> None:
+        if url != self._relay._session.url or not self._is_idle():
+            return
+        if self._queue_edits():
+            self._flush()
+        held = [name for mirror in self._mirrors for name in mirror.held]
+        if held and not self._relay._closed:
+            warnings.warn(
+                f"this checkpoint lacks the edit of {held[0]}, which the server holds until the "
+                "round closes. Save after the next step, or after closing the communicator",
+                RuntimeWarning,
+                stacklevel=2,
+            )
+
+    def after_load(self, url: str) -> None:
+        if url == self._relay._session.url and self._is_idle():
+            self.follow_rollback(keep_edits=False)
+
+    def follow_rollback(self, keep_edits: bool = True) -> bool:
+        """If a checkpoint was loaded, take its weights and buffers. False if the table is gone."""
+        tables = self._describe()
+        config = tables.get(self._name, {}).get("config", {})
+        if config.get("shapes") != self.trained[0].table.config["shapes"]:
+            return False
+        if tables[self._name]["stats"]["epoch"] == self._epoch:
+            return True
+        self._epoch = tables[self._name]["stats"]["epoch"]
+        edits = [edit for each in self.trained for edit in each.edits_since(each._synced)]
+        for mirror in self._mirrors:
+            mirror.held.clear()
+            if mirror.table.name in tables:
+                mirror.table._epoch = tables[mirror.table.name]["stats"]["epoch"]
+        if self._relay._closed:
+            _copies.discard(self)  # It will not step again, and its values are of no use now.
+            return False
+        # The checkpoint has layers that were thawed after it among the frozen ones.
+        newer = [each for each in self.trained if each.table.name not in tables]
+        thawed = {name: get for each in newer for name, get in each.tensors.items()}
+        for description in beside(tables, self._name, "buffers"):
+            if found := claim(description["config"], thawed, Untrained):
+                Untrained(DenseTable(self._relay._session, description), found).load_latest()
+        for mirror in newer:
+            old, shapes = mirror.table, shapes_of(mirror.tensors, Mirror)
+            kept = [each["config"] for each in beside(tables, self._name, "thawed")]
+            names = [each["name"] for each in kept if each["shapes"] == shapes]
+            name = names[0] if names else self._name_beside("thawed", shapes)
+            mirror.table = self._open(name, shapes, mirror.tensors).table
+            self._offer(mirror)
+            if self.on_new_table is not None:
+                self.on_new_table(old, mirror.table)
+        for mirror in self._adopt(tables, self._waiting):
+            if self.on_new_table is not None:
+                self.on_new_table(None, mirror.table)
+        self._untrained = self._open_untrained(tables)
+        if not is_sync(self._relay):  # This drops what was prefetched.
+            Blocking.drive(self._relay._flush())
+        self.load_latest()
+        restore(edits if keep_edits else [])
+        self._remember()
+        return True
+
+    def note_stepped(self) -> None:
+        self._thread = threading.current_thread()
+        if self.trained[0].table._epoch != self._epoch:
+            self.follow_rollback()
+            if self.has_sent_buffers and not is_sync(self._relay):
+                warnings.warn(
+                    f"table {self._name!r} was loaded during this step, whose buffers may have "
+                    "replaced the checkpoint's. Load it again, then call optimizer.refresh()",
+                    RuntimeWarning,
+                    stacklevel=2,
+                )
+        if self._noted_epoch != self._epoch:
+            self._noted_epoch = self._epoch
+            _jobs.note_trained(self._relay._session, self._name, self._epoch)
+
+    def _is_idle(self) -> bool:
+        """Another thread may be in the middle of a step, which sends the edits anyway."""
+        return self._thread is threading.current_thread() or not self._thread.is_alive()
+
+    def _queue_edits(self) -> bool:
+        if not any(mirror.edited() for mirror in self._mirrors) or not self.follow_rollback():
+            return False
+        self.send_edits()
+        return True
+
+    def _flush(self) -> None:
+        if not self._relay._closed:
+            self._relay.flush()
+
+    def _take_over(self) -> dict[str, Tensor] | None:
+        """If an earlier Optimizer had this model, give what it last loaded or sent."""
+        key = self._relay._session.url, self._name
+        for copy in _copies.alive():  # What this one loads would seem an edit to that one.
+            if isinstance(copy, Dense) and not set(copy.parameters).isdisjoint(self.parameters):
+                _copies.discard(copy)
+        _copies.add(self)
+        records = (_earlier.get(each) for each in self._modules())
+        found = next((each[1] for each in records if each and each[0] == key), None)
+        self._remember()
+        return (
+            None
+            if found is None
+            else {name: values for each in found for name, values in each.items()}
+        )
+
+    def _remember(self) -> None:
+        record = (self._relay._session.url, self._name), [each._synced for each in self._mirrors]
+        for each in self._modules():
+            _earlier[each] = record
+
+    def _modules(self) -> list[nn.Module]:
+        return [each for each in self._model.modules() if any(p.numel() for p in each.parameters())]
+
+    def _describe(self) -> dict[str, Message]:
+        return _layout.describe(self._relay._session, self._name)
+
+    def _name_beside(self, role: str, shapes: list[Message]) -> str:
+        return name_beside(self._name, role, shapes, self._epoch)
+
+    def _offer(self, mirror: Mirror) -> None:
+        mirror.offer()
+        _layout.add_to_record(mirror.table, self._name)
 
     def thaw(self) -> list[Trained]:
         """Open tables for the parameters that have begun to train, and return those."""
@@ -122,13 +272,16 @@ class Dense:
                         "number, so the step was dropped. Set it to another"
                     )
             for table, op in assigns:
-                if self._holds_edits:
+                if self._relay._closed:
+                    Blocking.drive(table._run(op))
+                elif self._holds_edits:
                     _rounds.queue_for_round(self._relay, table, op)
                 else:
                     Blocking.drive(self._relay._push(table, op))
             for mirror, names in edits:
                 mirror.note_sent(names)
                 mirror.held.update(names if self._holds_edits else ())
+            self.has_sent_buffers = any(names for _, names in edits[len(self.trained) :])
         edited = [name for _, names in edits[: len(self.trained)] for name in names]
         self._times_edited += bool(edited)
         if edited and self._times_edited == 2 and isinstance(self._relay, Background):
@@ -225,11 +378,11 @@ class Dense:
             return []
         left = {name: self._waiting[name] for name in names}
         parameters = {get() for get in left.values()}
-        new = self._adopt(_layout.describe(self._relay._session), left)
+        new = self._adopt(self._describe(), left)
         if left:
             shapes = shapes_of(left, Mirror)
-            new.append(self._open(name_beside(self._name, "thawed", shapes), shapes, left))
-            new[-1].offer()
+            new.append(self._open(self._name_beside("thawed", shapes), shapes, left))
+            self._offer(new[-1])
             self.trained.append(new[-1])
         for name in names:
             del self._waiting[name]
@@ -238,6 +391,7 @@ class Dense:
                 n: get for n, get in mirror.tensors.items() if get() not in parameters
             }
         self._load(new)
+        self._remember()
         return new
 
     def _open_untrained(self, tables: dict[str, Message]) -> list[Untrained]:
@@ -253,10 +407,10 @@ class Dense:
                 del left[name]
         if left:
             shapes = shapes_of(left, Untrained)
-            name = name_beside(self._name, "buffers", shapes)
+            name = self._name_beside("buffers", shapes)
             mirrors.append(Untrained(self._buffers(name, shapes), left))
         for mirror in mirrors:
-            mirror.offer()
+            self._offer(mirror)
         return mirrors
 
     def _buffers(self, name: str, shapes: list[Message]) -> DenseTable[Any]:

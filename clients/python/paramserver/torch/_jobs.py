@@ -1,6 +1,8 @@
-"""Notices two different jobs that both left their dense table's name at the default."""
+"""Notices a job that takes over the dense table of another, or of an earlier Optimizer."""
 
+import threading
 import warnings
+import weakref
 from collections.abc import Collection
 from contextlib import suppress
 from typing import Any
@@ -8,19 +10,26 @@ from typing import Any
 import numpy as np
 
 from .._session import Session
-from .._tables.base import create
-from .._tables.tensor import TensorTable
 from ..protocol.errors import NotFound
-from ..transport.io import Blocking
+from ._layout import open_record
 
 DEFAULT_NAME = "dense"
+
+_trained: weakref.WeakKeyDictionary[Session[Any], set[object]] = weakref.WeakKeyDictionary()
+
+
+def note_trained(session: Session[Any], name: str, epoch: str) -> None:
+    _trained.setdefault(session, set()).add((name, epoch, threading.current_thread()))
+
+
+def was_trained(session: Session[Any], name: str, epoch: str) -> bool:
+    """Whether this thread has stepped the table, through this client, since it was loaded."""
+    return (name, epoch, threading.current_thread()) in _trained.get(session, ())
 
 
 def check_job(session: Session[Any], sparse_tables: Collection[str], is_first: bool) -> None:
     """A job is known by its sparse tables. The first one's names are kept beside the weights."""
-    record = TensorTable(
-        session, Blocking.drive(create(session, f"{DEFAULT_NAME}.job", "tensor", {}))
-    )
+    record = open_record(session, DEFAULT_NAME)
     theirs = None
     with suppress(NotFound):
         if not is_first:

@@ -2,6 +2,9 @@
 
 NAME has the parameters that were trained from the start. Beside it, `NAME.thawed.*` have those
 that joined later, and `NAME.buffers.*` have the buffers and the frozen parameters.
+
+Loading a checkpoint leaves newer tables alone. So a table beside NAME counts only if `NAME.job`
+lists it, and the load takes that list back.
 """
 
 import functools
@@ -10,14 +13,16 @@ import warnings
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+import numpy as np
 import xxhash
 from torch import Tensor, nn
 
 from .._client import Client
 from .._session import Session
-from .._tables.base import path_of
+from .._tables.base import create, path_of
 from .._tables.dense import DenseTable
-from ..protocol.errors import InvalidInput
+from .._tables.tensor import TensorTable
+from ..protocol.errors import InvalidInput, NotFound
 from ..protocol.wire import Message
 from ..transport.io import Blocking
 from ._mirrors import Getter, Mirror, Untrained
@@ -42,7 +47,7 @@ def load_dense(model: nn.Module, client: Client, name: str = "dense") -> None:
             "the model as it was trained, or give the `name` that its Optimizer had"
         )
     Mirror(table, found).load(table.pull())
-    tables = describe(session)
+    tables = describe(session, name)
     for description in beside(tables, name, "thawed"):
         if found := claim(description["config"], left, Mirror):
             Mirror(table := DenseTable(session, description), found).load(table.pull())
@@ -84,9 +89,27 @@ def constant(tensor: Tensor) -> Getter:
     return lambda: tensor
 
 
-def describe(session: Session[Any]) -> dict[str, Message]:
-    tables = Blocking.drive(session.request("GET", "/v1/tables"))["tables"]
-    return {description["config"]["name"]: description for description in tables}
+def describe(session: Session[Any], name: str) -> dict[str, Message]:
+    """The server's tables, less those beside this one that its record does not list."""
+    descriptions = Blocking.drive(session.request("GET", "/v1/tables"))["tables"]
+    tables = {description["config"]["name"]: description for description in descriptions}
+    if (record := tables.get(f"{name}.job")) is not None:
+        for description in beside(tables, name, "thawed") + beside(tables, name, "buffers"):
+            try:
+                TensorTable(session, record).recv(
+                    description["config"]["name"].removeprefix(name)[1:]
+                )
+            except NotFound:
+                del tables[description["config"]["name"]]
+    return tables
+
+
+def open_record(session: Session[Any], name: str) -> TensorTable[Any]:
+    return TensorTable(session, Blocking.drive(create(session, f"{name}.job", "tensor", {})))
+
+
+def add_to_record(table: DenseTable[Any], name: str) -> None:
+    open_record(table._session, name).send(table.name.removeprefix(name)[1:], np.ones(1, np.int32))
 
 
 def beside(tables: Mapping[str, Message], name: str, role: str) -> list[Message]:
@@ -94,9 +117,9 @@ def beside(tables: Mapping[str, Message], name: str, role: str) -> list[Message]
     return [tables[each] for each in sorted(tables) if pattern.fullmatch(each)]
 
 
-def name_beside(name: str, role: str, shapes: Iterable[Message]) -> str:
-    """Workers that need a table for the same tensors come to the same name."""
-    return f"{name}.{role}.{xxhash.xxh32_hexdigest(repr(list(shapes)).encode())}"
+def name_beside(name: str, role: str, shapes: Iterable[Message], epoch: str) -> str:
+    """Workers come to the same name for the same tensors, and to a new one after a rollback."""
+    return f"{name}.{role}.{xxhash.xxh32_hexdigest(repr([*shapes, epoch]).encode())}"
 
 
 def shapes_of(tensors: Mapping[str, Getter], kind: type[Mirror]) -> list[Message]:

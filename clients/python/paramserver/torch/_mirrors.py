@@ -51,6 +51,15 @@ class Mirror:
                 if name not in self.held:
                     self._synced[name] = self._store(get(), values[self._spans[name]])
 
+    def edits_since(self, synced: Mapping[str, Tensor]) -> list[tuple[Tensor, Tensor]]:
+        """Each tensor that is not as `synced` has it, with a copy of its values."""
+        now = ((get(), synced.get(name)) for name, get in self.tensors.items())
+        return [
+            (tensor, tensor.detach().clone())
+            for tensor, old in now
+            if old is not None and not torch.equal(old.to(tensor), tensor)
+        ]
+
     def edited(self) -> list[str]:
         """The entries that the model has changed since they were last loaded or sent."""
         return [name for name, get in self.tensors.items() if self._differs(name, get())]
@@ -127,6 +136,11 @@ class Untrained(Mirror):
                 loaded = torch.from_numpy(values).view(tensor.shape).to(tensor)
                 tensor.copy_(torch.where(differs, loaded, tensor))
         return tensor.detach().clone()
+
+
+def restore(edits: list[tuple[Tensor, Tensor]]) -> None:
+    for tensor, values in edits:
+        tensor.data.copy_(values)
 
 
 def flat(tensor: Tensor) -> Floats:

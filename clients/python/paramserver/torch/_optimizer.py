@@ -1,7 +1,9 @@
 """An optimizer whose arithmetic runs on the server."""
 
+import functools
 import math
 import warnings
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
@@ -22,6 +24,20 @@ from ._placeholder import table_of
 from ._rows import Rows, is_sync
 
 _loads.watch()
+
+
+_AFRESH = "To start afresh, give the Optimizer another name=, and the model new sparse tables"
+
+
+class _State(defaultdict[Tensor, Any]):
+    """Empty, since the tables have the state."""
+
+    def clear(self) -> None:
+        detail = f"the optimizer's state is on the server, and is not cleared. {_AFRESH}"
+        warnings.warn(detail, RuntimeWarning, stacklevel=2)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return defaultdict, (dict,)
 
 
 class Optimizer(torch.optim.Optimizer):
@@ -73,6 +89,13 @@ class Optimizer(torch.optim.Optimizer):
                     RuntimeWarning,
                     stacklevel=2,
                 )
+            elif self._dense.was_trained_here and not self._dense.is_same_model:
+                warnings.warn(
+                    f"this new model goes on from the weights that an earlier Optimizer trained in "
+                    f"table {name!r}. {_AFRESH}. To resume, use a new client",
+                    RuntimeWarning,
+                    stacklevel=2,
+                )
         parts += [([rows.table], [rows.gradient.holder]) for rows in self._rows]
         if not parts:
             raise InvalidInput("the model has no table; give `dense` to keep its parameters in one")
@@ -81,6 +104,12 @@ class Optimizer(torch.optim.Optimizer):
         shared = {n: groups[0][n] for n in ("momentum", "betas") if all(n in g for g in groups)}
         super().__init__(groups, {"lr": groups[0]["lr"], **shared})
         self._groups = [Group(self._server, tables, len(each)) for tables, each in parts]
+        self.state = self._own_state = _State(dict)
+        self._row_epochs = [rows.table._epoch for rows in self._rows]
+        self._expects_no_state = False
+        if self._dense is not None:
+            self._dense.on_new_table = functools.partial(_replace_table, self._groups)
+            self._expects_no_state = self._dense.is_same_model and self._dense.was_trained_here
         self._has_all = dense is not None or not self._others()
         for rows in self._rows:
             rows.has_optimizer, rows.gradient.is_public = True, self._has_all
@@ -107,6 +136,13 @@ class Optimizer(torch.optim.Optimizer):
             raise InvalidInput("a copy of an Optimizer cannot step; make one for the copied model")
         loss = None if closure is None else torch.enable_grad()(closure)()
         self._relay._check()
+        if self._expects_no_state or self.state is not self._own_state:
+            self._warn_of_kept_state(self._groups)
+        # The look-ups may have met a rollback. Then the buffers here must not be sent.
+        epochs = [rows.table._epoch for rows in self._rows]
+        if self._dense is not None and epochs != self._row_epochs:
+            self._row_epochs = epochs
+            self._dense.follow_rollback()
         for mirror in self._dense.thaw() if self._dense else ():
             self._groups[0].add(mirror.table)
         groups = self.param_groups
@@ -118,6 +154,8 @@ class Optimizer(torch.optim.Optimizer):
         if fault := _stepping.first_fault(pushes):
             raise fault
         self._exchange(pushes)
+        if self._dense is not None:
+            self._dense.note_stepped()
         return loss
 
     def zero_grad(self, set_to_none: bool = True) -> None:
@@ -145,6 +183,7 @@ class Optimizer(torch.optim.Optimizer):
     def refresh(self) -> None:
         """Send all that is queued, and load the latest weights, as before an evaluation."""
         if self._dense is not None:
+            self._dense.follow_rollback()
             self._dense.send_edits()
         self._relay.flush()
         if self._dense is not None:
@@ -199,6 +238,8 @@ class Optimizer(torch.optim.Optimizer):
             for group, each in zip(groups, saved, strict=True)
         ]
         super().load_state_dict(state_dict | {"param_groups": merged})
+        self.state = self._own_state = _State(dict)
+        self._expects_no_state = False
         if weights is not None and self._dense is not None:
             self._resume(self._dense, weights)
 
@@ -207,16 +248,26 @@ class Optimizer(torch.optim.Optimizer):
             with torch.no_grad():
                 for parameter, values in zip(dense.parameters, dense.replaced, strict=False):
                     parameter.copy_(values)
+        dense.follow_rollback()
         table = dense.trained[0].table
-        rule = table.config["optimizer"]
-        has_state = has_momentum(rule) or rule["type"] == "adagrad"
-        if has_state and dense.synced_digest() != saved["table"]:
+        if _has_state(table) and dense.synced_digest() != saved["table"]:
             warnings.warn(
                 f"the optimizer's state is not restored: it is in table {table.name!r}, which has "
                 "changed since this was saved. First load a checkpoint of the same step on the "
                 "server, with client.load_checkpoint()",
                 RuntimeWarning,
                 stacklevel=3,
+            )
+
+    def _warn_of_kept_state(self, groups: list[Group]) -> None:
+        """Not before the step, since a state dict may yet be loaded."""
+        self.state, self._expects_no_state = self._own_state, False
+        if kept := [table.name for own in groups for table in own.tables if _has_state(table)]:
+            warnings.warn(
+                f"table {kept[0]!r} keeps the optimizer's state of the earlier steps, such as "
+                f"momentum. {_AFRESH}. To go on, load the earlier optimizer's state dict",
+                RuntimeWarning,
+                stacklevel=2,
             )
 
     def _others(self) -> list[Tensor]:
@@ -276,6 +327,20 @@ class Optimizer(torch.optim.Optimizer):
             self._relay.flush()
         dense.load_prefetched(or_pull=is_edited)
         dense.prefetch()
+
+
+def _has_state(table: Handle) -> bool:
+    rule = table.config["optimizer"]
+    return has_momentum(rule) or rule["type"] == "adagrad"
+
+
+def _replace_table(groups: list[Group], old: Handle | None, new: Handle) -> None:
+    if old is None:
+        groups[0].add(new)
+    for group in groups:
+        if old is not None and old in group.tables:
+            group.tables.remove(old)
+            group.add(new)
 
 
 def _multiply(tensors: list[Tensor], factor: float) -> None:
