@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from itertools import islice
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
@@ -12,21 +12,11 @@ from xopen import xopen
 
 import paramserver as ps
 
-NO_ID = 0  # fills up short bags
+from .model import NO_ID, Examples
 
 
 class BadData(Exception):
     pass
-
-
-class Examples(NamedTuple):
-    ids: Tensor  # (examples, fields)
-    bags: Tensor  # (examples, longest bag)
-    numbers: Tensor  # (examples, numeric fields)
-    labels: Tensor
-
-    def take(self, which: Any) -> "Examples":
-        return Examples(*(column[which] for column in self))
 
 
 def read(path: Path, limit: int | None = None) -> tuple[Examples, Examples]:
@@ -99,5 +89,4 @@ def _integer(cell: str, place: str) -> int:
 
 
 def _ids(keys: Any, field: str) -> Tensor:
-    """With the field as the namespace, all fields can share one table."""
     return torch.from_numpy(ps.hash_ids(keys, field).view(np.int64))

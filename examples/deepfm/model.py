@@ -1,56 +1,46 @@
-"""The model. `DeepFM` itself knows nothing of the server."""
+"""The model and its examples. It knows nothing of the server."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from paramserver.torch import Embedding, EmbeddingBag, EmbeddingCollection
-
-from .data import NO_ID, Examples
-
-DIM, STD = 16, 0.01
-TABLES = {"factors": DIM, "weights": 1}
+DIM, STD = 15, 0.01
+WIDTH = DIM + 1  # A row has an id's factors, and then its weight in the linear part.
+NO_ID = 0  # fills up short bags
 SPARSE_RULE = {"type": "adagrad", "lr": 0.1, "initial_accumulator_value": 1e-3}
 DENSE_RULE = {"type": "adam", "lr": 1e-3}
 
 
-def open_tables(server: Any) -> list[Any]:
-    start = {"type": "normal", "std": STD}
-    config = {"optimizer": SPARSE_RULE, "initializer": start, "padding_id": NO_ID}
-    return [server.sparse_table(name, dim=dim, **config) for name, dim in TABLES.items()]
+class Examples(NamedTuple):
+    ids: Tensor  # (examples, fields)
+    bags: Tensor  # (examples, longest bag)
+    numbers: Tensor  # (examples, numeric fields)
+    labels: Tensor
 
+    def take(self, which: Any) -> "Examples":
+        return Examples(*(column[which] for column in self))
 
-def served_embeddings(factors: Any, weights: Any) -> EmbeddingCollection:
-    return EmbeddingCollection({
-        "factors": Embedding(factors), "bag_factors": EmbeddingBag(factors),
-        "weights": Embedding(weights), "bag_weights": EmbeddingBag(weights),
-    })  # fmt: skip
-
-
-def features(batch: Examples) -> dict[str, Tensor]:
-    bags = {"bag_factors": batch.bags, "bag_weights": batch.bags} if batch.bags.shape[1] else {}
-    return {"factors": batch.ids, "weights": batch.ids, **bags}
+    def by_field(self) -> dict[str, Tensor]:
+        """Each field's ids, by the name of its table."""
+        single = {f"field{n}": ids for n, ids in enumerate(self.ids.T.contiguous())}
+        return single | ({"bag": self.bags} if self.bags.shape[1] else {})
 
 
 class DeepFM(nn.Module):
     def __init__(self, embeddings: nn.Module, sample: Examples, layers: Sequence[int]) -> None:
+        """`embeddings` turns a batch into its rows: (examples, fields, WIDTH)."""
         super().__init__()
         self.embeddings = embeddings
-        fields = sample.ids.shape[1] + bool(sample.bags.shape[1])
-        self.deep, width = nn.Sequential(), fields * DIM + sample.numbers.shape[1]
+        self.deep, width = nn.Sequential(), len(sample.by_field()) * DIM + sample.numbers.shape[1]
         for size in layers:
             self.deep.extend([nn.Linear(width, size), nn.ReLU()])
             width = size
         self.deep.append(nn.Linear(width, 1))
 
     def forward(self, batch: Examples) -> Tensor:
-        found = self.embeddings(features(batch))
-        factors, weights = found["factors"], found["weights"]
-        if "bag_factors" in found:
-            factors = torch.cat([factors, found["bag_factors"][:, None]], 1)
-            weights = torch.cat([weights, found["bag_weights"][:, None]], 1)
+        factors, weights = self.embeddings(batch).split([DIM, 1], 2)
         pairs = (factors.sum(1) ** 2 - (factors**2).sum(1)).sum(1) / 2
         deep = self.deep(torch.cat([factors.flatten(1), batch.numbers], 1))
         logits: Tensor = weights.sum((1, 2)) + pairs + deep[:, 0]

@@ -1,5 +1,6 @@
 """What a trainer does in an epoch, and how the result is judged."""
 
+from functools import partial
 from itertools import chain, pairwise
 from typing import Any
 
@@ -8,8 +9,8 @@ import torch
 import paramserver as ps
 from paramserver.torch import Optimizer, load_dense
 
-from .data import Examples
-from .model import DENSE_RULE, TABLES, DeepFM, auc, features, open_tables, served_embeddings
+from .model import DENSE_RULE, DeepFM, Examples, auc
+from .served import ServedEmbeddings, create_table
 
 
 def train_epoch(url: str, worker: int, examples: Examples, epoch: int, options: Any) -> None:
@@ -21,20 +22,20 @@ def train_epoch(url: str, worker: int, examples: Examples, epoch: int, options: 
         ps.Client(url, worker=worker) as client,
         client.communicator(options.mode, workers=options.trainers) as server,
     ):
-        embeddings = served_embeddings(*open_tables(server))
+        embeddings = ServedEmbeddings(partial(create_table, server), examples)
         model = DeepFM(embeddings, examples, options.layers)
         optimizer = Optimizer(model, server, DENSE_RULE)
         for batch, upcoming in pairwise(chain(batches, [None])):
             assert batch is not None
             model.loss(batch).backward()
             if upcoming is not None:
-                embeddings.prefetch(features(upcoming))
+                embeddings.prefetch(upcoming)
             optimizer.step()
             optimizer.zero_grad()
 
 
 def evaluate(client: ps.Client, test: Examples, options: Any) -> float:
-    model = DeepFM(served_embeddings(*map(client.table, TABLES)), test, options.layers).eval()
+    model = DeepFM(ServedEmbeddings(client.table, test), test, options.layers).eval()
     load_dense(model, client)
     with torch.no_grad():
         batches = map(test.take, torch.arange(len(test.labels)).split(8192))

@@ -44,6 +44,8 @@ def test_deepfm_trains_async_and_resumes_sync_with_three_trainers_and_then_one(t
         for epoch in (2, 3):
             client.load_checkpoint(f"epoch-{epoch}")
             rounds.append(client.table("trainers").stats()["round"])
+        rows = [client.table(f"field{n}").stats()["rows"] for n in range(26)]
+    assert rows == [21] * 26  # Each field has 20 hashes, and the blank.
     assert rounds == [13, 13 + 38]
 
 
@@ -101,7 +103,7 @@ def without_a_server():
 
     training, test = (part._replace(ids=rows(part.ids), bags=rows(part.bags)) for part in parts)
     torch.manual_seed(0)
-    trainer = PlainTrainer(len(known), training, [64, 64])
+    trainer = PlainTrainer([len(known)] * 3, training, [64, 64])
     for _ in range(2):
         for which in torch.randperm(len(training.labels)).split(512):
             trainer.step(training.take(which))
