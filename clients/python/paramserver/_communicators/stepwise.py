@@ -152,7 +152,9 @@ class Stepwise(Merging[Mode]):
                 if self._may_have_arrived and self._pushes:  # These are for the round after.
                     await self._arrive(run)
                 pushes = self._take_pushes()
-                self._sent += [item for item in pushes if "grads" in item.op.fields]
+                self._sent += [
+                    item for item in pushes if item.op.fields.keys() & {"grads", "round"}
+                ]
                 await self._send(pushes)
                 if arrive:
                     await self._arrive(run, pulls)

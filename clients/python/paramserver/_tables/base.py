@@ -174,7 +174,8 @@ class TrainableTable(Table[Mode]):
         return await self._run(Operation("pour", {}, itemgetter("pushes"), writes=True))
 
     async def _before_send(self, op: Operation[Any]) -> None:
-        if op.name in ("push_dense", "push_sparse") and (barrier := self.config["barrier"]):
+        is_held = op.name in ("push_dense", "push_sparse") or "round" in op.fields
+        if is_held and (barrier := self.config["barrier"]):
             membership = self._session.memberships.get(barrier) or await join(
                 self._session, barrier
             )

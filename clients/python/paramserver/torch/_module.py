@@ -33,7 +33,6 @@ class Lookup(nn.Module):
 
     max_norm, scale_grad_by_freq, sparse = None, False, True
     _watched: Tensor | None = None
-    _was_loaded = False
 
     def __init__(
         self,
@@ -167,7 +166,6 @@ class Lookup(nn.Module):
             self._upload(weights)
         else:
             self._rows.check_stamp(local_metadata.get("table"))
-        self._was_loaded = True
         own = {**state_dict, key: placeholder}
         super()._load_from_state_dict(own, prefix, local_metadata, *rest, **options)
 

@@ -55,7 +55,7 @@ def split_pull_sparse(fields: Message, table: TableLayout) -> Split:
     def join(replies: ByRank) -> Message:
         rows = np.empty((len(fields["ids"]), first(replies)["values"].shape[1]), np.float32)
         for rank, reply in replies.items():
-            _as_records(rows)[positions[rank]] = _as_records(reply["values"])
+            _as_records(rows).put(positions[rank], _as_records(reply["values"]))
         if "offsets" in fields:  # Pooled here, so that the bits do not depend on the layout.
             rows = Bags(fields, table.config["padding_id"]).pool(rows)
         return first(replies) | {"values": rows}
