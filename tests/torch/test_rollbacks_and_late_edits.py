@@ -71,7 +71,7 @@ def test_buffers_are_not_sent_over_a_load_that_a_look_up_has_met(client, name):
 
 
 @pytest.mark.parametrize("mode", ["half-async", "sync", "async"])
-@pytest.mark.parametrize("call", ["flush", "close", "save", "save after close"])
+@pytest.mark.parametrize("call", ["flush", "close", "save", "save after close", "load_dense"])
 def test_an_edit_after_the_last_step_is_sent(client, name, mode, call):
     with client.communicator(mode, barrier={"name": f"{name}.round"}) as server:
         optimizer = pt.Optimizer(model := nn.BatchNorm1d(1), server, PLAIN, name=name)
@@ -79,7 +79,9 @@ def test_an_edit_after_the_last_step_is_sent(client, name, mode, call):
         if call == "save after close":
             server.close()
         model.bias.data.fill_(7), model.running_mean.fill_(3)
-        client.save_checkpoint(name) if "save" in call else getattr(server, call)()
+        if call != "load_dense":
+            client.save_checkpoint(name) if "save" in call else getattr(server, call)()
+            assert client.table(name).pull("bias") == 7
         pt.load_dense(rebuilt := nn.BatchNorm1d(1), client, name)
         assert (rebuilt.bias.item(), rebuilt.running_mean.item()) == (7, 3)
 
@@ -109,3 +111,12 @@ def test_a_new_model_and_clearing_the_state_warn(client, name):
         train(model, optimizer)
     with pytest.warns(RuntimeWarning, match="new model goes on.*name="):
         twins(client, name)
+
+
+def test_what_load_dense_reads_is_not_sent_back(client, name):
+    optimizer = pt.Optimizer(model := nn.Linear(1, 1), client, PLAIN, name=name)
+    client.table(name).assign([5, 5])
+    pt.load_dense(model, client, name)
+    client.table(name).assign([6, 6])
+    optimizer.refresh()
+    assert model.bias.item() == 6

@@ -2,6 +2,7 @@
 
 import os
 import weakref
+from collections.abc import Iterable
 from typing import Protocol
 
 
@@ -11,6 +12,12 @@ class Copy(Protocol):
 
     def before_save(self, url: str) -> None:
         """This server is about to save a checkpoint."""
+
+    def before_read(self, url: str, name: str, targets: Iterable[object]) -> None:
+        """This table is about to be read into these tensors."""
+
+    def after_read(self, url: str, name: str, targets: Iterable[object]) -> None:
+        """These tensors now have this table's values."""
 
     def after_load(self, url: str) -> None:
         """This server has loaded a checkpoint."""

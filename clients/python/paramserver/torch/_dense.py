@@ -121,6 +121,21 @@ class Dense:
                 stacklevel=2,
             )
 
+    def before_read(self, url: str, name: str, targets: Iterable[object]) -> None:
+        """A read into this very model is meant to undo its edits."""
+        if (url, name) == (self._relay._session.url, self._name) and self._is_idle():
+            is_other = set(self.parameters).isdisjoint(targets)
+            if is_other and self._queue_edits():
+                self._flush()
+
+    def after_read(self, url: str, name: str, targets: Iterable[object]) -> None:
+        """Such values are no edits. Sent back, they would undo other workers' steps."""
+        if (url, name) == (self._relay._session.url, self._name):
+            read = set(targets)
+            with self._lock:
+                for each in self._mirrors:
+                    each.note_sent([n for n, get in each.tensors.items() if get() in read])
+
     def after_load(self, url: str) -> None:
         if url == self._relay._session.url and self._is_idle():
             self.follow_rollback(keep_edits=False)

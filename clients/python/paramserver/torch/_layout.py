@@ -17,6 +17,7 @@ import numpy as np
 import xxhash
 from torch import Tensor, nn
 
+from .. import _copies
 from .._client import Client
 from .._session import Session
 from .._tables.base import create, path_of
@@ -33,9 +34,12 @@ _WRAPPERS = re.compile(r"^(?:module\.|_orig_mod\.)+|_orig_mod\.")  # DDP's and t
 def load_dense(model: nn.Module, client: Client, name: str = "dense") -> None:
     """Fill the model's dense parameters and buffers from what an `Optimizer` keeps on the server.
 
-    It only reads. `name` is the one that the `Optimizer` was given.
+    It only reads, once an `Optimizer` of this thread has sent its edits. `name` is the one that
+    the `Optimizer` was given.
     """
     session = client._session
+    for copy in _copies.alive():
+        copy.before_read(session.url, name, model.parameters())
     table = DenseTable(session, Blocking.drive(session.request("GET", path_of("tables", name))))
     shapes = table.config.get("shapes") or []
     left = parameters_of(model) | buffers_of(model)
@@ -54,6 +58,8 @@ def load_dense(model: nn.Module, client: Client, name: str = "dense") -> None:
     for description in beside(tables, name, "buffers"):
         if found := claim(description["config"], left, Untrained):
             Untrained(DenseTable(session, description), found).load_latest()
+    for copy in _copies.alive():
+        copy.after_read(session.url, name, [*model.parameters(), *model.buffers()])
     if left:
         warnings.warn(
             f"the server does not have {', '.join(list(left)[:5])}, so they are as the model made "
