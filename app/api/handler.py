@@ -110,7 +110,7 @@ def retry_key(request: RequestContext) -> RetryKey | None:
 def _narrowed(calls: list[Call], results: list[Result], half: str) -> list[Result]:
     """Only pulls are narrowed: a scan or an export must be exact."""
     return [
-        narrowed(result, "values", half)
+        narrowed(result, "values", half, call.operation.fields())
         if isinstance(call.operation, PullDense | PullSparse)
         else result
         for call, result in zip(calls, results, strict=False)

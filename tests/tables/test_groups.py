@@ -162,6 +162,7 @@ def test_a_refused_group_changes_nothing_and_names_the_table_at_fault(client, ht
         ({"tables": [a, b, f"{name}.held"]}, f"{name}.held", "`worker` and `round`"),
         ({"grads": [[1], [1e30], [1]]}, b, "grads[0, 0], for id 2,"),
         ({"grads": [[1], [1], [1e30]], "offsets": [0, 1, 2, 3]}, c, "grads[0, 0]"),
+        ({"grads": [[1], [1]], "offsets": [0, 2, 3]}, a, "ids of two tables"),
         ({"tables": [a, b, b]}, a, "twice"),
         ({"tables": [b, a, c]}, a, "first of its"),
         ({"lengths": [1, 1, 2]}, a, "add up to 4"),
@@ -172,6 +173,19 @@ def test_a_refused_group_changes_nothing_and_names_the_table_at_fault(client, ht
         problem = http.post(f"/v1/tables/{a}/push_sparse", json=group | change).json()
         assert (problem["table"], mention in problem["detail"]) == (at_fault, True), problem
     assert contents(client, only=name) == before
+
+
+def test_a_table_that_outgrows_float16_leaves_the_others_rounded(client, url, three):
+    rounded = float(np.float16(0.1234567))
+    with ps.Client(url, precision="float16") as narrow:
+        large, pushed, pulled = (narrow.table(table.name) for table in three)
+        pulled.assign([1], [[0.1234567]])
+        with narrow.batch() as batch:
+            batch.push(large, [1], [[1e6]])
+            batch.push(pushed, [1], [[0.1234567]])
+            results = [batch.pull(table, [1]) for table in (large, pulled)]
+    assert [each.result().item() for each in results] == [1e6, rounded]
+    assert three[1].pull([1]).item() == rounded
 
 
 def test_a_refusal_gives_the_place_in_the_callers_batch(client, three):

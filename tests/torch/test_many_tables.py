@@ -111,3 +111,23 @@ def test_distinct_ids_are_told_apart_by_table_and_when_their_hashes_agree():
         assert distinct.ids[distinct.places].tolist() == ids.tolist()
         assert distinct.counts.tolist() == np.bincount(distinct.places).tolist()
         assert distinct.order.tolist() == np.argsort(distinct.places, kind="stable").tolist()
+
+
+def test_a_step_over_the_servers_limits_changes_nothing_or_says_what_it_did():
+    with ps.local(max_body_size="64KiB", max_batch_ops=2) as client:
+        tables = [client.sparse_table(name, dim=2, optimizer=RULE) for name in "abc"]
+        collection = EmbeddingCollection({table.name: table for table in tables})
+
+        def backward(count):
+            outputs = collection({"a": torch.tensor([0]), "b": torch.arange(count)})
+            outputs |= collection({"c": torch.tensor([0])})
+            sum(each.sum() for each in outputs.values()).backward()
+
+        backward(5000)
+        with pytest.raises(ps.TooLarge, match=r"table 'b'.*no table changed"):
+            collection.step()
+        assert [table.stats()["rows"] for table in tables] == [0, 0, 0]
+        backward(1)
+        tables[2].drop()
+        with pytest.raises(ps.NotFound, match="the others were sent"):
+            collection.step()

@@ -2,11 +2,12 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
-from itertools import accumulate
 from typing import Any, NamedTuple, Self
 
 import numpy as np
 from pydantic import Field, model_validator
+
+from paramserver.protocol.groups import row_spans
 
 from ..arrays import F32, U64, check_magnitudes
 from ..model import Index
@@ -61,6 +62,12 @@ class OnTables(Bags, Operation[SparseTable]):
             raise ValueError("`tables` names a table twice; make that two operations")
         if (total := sum(self.lengths or ())) != len(self.ids):
             raise ValueError(f"`lengths` add up to {total}, but there are {len(self.ids)} ids")
+        if self.offsets is not None:
+            ends = np.cumsum(self.lengths or ())
+            if (self.offsets[self.offsets.searchsorted(ends)] != ends).any():
+                raise ValueError(
+                    "a bag has ids of two tables; `offsets` must have each table's end"
+                )
         return self
 
     def table_names(self) -> Sequence[str] | None:
@@ -93,14 +100,10 @@ class OnTables(Bags, Operation[SparseTable]):
         except ValueError:
             if self.tables is None or self.lengths is None:
                 raise
-            ends = [*accumulate(self.lengths)]
-            if self.offsets is not None:
-                ends = [*self.offsets.searchsorted(ends[:-1]), len(values)]
-            for table, start, end in zip(self.tables, [0, *ends], ends, strict=False):
+            spans = row_spans(self.lengths, self.offsets)
+            for table, span in zip(self.tables, spans, strict=True):
                 try:
-                    check_magnitudes(
-                        name, values[start:end], None if ids is None else ids[start:end]
-                    )
+                    check_magnitudes(name, values[span], None if ids is None else ids[span])
                 except ValueError as error:
                     raise at_fault(invalid(str(error)), table) from None
 

@@ -25,6 +25,11 @@ class Queued(NamedTuple):
 
 Request = Sequence[Queued]
 
+_SPLIT = (
+    "The step was too large for one request. The pushes in the refused one are dropped, and the "
+    "others were sent. To keep a step whole, raise the server's --max-body-size or --max-batch-ops."
+)
+
 
 class Outbox:
     """After `Unavailable`, the next `send` finishes that write, then sends what came after it."""
@@ -61,6 +66,8 @@ class Outbox:
             self._keep(work[number], error, work[number + 1 :])
             raise
         if refusal is not None:
+            if len(work) > 1:
+                refusal.add_note(_SPLIT)
             raise refusal
 
     async def _send(self, request: Request) -> None:

@@ -1,9 +1,10 @@
 """Groups: one pull or push for several sparse tables, whose ids lie end to end."""
 
 from collections.abc import Collection, Mapping, Sequence
-from itertools import accumulate
+from itertools import accumulate, pairwise
 
 import numpy as np
+from numpy.typing import NDArray
 
 from .wire import Message
 
@@ -19,6 +20,14 @@ def joined(tables: list[str], parts: Sequence[Message]) -> Message:
         elif isinstance(value, np.ndarray):
             fields[name] = np.concatenate([part[name] for part in parts])
     return fields
+
+
+def row_spans(lengths: Sequence[int], offsets: NDArray[np.int64] | None) -> list[slice]:
+    """Each table's rows of `grads` or of `values`: one for each id, or for each bag."""
+    ends = [*accumulate(lengths)]
+    if offsets is not None:
+        ends = [*offsets.searchsorted(ends[:-1]).tolist(), len(offsets) - 1]
+    return [slice(start, end) for start, end in pairwise([0, *ends])]
 
 
 def restricted(op: Message, tables: Collection[str]) -> Message:

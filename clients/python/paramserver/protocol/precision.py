@@ -7,19 +7,38 @@ import numpy as np
 from numpy.typing import NDArray
 
 from .arrays import Floats, first_unfit
+from .groups import row_spans
 from .wire import DTYPES, Message
 
 Precision = Literal["float32", "float16", "bfloat16"]
 HALVES: dict[str, np.dtype[Any]] = {"float16": DTYPES["F16"], "bfloat16": DTYPES["BF16"]}
 
 
-def narrowed(fields: Message, name: str, precision: str) -> Message:
-    """The fields, with this one in half precision unless it would not fit."""
-    if name in fields and first_unfit(values := fields[name]) is None:
+def narrowed(fields: Message, name: str, precision: str, request: Message | None = None) -> Message:
+    """The fields, with this one in half precision unless it would not fit.
+
+    In a group that does not, each table that fits is still rounded, as it would be alone. For a
+    reply, `request` tells the group.
+    """
+    if name not in fields:
+        return fields
+    if (half := _halved(fields[name], precision)) is not None:
+        return fields | {name: half}
+    group = fields if request is None else request
+    if "lengths" not in group:
+        return fields
+    values = fields[name].copy()
+    for span in row_spans(group["lengths"], group.get("offsets")):
+        if (half := _halved(values[span], precision)) is not None:
+            values[span] = widened(half)
+    return fields | {name: values}
+
+
+def _halved(values: Floats, precision: str) -> NDArray[Any] | None:
+    if first_unfit(values) is None:
         with suppress(FloatingPointError), np.errstate(over="raise"):
-            half = _to_bfloat16(values) if precision == "bfloat16" else values.astype(np.float16)
-            return fields | {name: half}
-    return fields
+            return _to_bfloat16(values) if precision == "bfloat16" else values.astype(np.float16)
+    return None
 
 
 def widened(values: NDArray[Any]) -> Floats:

@@ -3,11 +3,11 @@
 from collections.abc import Sequence
 from typing import Any
 
-from .._communicators import Communicator
+from .._communicators import Communicator, Geo
 from .._communicators.base import Handle
 from .._tables.base import Operation
 from ..protocol.arrays import MAX_MAGNITUDE, first_unfit
-from ..protocol.errors import InvalidInput
+from ..protocol.errors import InvalidInput, TooLarge
 from ..transport.io import Blocking
 from ._rows import Rows
 
@@ -31,6 +31,7 @@ def first_fault(pushes: Pushes) -> InvalidInput | None:
 
 def send(relay: Communicator[Any], pushes: Pushes) -> None:
     relay._check()
+    _check_sizes(relay, pushes)
 
     async def push_all() -> None:
         for table, op in pushes:
@@ -39,6 +40,22 @@ def send(relay: Communicator[Any], pushes: Pushes) -> None:
 
     Blocking.drive(push_all())
     relay.step()
+
+
+def _check_sizes(relay: Communicator[Any], pushes: Pushes) -> None:
+    """A push that no request can hold would be refused after the others were applied."""
+    session = relay._session
+    limit = Blocking.drive(session.limits())["max_body_size"]
+    limit *= (session.layout.servers if session.layout else 1) * (
+        2 if session._half_precision else 1
+    )
+    for table, op in () if isinstance(relay, Geo) else pushes:
+        if op is not None and op.fields["grads"].nbytes + 8 * len(op.fields.get("ids", ())) > limit:
+            raise TooLarge(
+                f"table {table.name!r}: its gradient is too large for one request. The step was "
+                "dropped, and no table changed. Use smaller batches, or raise --max-body-size",
+                {"code": "body_too_large", "status": 413},
+            )
 
 
 def step(everyone: Sequence[Rows], scale: float | None) -> bool:
