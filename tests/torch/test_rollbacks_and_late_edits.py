@@ -120,3 +120,22 @@ def test_what_load_dense_reads_is_not_sent_back(client, name):
     client.table(name).assign([6, 6])
     optimizer.refresh()
     assert model.bias.item() == 6
+
+
+@pytest.mark.filterwarnings("ignore::paramserver.EpochWarning")
+def test_in_sync_mode_the_first_step_after_a_load_counts(client, name):
+    with client.communicator("sync", barrier={"name": f"{name}.round"}) as server:
+        optimizer = pt.Optimizer(model := nn.Linear(1, 1, bias=False), server, PLAIN, name=name)
+
+        def step():
+            optimizer.zero_grad()
+            model.weight.sum().backward()
+            optimizer.step()
+            return model.weight.item()
+
+        step()
+        client.save_checkpoint(name)
+        expected = step()
+        step()
+        client.load_checkpoint(name)
+        assert step() == expected
