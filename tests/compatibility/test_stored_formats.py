@@ -115,6 +115,10 @@ def write_fixture(folder):
         until(lambda: brief.stats()["rows"] == 0)
         with client.barrier("other", workers=2, timeout=0.1, on_timeout="continue") as other:
             other.wait()
+        with client.communicator("sync", barrier={"name": "run"}) as run:
+            for name in ("left", "right"):  # These are logged as a group.
+                run.sparse_table(name, dim=1, optimizer=SUM).push([1, 2], [[1], [2]])
+            run.step()
         client.tensor_table("dropped").drop()
         httpx.post(f"{server.url}/v1/tables/plain/push_sparse", **LAST_PUSH).raise_for_status()
         expected["recovered"] = readable(client)
