@@ -80,5 +80,9 @@ def install(commit, parent):
             subprocess.run(["tar", "-x"], input=archive.stdout, cwd=tree, check=True)
             (tree / "clients" / "python" / "paramserver").rename(tree / "paramserver")
             (tree / "app").rename(tree / "paramserver" / "app")
-            tree.rename(folder)
+            try:
+                tree.rename(folder)
+            except OSError:
+                if not folder.exists():  # Otherwise another of pytest's workers was quicker.
+                    raise
     return Version(folder, RELEASES[commit])
