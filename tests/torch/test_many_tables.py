@@ -101,8 +101,8 @@ def test_distinct_ids_are_told_apart_by_table_and_when_their_hashes_agree():
     # Multiplying by the mixer turns these into 0, 1, 2, …, whose high bits are all the same.
     alike = np.arange(5, dtype=np.uint64) * np.uint64(pow(int(_MIXER), -1, 2**64))
     random = np.random.default_rng(0)
-    for pool in alike, random.integers(2**64, size=5, dtype=np.uint64):
-        given = [7, 0, 20, 1]
+    few, many = (random.integers(2**64, size=size, dtype=np.uint64) for size in (5, 100_000))
+    for pool, given in (alike, [7, 0, 20, 1]), (few, [7, 0, 20, 1]), (many, [3, 150_000]), (few, [0]):
         ids = random.choice(pool, sum(given))
         distinct = Distinct.of(ids, given)
         own = np.split(ids, np.cumsum(given)[:-1])
@@ -110,7 +110,7 @@ def test_distinct_ids_are_told_apart_by_table_and_when_their_hashes_agree():
         assert [sorted(each) for each in found] == [sorted(set(each)) for each in own]
         assert distinct.ids[distinct.places].tolist() == ids.tolist()
         assert distinct.counts.tolist() == np.bincount(distinct.places).tolist()
-        assert distinct.order.tolist() == np.argsort(distinct.places, kind="stable").tolist()
+        assert distinct.order().tolist() == np.argsort(distinct.places, kind="stable").tolist()
 
 
 def test_a_step_over_the_servers_limits_changes_nothing_or_says_what_it_did():

@@ -28,7 +28,8 @@ class Gradient:
     @property
     def values(self) -> Tensor | None:
         """None if there is none, or if a `zero_grad` of any kind has dropped it."""
-        self.drop_if_zeroed()
+        if self._shown:
+            self.drop_if_zeroed()
         return self.holder.grad if self._shown else None
 
     @property
@@ -36,8 +37,9 @@ class Gradient:
         return any(isinstance(grad, EmptyGradient) and grad.is_owed for _, grad in self._shown)
 
     def add(self, ids: Ids, values: Tensor, tallies: Tallies, placeholders: list[Tensor]) -> None:
-        earlier, is_owed = self.values, self.is_owed
-        if earlier is not None:
+        is_owed = False
+        if (earlier := self.values) is not None:
+            is_owed = self.is_owed
             merged = Distinct.of(np.concatenate([self.ids, ids]))
             places = torch.from_numpy(merged.places).to(values.device)
             both = torch.cat([earlier.to(values), values])
@@ -72,7 +74,7 @@ class Gradient:
     def discard(self) -> None:
         self.holder.grad = None
         for placeholder, _ in self._shown:
-            placeholder.grad = None
+            set_grad(placeholder, None)
         self._shown = []
 
 

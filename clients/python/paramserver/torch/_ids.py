@@ -14,8 +14,8 @@ from ..protocol.errors import InvalidInput
 Tallies = dict[str, NDArray[Any]]  # by a push's field: `counts`, `shows`, `clicks`
 Positions = NDArray[np.intp]
 
-_MIXER = np.uint64(0x9E3779B97F4A7C15)
-_NONE = np.empty(0, np.intp)
+_MIXER = 0x9E3779B97F4A7C15
+_SLOTS_PER_ID = 4
 
 
 def ids_of(tensor: torch.Tensor) -> Ids:
@@ -43,50 +43,56 @@ class Distinct(NamedTuple):
     places: Positions  # of each of `all` in `ids`
     counts: Positions  # of each of `ids` in `all`
     # The defaults are for old pickles.
-    order: Positions = _NONE  # the positions in `all`, sorted by their places
     given: Sequence[int] = ()  # how many of `all` each table has
     lengths: Sequence[int] = ()  # and of `ids`
 
     @classmethod
     def of(cls, ids: Ids, given: Sequence[int] = ()) -> "Distinct":
         given = given or [len(ids)]
-        order, is_first = _sorted(ids, given)
-        starts = is_first.nonzero()[0]  # It ends with len(ids).
-        counts = starts[1:] - starts[:-1]
-        places = np.empty(len(ids), np.intp)
-        places[order] = is_first[:-1].cumsum() - 1
-        ends = starts.searchsorted([0, *accumulate(given)]).tolist()
+        positions = np.arange(len(ids))
+        chosen = _representatives(ids, positions, given)
+        kept = (chosen == positions).nonzero()[0]
+        numbers = np.empty(len(ids), np.intp)
+        numbers[kept] = positions[: len(kept)]
+        places = numbers.take(chosen)
+        ends = kept.searchsorted([0, *accumulate(given)]).tolist()
         lengths = [end - start for start, end in pairwise(ends)]
-        return cls(ids, ids[order[starts[:-1]]], places, counts, order, given, lengths)
+        return cls(ids, ids.take(kept), places, np.bincount(places), given, lengths)
+
+    def order(self) -> Positions:
+        """The positions in `all`, sorted by their places. Equal ones keep their order."""
+        # numpy has a radix sort, but only for 16 bits at a time.
+        shifts = range(0, len(self.ids).bit_length() or 1, 16)
+        order: Positions = np.lexsort([(self.places >> n).astype(np.uint16) for n in shifts])
+        return order
 
     def sums(self, values: NDArray[Any]) -> NDArray[Any]:
         """For each distinct id, the sum of the values of its occurrences."""
         return np.bincount(self.places, values, len(self.ids))
 
 
-def _sorted(ids: Ids, given: Sequence[int]) -> tuple[Positions, NDArray[np.bool_]]:
-    """An order that puts each table's repeats together, and where in it a new id starts.
+def _representatives(ids: Ids, positions: Positions, given: Sequence[int]) -> Positions:
+    """For each id, one position at which its table has it: the same for all its repeats.
 
-    numpy sorts numbers several times as fast as it finds their order. So each id becomes one
-    number: its table, a hash of the id, and its position.
+    Each table has a hash table, in which the last write to a slot wins. The few ids whose slot
+    went to another id try again with another hash. That takes half the time of a sort.
     """
-    low, high = np.uint64(len(ids).bit_length()), np.uint64(len(given).bit_length())
-    tables = np.arange(len(given), dtype=np.uint64)
-    keys = ids * _MIXER
-    keys >>= high + low
-    keys <<= low
-    keys |= (tables << (np.uint64(64) - high)).repeat(given)
-    keys |= np.arange(len(ids), dtype=np.uint64)
-    keys.sort()
-    order = (keys & np.uint64((1 << int(low)) - 1)).view(np.int64)
-    keys >>= low
-    is_first, in_order = np.ones(len(ids) + 1, bool), ids[order]
-    np.not_equal(keys[1:], keys[:-1], out=is_first[1:-1])
-    if ((in_order[1:] != in_order[:-1]) > is_first[1:-1]).any():  # Two ids have one hash.
-        order = np.lexsort((ids, owners := tables.repeat(given)))
-        in_order = ids[order]
-        is_first[1:-1] = (in_order[1:] != in_order[:-1]) | (owners[1:] != owners[:-1])
-    return order, is_first
+    own = np.array(given, np.uint64) * _SLOTS_PER_ID
+    sizes, starts = own.repeat(given), (own.cumsum() - own).repeat(given)
+    table = np.empty(len(ids) * _SLOTS_PER_ID, np.intp)
+    chosen, multiplier = np.empty_like(positions), 1
+    left: slice | Positions = slice(None)
+    while len(trying := ids[left]):
+        multiplier = multiplier * _MIXER % 2**64
+        slots = trying * np.uint64(multiplier)
+        slots >>= np.uint64(32)
+        slots *= sizes[left]
+        slots >>= np.uint64(32)
+        slots += starts[left]
+        table[slots.view(np.int64)] = positions[left]
+        chosen[left] = winners = table.take(slots.view(np.int64))
+        left = positions[left][ids.take(winners) != trying]
+    return chosen
 
 
 def per_id(name: str, given: Any, input: torch.Tensor, bag_sizes: Any = None) -> NDArray[Any]:

@@ -72,7 +72,8 @@ def groups_of(features: Sequence[Feature]) -> list[Group]:
     open_groups: dict[object, tuple[Group, int]] = {}  # with its bytes
     for (rows, is_training, is_trained), reading in readings.items():
         module, arguments = features[reading.numbers[0]]
-        device = arguments[0].device if module._placeholder.is_cpu else module._placeholder.device
+        placeholder = module._placeholder
+        device = (arguments[0] if placeholder.is_cpu else placeholder).device
         if rows.takes_clicks or len(reading.outputs) < len(reading.numbers):
             reading.outputs.clear()
             groups.append(Group(is_training, is_trained, device, [reading]))

@@ -135,7 +135,10 @@ class Rows:
 
     def count_pass(self) -> None:
         has_gathered, self._gathered_since_pull = self._gathered_since_pull, False
-        self._passes = 0 if self.gradient.values is None else self._passes + has_gathered
+        if self.gradient.values is None:
+            self._passes = 0
+            return
+        self._passes += has_gathered
         # A torch optimizer steps the rest of the model, and nothing has ever stepped this.
         is_forgotten = self._passes == 2 and self._steps == 0 and self.gradient.is_owed
         is_forgotten &= self.max_accumulation == MAX_ACCUMULATION

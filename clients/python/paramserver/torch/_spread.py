@@ -55,7 +55,7 @@ class Spread:
             like.new_zeros(count, like.shape[1]) if each is None else each
             for each, count in zip(grads, self._counts, strict=True)
         ]
-        sources = self._distinct.order
+        sources = self._distinct.order()
         if self._sizes is not None:
             sources = np.arange(len(self._sizes)).repeat(self._sizes)[sources]
         sums = _sums(self._divided(torch.cat(parts)), sources, self._distinct.counts)
@@ -106,11 +106,10 @@ class Gather(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
         try:
+            is_wanted = torch._C._will_engine_execute_node
             trained = [
-                node.variable
-                if torch._C._will_engine_execute_node(node) and node.variable.requires_grad
-                else None
-                for node, _ in ctx.next_functions
+                placeholder if is_wanted(node) and placeholder.requires_grad else None
+                for (node, _), placeholder in zip(ctx.next_functions, ctx.placeholders, strict=True)
             ]
         except RuntimeError:  # This is autograd.grad(), which accumulates nothing.
             return None, *map(torch.zeros_like, ctx.placeholders)
