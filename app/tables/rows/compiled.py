@@ -16,6 +16,7 @@ Kernel = Callable[..., Any]
 
 u32, u64, i64, f32 = types.uint32, types.uint64, types.int64, types.float32
 boolean = types.boolean
+_LARGEST = float(np.finfo(np.float32).max)
 
 
 def reads(dtype: Any, ndim: int = 1) -> Any:
@@ -92,6 +93,30 @@ def _prefetch(typing_context: Any, address: Any) -> Any:
     return types.void(i64), generate
 
 
+def _add_scaled(typing_context: Any, target: Any, old: Any, new: Any, scale: Any, count: Any) -> Any:
+    """`target = old + scale * new`, saturating, for a constant count of float32s at each address.
+
+    A loop stays scalar, since the compiler must assume that the three overlap.
+    """
+    if not isinstance(count, types.IntegerLiteral):
+        return None
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
+        vector = ir.VectorType(ir.FloatType(), count.literal_value)
+        target, old, new = (builder.inttoptr(each, vector.as_pointer()) for each in arguments[:3])
+        scales = vector(None)
+        for lane in range(vector.count):
+            scales = builder.insert_element(scales, arguments[3], ir.IntType(32)(lane))
+        term = builder.fmul(scales, builder.load(new, align=4))
+        total = builder.fadd(builder.load(old, align=4), term)
+        for beyond, bound in ("<", vector(-_LARGEST)), (">", vector(_LARGEST)):
+            total = builder.select(builder.fcmp_ordered(beyond, total, bound), bound, total)
+        builder.store(total, target, align=4)
+
+    return types.void(i64, i64, i64, f32, count), generate
+
+
+add_scaled: Kernel = intrinsic(prefer_literal=True)(_add_scaled)
 load: Kernel = intrinsic(_load)
 load_word: Kernel = intrinsic(_load_word)
 store: Kernel = intrinsic(_store)

@@ -7,7 +7,7 @@ import numpy as np
 
 from ..arrays import I64
 
-_ENTRY_OVERHEAD = 32  # An entry's Python objects take as much memory as this many numbers.
+_ENTRY_OVERHEAD = 256  # bytes of Python objects
 _SMALL_STORE = 1 << 17
 
 
@@ -21,23 +21,22 @@ class Journal:
 
     def __init__(self) -> None:
         self.floor = 0
-        self._entries: deque[tuple[int, I64]] = deque()
+        self._entries: deque[tuple[int, bytes]] = deque()
         self._size = 0
 
-    def add(self, stamp: int, touched: I64, extent: int) -> None:
-        room = room_for(extent)
-        if not self._entries and len(touched) + _ENTRY_OVERHEAD > room:
-            self.floor = max(self.floor, stamp)
-            return
-        self._entries.append((stamp, touched.copy()))  # A view would keep a whole group's rows.
+    def add(self, stamp: int, touched: bytes, extent: int) -> None:
+        """`touched` is int64s. Bytes are much quicker to make than an array, for each shard."""
+        self._entries.append((stamp, touched))
         self._size += len(touched) + _ENTRY_OVERHEAD
+        room = 8 * room_for(extent)
         while self._size > room:
             oldest, forgotten = self._entries.popleft()
-            self.floor = max(self.floor, oldest)
+            if oldest > self.floor:
+                self.floor = oldest
             self._size -= len(forgotten) + _ENTRY_OVERHEAD
 
     def between(self, after: int, until: int) -> I64:
         """What was touched after one stamp and up to another, sorted, and each once."""
         recent = takewhile(lambda entry: entry[0] > after, reversed(self._entries))
         touched = [numbers for stamp, numbers in recent if stamp <= until]
-        return np.unique(np.concatenate([np.empty(0, np.int64), *touched]))
+        return np.unique(np.frombuffer(b"".join(touched), np.int64))

@@ -12,6 +12,7 @@ from .compiled import boolean, i64, kernel, reads, u64, unsigned, writes
 from .hashing import SALT, mix, shard_of
 
 Mask = NDArray[np.bool_]
+_EMPTY = 2**32 - 1
 _ALL = np.empty(0, np.bool_)
 
 
@@ -77,17 +78,16 @@ def _distinct(ids: U64, ends: I64, salt: int, unique: U64, groups: I64) -> int:
         size = 4
         while size < 4 * (ends[segment] - start):
             size *= 2
-        seen: Any = np.zeros(size, np.uint32)
+        seen: Any = np.full(size, _EMPTY, np.uint32)
         mask = np.uint64(size - 1)
         for n in range(unsigned(start), unsigned(ends[segment])):
-            slot = mix(ids[n] ^ salt) & mask
-            while seen[slot] and unique[unsigned(seen[slot] - 1)] != ids[n]:
+            # An empty slot stands for the next place, so that new ids and repeats take one branch.
+            slot, unique[unsigned(count)] = mix(ids[n] ^ salt) & mask, ids[n]
+            while unique[unsigned(min(np.int64(seen[slot]), count))] != ids[n]:
                 slot = (slot + np.uint64(1)) & mask
-            if not seen[slot]:
-                unique[unsigned(count)] = ids[n]
-                count += 1
-                seen[slot] = count
-            groups[n] = seen[slot] - 1
+            place = min(np.int64(seen[slot]), count)
+            seen[slot] = groups[n] = place
+            count += place == count
         start, ends[segment] = ends[segment], count
     return count
 

@@ -3,49 +3,50 @@
 import numpy as np
 
 from ..arrays import F32, I64
-from .compiled import boolean, copy, f32, i64, inlined, kernel, reads, unsigned, writes
+from .compiled import add_scaled, f32, i64, inlined, kernel, reads, writes
 
-_LARGEST = np.finfo(np.float32).max
-_UNSCALED = np.empty(0, np.float32)
+_NONE = np.empty(0, np.float32)
 
 
 @inlined
 def _add_rows(
-    sums: F32, groups: I64, values: F32, sources: I64, scales: F32, unset: bool, width: int
+    sums: F32, groups: I64, values: F32, sources: I64, scales: F32, zeros: F32, size: int
 ) -> None:
-    fresh = 0 if unset else -1  # the next group that has no term yet
+    fresh = 0 if len(zeros) else -1  # the next group that has no term yet
     for n in range(len(groups)):
-        group, source = unsigned(groups[n]), unsigned(sources[n])
-        if groups[n] == fresh:
-            fresh += 1
-            if len(scales) == 0:
-                target = np.int64(sums.ctypes.data) + 4 * width * groups[n]
-                copy(target, np.int64(values.ctypes.data) + 4 * width * sources[n], 4 * width)
-                continue
-            sums[group, :] = 0
+        target = np.int64(sums.ctypes.data) + size * groups[n]
+        new = np.int64(values.ctypes.data) + size * sources[n]
+        # Whether an id is a repeat cannot be predicted, so both cases take the same instructions.
+        old = np.int64(zeros.ctypes.data) if groups[n] == fresh else target
+        fresh += groups[n] == fresh
         scale = scales[n] if len(scales) else np.float32(1)
-        for column in range(unsigned(width)):
-            total = sums[group, column] + scale * values[source, column]
-            sums[group, column] = min(max(total, -_LARGEST), _LARGEST)
+        for offset in range(0, size - size % 32, 32):
+            add_scaled(target + offset, old + offset, new + offset, scale, 8)
+        for offset in range(size - size % 32, size, 4):
+            add_scaled(target + offset, old + offset, new + offset, scale, 1)
 
 
-@kernel(writes(f32, 2), reads(i64), reads(f32, 2), reads(i64), reads(f32), boolean, allocates=False)
-def _add(sums: F32, groups: I64, values: F32, sources: I64, scales: F32, unset: bool) -> None:
-    if sums.shape[1] == 16:  # A width known to the compiler becomes a few vector instructions.
-        _add_rows(sums, groups, values, sources, scales, unset, 16)
+@kernel(
+    writes(f32, 2), reads(i64), reads(f32, 2), reads(i64), reads(f32), reads(f32), allocates=False
+)
+def _add(sums: F32, groups: I64, values: F32, sources: I64, scales: F32, zeros: F32) -> None:
+    """With `zeros`, `sums` are unset, and each starts from that row."""
+    if sums.shape[1] == 16:  # A width known to the compiler needs no loop.
+        _add_rows(sums, groups, values, sources, scales, zeros, 64)
     else:
-        _add_rows(sums, groups, values, sources, scales, unset, sums.shape[1])
+        _add_rows(sums, groups, values, sources, scales, zeros, 4 * sums.shape[1])
 
 
 def sum_rows(count: int, groups: I64, values: F32, sources: I64, scales: F32 | None = None) -> F32:
     """`count` sums: `scales[n] * values[sources[n]]` goes to `groups[n]`, in order, saturating."""
     sums = np.zeros((count, values.shape[1]), np.float32)
-    _add(sums, groups, values, sources, _UNSCALED if scales is None else scales, False)
+    _add(sums, groups, values, sources, _NONE if scales is None else scales, _NONE)
     return sums
 
 
 def merge_rows(count: int, groups: I64, values: F32, sources: I64, scales: F32 | None) -> F32:
     """`sum_rows`, for groups that all occur, and are numbered in order of first appearance."""
-    sums = np.empty((count, values.shape[1]), np.float32)
-    _add(sums, groups, values, sources, _UNSCALED if scales is None else scales, True)
+    sums, zeros = np.empty((count, values.shape[1]), np.float32), np.empty(values.shape[1], "f")
+    zeros.fill(-0.0 if scales is None else 0.0)  # Adding to -0 keeps every bit of a lone term.
+    _add(sums, groups, values, sources, _NONE if scales is None else scales, zeros)
     return sums

@@ -1,7 +1,7 @@
 """Reading and updating the rows of several shards at once, so that fixed costs are paid once."""
 
 from collections.abc import Sequence
-from itertools import groupby
+from itertools import compress, groupby
 
 import numpy as np
 
@@ -51,14 +51,12 @@ class ShardGroup:
 
     def step(self, pushed: Gradients, ends: I64, write: WriteContext) -> None:
         """One update for each id that has a row or earns one."""
-        config, slots, own = write.config, self.shards[0].slots, spans(ends)
-        touched = [shard for shard, span in zip(self.shards, own, strict=True) if _has_ids(span)]
+        config, slots, pushed_ends = write.config, self.shards[0].slots, ends
         if config.accessor.tallies:
             pushed = pushed._replace(grads=config.accessor.scaled(pushed.grads, pushed.tallies))
         if config.max_pending():
-            parts = [
-                s.admit(pushed.take(span), write) for s, span in zip(self.shards, own, strict=True)
-            ]
+            each = zip(self.shards, spans(ends), strict=True)
+            parts = [shard.admit(pushed.take(span), write) for shard, span in each]
             pushed, ends = concatenate(parts), np.cumsum([len(part.ids) for part in parts])
         rows = np.empty(len(pushed.ids), np.int64)
         for block in self._blocks(len(rows)):
@@ -69,8 +67,9 @@ class ShardGroup:
             write.optimizer.step(batch["weights"], grads, state, write.factor)
             store_rows(self._headers(), block_ends, rows[block], batch.spans, batch.words)
         self._note_writes(rows, ends)
-        for shard in touched if config.eviction.max_rows else ():
-            shard.evict_excess(write)
+        if config.eviction.max_rows:
+            for shard in compress(self.shards, _lengths(pushed_ends)):
+                shard.evict_excess(write)
 
     def hold(self, pushed: Gradients, ends: I64, worker: int) -> None:
         for shard, span in zip(self.shards, spans(ends), strict=True):
@@ -127,10 +126,10 @@ class ShardGroup:
         return rows, batch
 
     def _note_writes(self, rows: I64, ends: I64) -> None:
-        start = 0
-        for shard, stamp, end in zip(self.shards, self._stamps, ends.tolist(), strict=True):
+        start, numbers = 0, rows.tobytes()
+        for shard, stamp, end in zip(self.shards, self._stamps, (8 * ends).tolist(), strict=True):
             if end > start:
-                shard.writes.add(stamp, rows[start:end], shard.rows.extent)
+                shard.writes.add(stamp, numbers[start:end], shard.rows.extent)
             start = end
 
     def _first_values(self, ids: U64, ends: I64) -> F32:
