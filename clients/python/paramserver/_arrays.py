@@ -11,7 +11,7 @@ from numpy.typing import ArrayLike, NDArray
 from .protocol.arrays import Floats, Ids
 from .protocol.errors import InvalidInput
 
-_FLOAT32 = np.dtype(np.float32)
+_FLOAT32, _INT64, _UINT64 = np.dtype(np.float32), np.dtype(np.int64), np.dtype(np.uint64)
 
 
 def hash_ids(strings: Iterable[Any] | str, namespace: str = "") -> Ids:
@@ -35,9 +35,11 @@ def _utf8(key: object) -> bytes:
 
 
 def as_ids(ids: ArrayLike) -> Ids:
+    if type(ids) is np.ndarray and ids.dtype is _UINT64:
+        return ids
     array = as_array(ids, "ids")
     if array.dtype.kind in "iu" or array.size == 0:
-        return array.view(np.uint64) if array.dtype == np.int64 else array.astype("u8", copy=False)
+        return array.view(_UINT64) if array.dtype == _INT64 else array.astype(_UINT64, copy=False)
     # numpy reads [2**63, -1] as floats, so go back to the caller's own integers.
     exact = np.asarray(array if hasattr(ids, "dtype") else ids, dtype=object)
     return np.fromiter(map(_as_id, exact.flat), np.uint64, exact.size).reshape(exact.shape)
@@ -54,6 +56,8 @@ def _as_id(value: Any) -> int:
 
 
 def as_floats(values: ArrayLike, name: str) -> Floats:
+    if type(values) is np.ndarray and values.dtype is _FLOAT32:
+        return values
     array = as_array(values, name)
     if array.dtype == _FLOAT32:
         return array

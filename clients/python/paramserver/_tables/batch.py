@@ -20,8 +20,7 @@ T = TypeVar("T")
 class Pending(Generic[T]):
     """The result of an operation in a batch."""
 
-    def __init__(self) -> None:
-        self._results: list[T] = []
+    _results: tuple[T, ...] = ()
 
     def result(self) -> T:
         """What the operation returned. Raises `Error` until the batch has been sent."""
@@ -40,7 +39,8 @@ class Batch(Closing[Mode]):
     def __init__(self, session: Session[Mode]) -> None:
         self._session: Session[Mode] = session
         self._mode = session.mode
-        self._queued: list[tuple[Table[Mode], Operation[Any], Pending[Any]]] | None = None
+        self._queued: list[tuple[Table[Mode], Operation[Any]]] | None = None
+        self._pending: list[Pending[Any]] = []
 
     @overload
     def pull(self, table: DenseTable[Mode], name: str | None = None) -> Pending[Floats]: ...
@@ -106,11 +106,11 @@ class Batch(Closing[Mode]):
         return self._add(table, table._advance(steps))
 
     def __enter__(self) -> Self:
-        self._queued = []
+        self._queued, self._pending = [], []
         return super().__enter__()
 
     async def __aenter__(self) -> Self:
-        self._queued = []
+        self._queued, self._pending = [], []
         return self
 
     def _add(self, table: Table[Mode], op: Operation[T]) -> Pending[T]:
@@ -119,13 +119,14 @@ class Batch(Closing[Mode]):
         if table._session.url != self._session.url:
             raise InvalidInput(f"{table!r} is not on this batch's server, {self._session.url}")
         pending: Pending[T] = Pending()
-        self._queued.append((table, op, pending))
+        self._queued.append((table, op))
+        self._pending.append(pending)
         return pending
 
     async def _exit(self, failed: bool) -> None:
         queued, self._queued = self._queued, None
+        waiting, self._pending = self._pending, []
         if failed or not queued:
             return
-        results = await send_batch(self._session, [(table, op) for table, op, _ in queued])
-        for (_, _, pending), result in zip(queued, results, strict=True):
-            pending._results.append(result)
+        for pending, result in zip(waiting, await send_batch(self._session, queued), strict=True):
+            pending._results = (result,)

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Hashable, Sequence
 from dataclasses import replace
+from itertools import accumulate
 from typing import Any
 
 import numpy as np
@@ -51,12 +52,11 @@ def as_group(calls: Sequence[Call]) -> Call:
     def read(reply: Message) -> list[Any]:
         if ops[0].writes:
             return [None] * len(ops)
-        results, start, rows = [], 0, reply["values"]
-        for op, length in zip(ops, fields["lengths"], strict=True):
-            stop = start + (len(op.fields["offsets"]) - 1 if "offsets" in fields else length)
-            results.append(op.read({"values": rows[start:stop]}))
-            start = stop
-        return results
+        rows, counts = reply["values"], fields["lengths"]
+        if "offsets" in fields:
+            counts = [len(op.fields["offsets"]) - 1 for op in ops]
+        each = zip(ops, counts, accumulate(counts), strict=True)
+        return [op.read({"values": rows[end - count : end]}) for op, count, end in each]
 
     return tables[0], replace(ops[0], fields=fields, read=read, group=tables)
 

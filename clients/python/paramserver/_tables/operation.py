@@ -10,7 +10,7 @@ from ..protocol.wire import Message
 T = TypeVar("T")
 
 
-@dataclass
+@dataclass(slots=True)
 class Operation(Generic[T]):
     """An operation ready to send, alone or in a batch, and how to read its reply."""
 

@@ -191,7 +191,8 @@ class SparseTable(TrainableTable[Mode]):
             "pull_sparse",
             fields,
             lambda reply: reply["values"].reshape(shape),
-            splitter=split_pull_sparse,
+            False,
+            split_pull_sparse,
         )
 
     def _push(
@@ -209,9 +210,12 @@ class SparseTable(TrainableTable[Mode]):
     ) -> Operation[None]:
         fields, shape = self._bags(ids, offsets, combiner, weights)
         fields["grads"] = self._rows(grads, "grads", shape)
-        for name, values in without_none(shows=shows, clicks=clicks, counts=counts).items():
-            fields[name] = as_floats(values, name).reshape(-1)
-        return Operation("push_sparse", fields | lr_field(lr), no_result, True, split_push_sparse)
+        if shows is not None or clicks is not None or counts is not None:
+            for name, values in without_none(shows=shows, clicks=clicks, counts=counts).items():
+                fields[name] = as_floats(values, name).reshape(-1)
+        if lr is not None:
+            fields |= lr_field(lr)
+        return Operation("push_sparse", fields, no_result, True, split_push_sparse)
 
     def _assign(
         self,
@@ -245,8 +249,8 @@ class SparseTable(TrainableTable[Mode]):
     ) -> tuple[Message, tuple[int, ...]]:
         """The fields that say which rows are meant, and the shape of those rows."""
         array = as_ids(ids)
-        fields: Message = {"ids": array.reshape(-1)}
         shape: tuple[int, ...] = array.shape
+        fields: Message = {"ids": array if len(shape) == 1 else array.reshape(-1)}
         if offsets is not None:
             fields["offsets"] = as_integers(offsets, "offsets")
             shape = (max(0, len(fields["offsets"]) - 1),)
@@ -254,10 +258,12 @@ class SparseTable(TrainableTable[Mode]):
             fields["combiner"] = combiner
         if weights is not None:
             fields["weights"] = as_floats(weights, "weights").reshape(-1)
-        return fields, (*shape, self.dim)
+        return fields, (*shape, self.config["dim"])
 
     def _rows(self, values: ArrayLike, name: str, shape: tuple[int, ...]) -> Floats:
         array = as_floats(values, name)
+        if array.shape == shape and len(shape) == 2:
+            return array
         flat = (math.prod(shape[:-1]), self.dim)
         if array.shape not in (shape, flat) and (array.size or flat[0]):
             raise InvalidInput(

@@ -1,6 +1,7 @@
 """Pooling bags outside the table, with bit-for-bit the same result as the table's."""
 
 from collections.abc import Mapping, Sequence
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -10,6 +11,7 @@ from .arrays import Floats
 from .errors import InvalidInput
 
 FIELDS = frozenset({"offsets", "combiner", "weights"})
+_LEAST_PER_PASS = 1024  # With fewer numbers to add, a pass costs more than `np.add.at`.
 
 
 def check_bags(fields: Mapping[str, Any]) -> None:
@@ -33,7 +35,7 @@ class Bags:
 
     def __init__(self, fields: Mapping[str, Any], padding_id: Any) -> None:
         self.count = len(fields["offsets"]) - 1
-        self.of_each_id = np.repeat(np.arange(self.count), np.diff(fields["offsets"]))
+        self._starts, self._sizes = fields["offsets"][:-1], np.diff(fields["offsets"])
         self._weights: Floats | None = fields.get("weights")
         self._divisors: Floats | None = None
         if (combiner := fields.get("combiner", "sum")) != "sum":
@@ -46,6 +48,10 @@ class Bags:
             sizes = np.maximum(np.bincount(counted, minlength=self.count), 1)
             self._divisors = (np.sqrt(sizes) if combiner == "sqrtn" else sizes).astype(np.float32)
 
+    @cached_property
+    def of_each_id(self) -> NDArray[np.intp]:
+        return np.repeat(np.arange(self.count), self._sizes)
+
     def scales(self) -> Floats | None:
         """Each id's share in its bag's gradient, or None if that is all of it."""
         if self._divisors is None:
@@ -55,18 +61,32 @@ class Bags:
 
     def pool(self, rows: Floats) -> Floats:
         """From a row for each id to a row for each bag."""
-        dim = rows.shape[1]
-        sums = np.zeros((self.count, dim), np.float32)
-        # Unlike numpy's reductions, `at` adds in order. It is quick only on flat arrays.
-        positions = (self.of_each_id[:, None] * dim + np.arange(dim)).reshape(-1)
         with np.errstate(over="ignore", invalid="ignore"):
             terms = rows if self._weights is None else self._weights[:, None] * rows
-            np.add.at(sums.reshape(-1), positions, terms.reshape(-1))
+            sums = _sums_in_order(terms, self._starts, self._sizes)
         if not np.isfinite(sums).all():
             np.nan_to_num(sums, copy=False)
         if self._divisors is not None:
             sums /= self._divisors[:, None]
         return sums
+
+
+def _sums_in_order(rows: Floats, starts: NDArray[np.int64], sizes: NDArray[np.int64]) -> Floats:
+    """Each bag's rows, added one by one. numpy's reductions may add them in another order."""
+    dim, order = rows.shape[1], np.argsort(-sizes, kind="stable")
+    starts, sizes = starts[order], sizes[order]
+    sums = np.zeros((len(order), dim), np.float32)
+    # A pass adds the next row of every bag that has one. Those bags come first.
+    passes = int(sizes[enough]) if (enough := _LEAST_PER_PASS // dim) < len(sizes) else 0
+    for n, count in enumerate(np.searchsorted(-sizes, -np.arange(passes)).tolist()):
+        sums[:count] += rows.take(starts[:count] + n, axis=0)
+    # What is left of the largest bags. `at` also adds in order, and is quick only on flat arrays.
+    left = sizes[sizes > passes] - passes
+    bags = np.repeat(np.arange(len(left)), left)
+    rest = np.arange(len(bags)) + (starts[: len(left)] + passes + left - left.cumsum())[bags]
+    positions = (bags[:, None] * dim + np.arange(dim)).reshape(-1)
+    np.add.at(sums.reshape(-1), positions, rows.take(rest, axis=0).reshape(-1))
+    return sums.take(np.argsort(order, kind="stable"), axis=0)
 
 
 def not_padding(ids: NDArray[np.uint64], padding_id: str | None) -> NDArray[np.bool_]:

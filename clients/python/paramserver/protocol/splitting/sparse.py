@@ -1,6 +1,6 @@
 """Operations on ids, each of which goes to the server that has its slot."""
 
-from itertools import accumulate, pairwise
+from itertools import accumulate
 
 import numpy as np
 from numpy.typing import NDArray
@@ -16,8 +16,7 @@ Positions = NDArray[np.intp]
 def _positions(fields: Message, table: TableLayout) -> list[Positions]:
     """For each rank, where its ids are in the request, in order."""
     ranks = owners(fields["ids"], table.servers)
-    ends = np.bincount(ranks, minlength=table.servers).cumsum()
-    return np.split(np.argsort(ranks, kind="stable"), ends[:-1])
+    return [(ranks == rank).nonzero()[0] for rank in range(table.servers)]
 
 
 def _rows_at(fields: Message, positions: Positions) -> Message:
@@ -28,17 +27,18 @@ def _rows_at(fields: Message, positions: Positions) -> Message:
 
 
 def _by_id(fields: Message, positions: list[Positions]) -> ByRank:
-    return {
-        rank: _rows_at(fields, own) | _lengths(fields, own) for rank, own in enumerate(positions)
-    }
+    parts = {rank: _rows_at(fields, own) for rank, own in enumerate(positions)}
+    return _with_lengths(parts, fields, positions)
 
 
-def _lengths(fields: Message, positions: Positions) -> Message:
-    """For a group: how many of these ids each table has."""
-    if "lengths" not in fields:
-        return {}
-    ends = positions.searchsorted(list(accumulate(fields["lengths"]))).tolist()
-    return {"lengths": [end - start for start, end in pairwise([0, *ends])]}
+def _with_lengths(parts: ByRank, fields: Message, positions: list[Positions]) -> ByRank:
+    """In a group, each part says how many of its ids each table has."""
+    if "lengths" in fields:
+        bounds = np.array([*accumulate(fields["lengths"], initial=0)])
+        for rank, own in enumerate(positions):
+            cuts = own.searchsorted(bounds)
+            parts[rank]["lengths"] = (cuts[1:] - cuts[:-1]).tolist()
+    return parts
 
 
 def _without_bags(fields: Message) -> Message:
@@ -81,10 +81,9 @@ def split_push_sparse(fields: Message, table: TableLayout) -> Split:
         starts = np.flatnonzero(np.diff(of_each_id, prepend=-1))
         parts[rank] = _rows_at(per_bag, of_each_id[starts])
         parts[rank] |= {"ids": ids[own], "offsets": np.append(starts, len(own))}
-        parts[rank] |= _lengths(fields, own)
         if scales is not None:
             parts[rank]["weights"] = scales[own]
-    return Split(parts)
+    return Split(_with_lengths(parts, fields, positions))
 
 
 def split_push_sparse_param(fields: Message, table: TableLayout) -> Split:
