@@ -102,7 +102,12 @@ def test_distinct_ids_are_told_apart_by_table_and_when_their_hashes_agree():
     alike = np.arange(5, dtype=np.uint64) * np.uint64(pow(int(_MIXER), -1, 2**64))
     random = np.random.default_rng(0)
     few, many = (random.integers(2**64, size=size, dtype=np.uint64) for size in (5, 100_000))
-    for pool, given in (alike, [7, 0, 20, 1]), (few, [7, 0, 20, 1]), (many, [3, 150_000]), (few, [0]):
+    for pool, given in (
+        (alike, [7, 0, 20, 1]),
+        (few, [7, 0, 20, 1]),
+        (many, [3, 150_000]),
+        (few, [0]),
+    ):
         ids = random.choice(pool, sum(given))
         distinct = Distinct.of(ids, given)
         own = np.split(ids, np.cumsum(given)[:-1])

@@ -93,7 +93,9 @@ def _prefetch(typing_context: Any, address: Any) -> Any:
     return types.void(i64), generate
 
 
-def _add_scaled(typing_context: Any, target: Any, old: Any, new: Any, scale: Any, count: Any) -> Any:
+def _add_scaled(
+    typing_context: Any, target: Any, old: Any, new: Any, scale: Any, count: Any
+) -> Any:
     """`target = old + scale * new`, saturating, for a constant count of float32s at each address.
 
     A loop stays scalar, since the compiler must assume that the three overlap.

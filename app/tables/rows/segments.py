@@ -85,7 +85,7 @@ def _distinct(ids: U64, ends: I64, salt: int, unique: U64, groups: I64) -> int:
             slot, unique[unsigned(count)] = mix(ids[n] ^ salt) & mask, ids[n]
             while unique[unsigned(min(np.int64(seen[slot]), count))] != ids[n]:
                 slot = (slot + np.uint64(1)) & mask
-            place = min(np.int64(seen[slot]), count)
+            place: Any = min(np.int64(seen[slot]), count)
             seen[slot] = groups[n] = place
             count += place == count
         start, ends[segment] = ends[segment], count

@@ -56,7 +56,8 @@ class Membership:
 class Session(Generic[Mode]):
     """Shared by a client and all its tables, batches and communicators."""
 
-    _takes_groups: bool | None = None  # until the lead has said
+    _features: frozenset[str] = frozenset()
+    _lead_has_answered = False
 
     def __init__(
         self,
@@ -112,20 +113,19 @@ class Session(Generic[Mode]):
             self._is_cluster = len(info["peers"]) > 1
             if self._is_cluster and self._direct:
                 self.layout = Layout(info["peers"])
-            if info["rank"] == LEAD:
-                self._takes_groups = "groups" in info.get("features", ())
+            self._note_features(info)
             self._limits = info["limits"]
         return self._limits
 
-    async def takes_groups(self) -> bool:
-        """Whether every server does. The lead speaks for a cluster, since it is upgraded last."""
+    async def features(self) -> frozenset[str]:
+        """What every server can do. The lead speaks for a cluster, since it is upgraded last."""
         await self.limits()
-        if self._takes_groups is None and self.layout is not None:
+        if not self._lead_has_answered and self.layout is not None:
             request = PreparedRequest(self.layout.peers[LEAD], "GET", "/v1/info")
             (info,) = await self.sender().send([request], [], self._connect_timeout)
             if not isinstance(info, Error):
-                self._takes_groups = "groups" in info.get("features", ())
-        return bool(self._takes_groups)
+                self._note_features(info)
+        return self._features
 
     async def request(
         self,
@@ -234,6 +234,12 @@ class Session(Generic[Mode]):
             raise
         process.writes.keys.release(write.key)
         return reply
+
+    def _note_features(self, info: Message) -> None:
+        self._lead_has_answered = info["rank"] == LEAD
+        # Users never ask for groups, so an older server must never have to refuse one.
+        unsure = () if self._lead_has_answered else ("groups",)
+        self._features = frozenset(info.get("features", ())).difference(unsure)
 
     def _widen(self, answers: Collection[Message | Error]) -> None:
         """Convert weights that came in half precision to float32, in place."""

@@ -49,9 +49,9 @@ class Stepwise(Merging[Mode]):
         if self._barrier_config is None:
             return await super()._open(handle, name, kind, config)
         if self._run is None:
-            info = await self._session.request("GET", "/v1/info")
+            features = await self._session.features()
             # A cluster's pulls go straight to each server, and not through the lead.
-            is_alone, features = len(info["peers"]) <= 1, info.get("features", ())
+            is_alone = not self._session._is_cluster
             self._barrier_takes_pulls = is_alone and "reads_after_barrier" in features
             await (run := Run(self._session, self._barrier_config)).join()
             self._run = run

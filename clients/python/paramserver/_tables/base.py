@@ -213,7 +213,7 @@ TableOperations = Sequence[tuple[Table[Any], Operation[Any]]]
 async def send_batch(session: Session[Any], calls: TableOperations) -> list[Any]:
     """The results of `calls`, which are sent in groups where the server takes those."""
     entries = entries_of(calls)
-    if len(entries) == len(calls) or not await session.takes_groups():
+    if len(entries) == len(calls) or "groups" not in await session.features():
         return await _send_entries(session, calls)
     grouped = [as_group([calls[n] for n in own]) if own[1:] else calls[own[0]] for own in entries]
     try:

@@ -26,11 +26,10 @@ class Server:
         self._has_warned = False
 
     @cached_property
-    def _features(self) -> Sequence[str]:
+    def _features(self) -> frozenset[str]:
         if isinstance(self.relay, Geo):
-            return []
-        info = Blocking.drive(self.relay._session.request("GET", "/v1/info"))
-        return list(info.get("features", ()))
+            return frozenset()
+        return Blocking.drive(self.relay._session.features())
 
     def new_group(self, table: Handle) -> dict[str, Any]:
         """`lr` over `table_lr` is what the table's present rate is multiplied by."""

@@ -125,7 +125,7 @@ class Room(NamedTuple):
 
 
 def _room(relay: Communicator[Any]) -> Room:
-    if isinstance(relay, Geo) or not Blocking.drive(relay._session.takes_groups()):
+    if isinstance(relay, Geo) or "groups" not in Blocking.drive(relay._session.features()):
         return Room(0, 0)
     limits = Blocking.drive(relay._session.limits())
     size = min(limits["max_body_size"], limits["max_reply_size"])
