@@ -15,6 +15,7 @@ from paramserver.torch import Embedding, EmbeddingBag, EmbeddingCollection  # no
 from paramserver.torch._ids import _MIXER, Distinct  # noqa: E402
 
 ROWS, BATCH = 30, 8
+DEVICES = ["cpu", *["cuda"] * torch.cuda.is_available()]
 # Decay moves every row that is pushed, so a push for an unused table would show.
 RULE = {"type": "sgd", "lr": 0.1, "weight_decay": 0.5}
 # By feature: its table, its dim, its padding, and a bag's options.
@@ -37,11 +38,12 @@ class Counting(httpx.HTTPTransport):
         return super().handle_request(request)
 
 
-def inputs_of(random):
+def inputs_of(random, device):
     def ids(*shape):
-        return torch.from_numpy(random.integers(ROWS, size=shape))
+        return torch.tensor(random.integers(ROWS, size=shape), device=device)
 
-    ragged = ids(20), torch.from_numpy(np.r_[0, np.sort(random.integers(21, size=BATCH - 1)), 20])
+    offsets = np.r_[0, np.sort(random.integers(21, size=BATCH - 1)), 20]
+    ragged = ids(20), torch.tensor(offsets, device=device)
     bags = {name: (ids(BATCH, 3),) for name in ("shared", "mean", "max")}
     single = {name: (ids(BATCH),) for name in ("plain", "wide", "wide too", "unused")}
     return bags | single | {"ragged": ragged, "padded": (ids(BATCH, 2).int(),)}
@@ -61,7 +63,10 @@ def plain_output(name, weights, arguments):
 
 @pytest.mark.parametrize("mode", ["half-async", "sync"])
 @pytest.mark.parametrize("servers", [1, 3])
-def test_a_collection_of_many_tables_trains_as_plain_modules_do(url, peers, name, mode, servers):
+@pytest.mark.parametrize("device", DEVICES)
+def test_a_collection_of_many_tables_trains_as_plain_modules_do(
+    url, peers, name, mode, servers, device
+):
     random, transport = np.random.default_rng(0), Counting()
     with (
         ps.Client(url if servers == 1 else peers[1], worker=0, transport=transport) as client,
@@ -72,12 +77,13 @@ def test_a_collection_of_many_tables_trains_as_plain_modules_do(url, peers, name
             config = {"dim": dim, "optimizer": RULE, "padding_id": padding}
             own = tables.setdefault(table, server.sparse_table(f"{name}.{table}", **config))
             modules[feature] = Embedding(own) if bag is None else EmbeddingBag(own, **bag)
-        collection = EmbeddingCollection(modules)
+        collection = EmbeddingCollection(modules).to(device)
 
         def served():
-            return {n: torch.from_numpy(t.table.pull(np.arange(ROWS))) for n, t in tables.items()}
+            rows = {n: table.table.pull(np.arange(ROWS)) for n, table in tables.items()}
+            return {n: torch.tensor(own, device=device) for n, own in rows.items()}
 
-        weights, batches = served(), [inputs_of(random) for _ in range(5)]
+        weights, batches = served(), [inputs_of(random, device) for _ in range(5)]
         for inputs, upcoming in pairwise(batches):
             weights = {n: each.detach().requires_grad_() for n, each in weights.items()}
             expected = {n: plain_output(n, weights, arguments) for n, arguments in inputs.items()}
