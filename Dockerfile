@@ -8,7 +8,7 @@ COPY pyproject.toml uv.lock README.md ./
 COPY clients/python clients/python
 COPY app app
 RUN UV_PROJECT_ENVIRONMENT=/opt/paramserver /opt/uv/bin/uv sync \
-    --locked --no-dev --no-editable --no-cache --compile-bytecode --python python3 ${EXTRAS}
+    --locked --no-editable --no-cache --compile-bytecode --python python3 ${EXTRAS}
 
 FROM ${BASE_IMAGE}
 COPY --from=build /opt/paramserver /opt/paramserver

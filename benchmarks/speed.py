@@ -123,7 +123,7 @@ def measure(plan: Mapping[str, Sequence[str]], rounds: int, commit: str = RELEAS
 
 def prepare(names: Sequence[str]) -> None:
     if {COLLECTION, SYNC} & set(names) and find_spec("torch") is None:
-        sys.exit(f"{COLLECTION} needs torch here: run this with `uv run --extra torch`")
+        sys.exit(f"{COLLECTION} needs torch here: use `uv run --group dev --extra torch`")
     for name in names:
         python_for(CONTENDERS[name][0])
     cut_off_from_the_network()
