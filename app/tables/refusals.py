@@ -2,7 +2,7 @@
 
 from typing import Any
 
-# Programs rely on these codes; docs/operations.md explains each.
+# Programs rely on these codes; docs/errors.md explains each.
 STATUSES = {
     "malformed_body": 400,
     "malformed_request": 400,

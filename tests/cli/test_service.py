@@ -90,7 +90,7 @@ def test_a_local_server_ends_when_its_owner_is_killed():
 
 
 def test_the_manual_lists_every_error_code():
-    manual = (Path(__file__).parents[2] / "docs" / "operations.md").read_text(encoding="utf-8")
+    manual = (Path(__file__).parents[2] / "docs" / "errors.md").read_text(encoding="utf-8")
     rows = re.findall(r"^\| (\d{3}) \| (.*?) \|", manual, re.M)
     listed = {code: int(status) for status, codes in rows for code in re.findall(r"`(\w+)`", codes)}
     assert listed == STATUSES
