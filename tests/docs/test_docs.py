@@ -18,7 +18,7 @@ PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")), ROOT / "examples" 
 BLOCK = re.compile(r"^```(python|sh|js)\n(.*?)^```", re.MULTILINE | re.DOTALL)
 TYPESCRIPT = ROOT / "clients" / "typescript"
 # These pages go on from a table that the reader already has.
-WITH_ITEMS = {"durability.md", "formats.md", "operations.md"}
+WITH_ITEMS = {"checkpoints.md", "formats.md", "operations.md"}
 
 
 @pytest.fixture(scope="module")
