@@ -15,9 +15,26 @@ _FLOAT32, _INT64, _UINT64 = np.dtype(np.float32), np.dtype(np.int64), np.dtype(n
 
 
 def hash_ids(strings: Iterable[Any] | str, namespace: str = "") -> Ids:
-    """Ids for text keys, in the shape of `strings`: XXH64 of each key's UTF-8 bytes.
+    """Turn text keys into ids, the same way in every process and language.
 
-    The seed is 0 without a namespace, and otherwise the namespace's own XXH64 with seed 0.
+    An id is the XXH64 of the key's UTF-8 bytes. The seed is 0 without a namespace, and otherwise
+    the namespace's own XXH64 with seed 0.
+
+    Args:
+        strings: One key, or a list or an array of them. Each is `str` or `bytes`.
+        namespace: Keeps equal keys of different features apart in one table.
+
+    Returns:
+        A uint64 array in the shape of `strings`.
+
+    Raises:
+        InvalidInput: A key is not text.
+
+    Example:
+        ```python
+        users = ps.hash_ids(["ann", "bob"], namespace="user")
+        assert users[0] != ps.hash_ids("ann", namespace="seller")
+        ```
     """
     seed = xxhash.xxh64_intdigest(namespace.encode()) if namespace else 0
     shaped = isinstance(strings, str | bytes) or hasattr(strings, "__array__")

@@ -27,6 +27,7 @@ from .transport.sender import CHECKPOINT_SECONDS
 AnyTable: TypeAlias = (
     DenseTable[Mode] | SparseTable[Mode] | TensorTable[Mode] | Barrier[Mode] | GlobalStep[Mode]
 )
+"""A handle of any kind, as `Client.tables` gives them. Narrow it with `isinstance`."""
 
 _HANDLES: dict[str, type[Table[Any]]] = {
     "dense": DenseTable,
@@ -54,14 +55,20 @@ class _BaseClient(Closing[Mode]):
     ) -> None:
         """Nothing is sent until the first call.
 
-        worker: this trainer's number, from 0, for barriers.
-        token: by default, PARAMSERVER_TOKEN, or what is in the file PARAMSERVER_TOKEN_FILE.
-        timeout: seconds a call may take, retries included.
-        connect_timeout: seconds to keep trying a server that has never answered.
-        transport: any httpx transport, in place of the built-in one.
-        direct: in a cluster, call every server. If False, the one at `url` forwards everything.
-        precision: of gradients and pulled weights on the wire. The 16-bit ones halve the traffic.
-        ca: a PEM file of the certificates to trust for https; by default, PARAMSERVER_CA.
+        Args:
+            url: The server, or any one server of a cluster.
+            worker: This trainer's number, from 0. Barriers and sync training need it.
+            token: The server's token. The default is `PARAMSERVER_TOKEN`, or else the content of
+                the file that `PARAMSERVER_TOKEN_FILE` names.
+            timeout: Seconds that a call may take, retries included. Waiting at a barrier or for a
+                checkpoint comes on top.
+            connect_timeout: Seconds to keep trying a server that has never answered.
+            transport: An httpx transport to use in place of the built-in one.
+            direct: Whether to call every server of a cluster. If False, the server at `url`
+                forwards each request.
+            precision: How gradients and pulled weights travel. `"float16"` and `"bfloat16"` round
+                them, and halve the traffic.
+            ca: A PEM file of the certificates to trust for https. The default is `PARAMSERVER_CA`.
         """
         self._session: Session[Mode] = Session(
             self._mode,
@@ -91,37 +98,112 @@ class _BaseClient(Closing[Mode]):
 
     @call
     async def info(self) -> ServerInfo:
-        """The server's version and limits."""
+        """Ask for the server's version, its limits and the other servers of its cluster."""
         return cast(ServerInfo, await self._session.request("GET", "/v1/info"))
 
     @call
     async def dense_table(self, /, name: str, **config: Any) -> DenseTable[Mode]:
-        """Create a dense table, or open it if it was created with the same config."""
+        """Create a dense table, or open it if it exists with the same config.
+
+        Args:
+            name: The table's name.
+            **config: An `optimizer`, and either a `size` or a list of named `shapes`. The guide to
+                tables lists the optional fields.
+
+        Raises:
+            InvalidInput: A field is missing, unknown or out of range.
+            Conflict: The table exists with another config.
+
+        Example:
+            ```python
+            shapes = [{"name": "weight", "shape": [4, 8]}, {"name": "bias", "shape": [4]}]
+            tower = client.dense_table("tower", shapes=shapes, optimizer={"type": "adam"})
+            assert tower.pull("weight").shape == (4, 8)
+            ```
+        """
         return DenseTable(self._session, await create(self._session, name, "dense", config))
 
     @call
     async def sparse_table(self, /, name: str, **config: Any) -> SparseTable[Mode]:
-        """Create a sparse table, or open it if it was created with the same config."""
+        """Create a sparse table, or open it if it exists with the same config.
+
+        Every trainer can make the same call, so none has to go first.
+
+        Args:
+            name: The table's name.
+            **config: `dim`, the number of weights in a row, and an `optimizer`. The guide to tables
+                lists the optional fields, such as `initializer` and `eviction`.
+
+        Raises:
+            InvalidInput: A field is missing, unknown or out of range.
+            Conflict: The table exists with another config.
+
+        Example:
+            ```python
+            items = client.sparse_table("items", dim=16, optimizer={"type": "adagrad", "lr": 0.05})
+            assert items.pull([3, 2**40]).shape == (2, 16)
+            ```
+        """
         return SparseTable(self._session, await create(self._session, name, "sparse", config))
 
     @call
     async def geo_table(self, /, name: str, **config: Any) -> SparseTable[Mode]:
-        """Create or open a sparse table whose pushes are deltas, which it adds as they are."""
+        """Create or open a sparse table that adds what it is pushed, with no optimizer.
+
+        It serves trainers that run the optimizer themselves. A communicator in geo mode creates
+        these tables for you.
+
+        Args:
+            name: The table's name.
+            **config: `dim`, and the number of `workers`.
+
+        Raises:
+            Conflict: The table exists with another config.
+        """
         return SparseTable(self._session, await create(self._session, name, "geo", config))
 
     @call
     async def tensor_table(self, name: str) -> TensorTable[Mode]:
-        """Create or open a table of named variables."""
+        """Create or open a table of named arrays, which no optimizer touches.
+
+        Raises:
+            Conflict: A table of another kind has this name.
+        """
         return TensorTable(self._session, await create(self._session, name, "tensor", {}))
 
     @call
     async def global_step(self, /, name: str, **config: Any) -> GlobalStep[Mode]:
-        """Create or open a count of steps, whose `schedule` scales the tables that name it."""
+        """Create or open a shared count of steps, which drives a learning-rate schedule.
+
+        A table follows the schedule if its config has `global_step=name`.
+
+        Args:
+            name: The table's name.
+            **config: The `schedule`. With `barrier`, each round of that barrier counts as a step.
+
+        Raises:
+            Conflict: The table exists with another config.
+
+        Example:
+            ```python
+            halving = {"type": "exponential", "gamma": 0.5, "decay_steps": 100}
+            steps = client.global_step("steps", schedule=halving)
+            assert steps.advance(200).factor == 0.25
+            ```
+        """
         return GlobalStep(self._session, await create(self._session, name, "global_step", config))
 
     @call
     async def barrier(self, /, name: str, **config: Any) -> Barrier[Mode]:
-        """Create or open a barrier. A client that has a `worker` joins it."""
+        """Create or open a barrier. A client that has a `worker` number also joins it.
+
+        Args:
+            name: The barrier's name.
+            **config: The number of `workers`. `BarrierConfig` describes the optional fields.
+
+        Raises:
+            Conflict: The barrier exists with another config.
+        """
         return await open_barrier(self._session, name, config)
 
     def communicator(
@@ -135,15 +217,25 @@ class _BaseClient(Closing[Mode]):
         barrier: Mapping[str, Any] | None = None,
         merge: bool = True,
     ) -> Communicator[Mode]:
-        """A communicator for a training loop. Each mode ignores the others' options.
+        """Make a communicator, which sends a training loop's pulls and pushes in one mode.
 
-        workers: how many trainers there are, for sync and geo.
-        threads: how many threads here call `step` together, for half-async and sync.
-        queue_size: how many steps may wait to be sent, for async.
-        exchange_every: the steps between exchanges, for geo.
-        barrier: more of the barrier's config, such as its `name` and `timeout`, for sync.
-        merge: for async. If False, each step is an optimizer step of its own, however busy the
-            server is. Otherwise steps that have queued up are added into one.
+        Each mode ignores the options of the others.
+
+        Args:
+            mode: `"async"` sends in the background. `"half-async"` waits for the server at each
+                step. `"sync"` also waits for the other trainers. `"geo"` trains a local copy, and
+                exchanges changes now and then.
+            workers: The number of trainers, for sync and geo.
+            threads: The number of threads in this process that call `step` together, for half-async
+                and sync.
+            queue_size: The number of steps that may wait to be sent, for async.
+            exchange_every: The number of steps between exchanges, for geo.
+            barrier: More of the barrier's config, such as its `name` and `timeout`, for sync.
+            merge: Whether steps that have queued up are added into one, for async. If False, each
+                is an optimizer step of its own, however busy the server is.
+
+        Raises:
+            InvalidInput: The mode is unknown, or a count is less than 1.
         """
         if min(workers, threads, queue_size, exchange_every) < 1:
             raise InvalidInput("workers, threads, queue_size and exchange_every must be 1 or more")
@@ -204,27 +296,55 @@ class _BaseClient(Closing[Mode]):
         self: "_BaseClient[Awaiting]", name: str, kind: Literal["global_step"]
     ) -> Coroutine[Any, Any, GlobalStep[Awaiting]]: ...
     def table(self, name: str, kind: str | None = None) -> Any:
-        """An existing table, as the handle of its kind.
+        """Open an existing table without knowing its config.
 
-        With `kind`, a type checker knows which handle, and another kind raises `InvalidInput`.
+        Args:
+            name: The table's name.
+            kind: The kind that you expect, such as `"sparse"`. It also tells a type checker which
+                handle comes back.
+
+        Returns:
+            The handle of the table's kind, such as a `SparseTable`.
+
+        Raises:
+            NotFound: There is no such table.
+            InvalidInput: The table is not of this `kind`.
         """
         return self._mode.drive(self._table(name, kind))
 
     @call
     async def tables(self) -> list[AnyTable[Mode]]:
-        """Every table, as the handle of its kind."""
+        """Open every table on the server, each as the handle of its kind."""
         return [self._handle(description) for description in await self._descriptions()]
 
     @call
     async def describe(self) -> list[TableDescription]:
-        """Every table's `config` and `stats`, in one request."""
+        """Fetch every table's `config` and `stats` in one request."""
         return cast(list[TableDescription], await self._descriptions())
 
     @call
     async def save_checkpoint(
         self, name: str, *, base: str | None = None, meta: Any = None
     ) -> CheckpointInfo:
-        """Save every table, or with `base` what changed since that one. `meta` is any JSON."""
+        """Save every table, with its optimizer state, as of one instant.
+
+        The server writes the files, so it needs `--checkpoint-dir` or `--data-dir`. The checkpoint
+        appears whole or not at all.
+
+        Args:
+            name: The checkpoint's name.
+            base: An earlier checkpoint. Only what has changed since then is saved.
+            meta: Any JSON up to 1 MiB, such as your place in the data. A load returns it.
+
+        Raises:
+            Conflict: A checkpoint has this name already.
+
+        Example:
+            ```python
+            client.save_checkpoint("monday", meta={"line": 120_000})
+            assert client.load_checkpoint("monday") == {"line": 120_000}
+            ```
+        """
         for copy in _copies.alive():
             copy.before_save(self.url)
         fields = {"name": name, "base": base, "meta": meta}
@@ -234,7 +354,16 @@ class _BaseClient(Closing[Mode]):
 
     @call
     async def load_checkpoint(self, name: str) -> Any:
-        """Replace the saved tables with their saved state. Returns the checkpoint's `meta`."""
+        """Put a checkpoint's tables back as they were saved. Other tables are left alone.
+
+        Handles that are in use go on working, after an `EpochWarning`.
+
+        Returns:
+            The `meta` that the checkpoint was saved with.
+
+        Raises:
+            NotFound: There is no such checkpoint.
+        """
         loaded = await self._checkpoint_request("POST", f"{path_of('checkpoints', name)}/load")
         memberships = self._session.memberships
         for table in memberships.keys() & loaded["tables"]:
@@ -246,27 +375,41 @@ class _BaseClient(Closing[Mode]):
 
     @call
     async def verify_checkpoint(self, name: str) -> CheckpointInfo:
-        """Have the server read all of a checkpoint. Raises if a file is damaged or missing."""
+        """Have the server read and check all of a checkpoint, without loading it.
+
+        Raises:
+            NotFound: There is no such checkpoint.
+            Error: One of its files is damaged or missing.
+        """
         path = f"{path_of('checkpoints', name)}/verify"
         return cast(CheckpointInfo, await self._checkpoint_request("POST", path))
 
     @call
     async def delete_checkpoint(self, name: str) -> None:
-        """Remove a checkpoint that no other builds on."""
+        """Remove a checkpoint and its files.
+
+        Raises:
+            NotFound: There is no such checkpoint.
+            Conflict: Another checkpoint has this one as its `base`.
+        """
         await self._checkpoint_request("DELETE", path_of("checkpoints", name))
 
     @call
     async def checkpoints(self) -> list[CheckpointInfo | DamagedCheckpoint]:
-        """Every checkpoint, oldest first."""
+        """List the checkpoints, oldest first. One that cannot be read has an `error`."""
         return list((await self._session.request("GET", "/v1/checkpoints"))["checkpoints"])
 
     def batch(self) -> Batch[Mode]:
-        """A context manager that sends the operations in its block as one request."""
+        """Start a `Batch`, which sends the operations in its `with` block as one request."""
         return Batch(self._session)
 
     @call
     async def finish_writes(self) -> None:
-        """Complete the writes that Ctrl-C or a cancellation left on only some of the servers."""
+        """Complete the writes that Ctrl-C or a cancellation left on only some servers.
+
+        Raises:
+            Unavailable: A server still does not answer. Call this again later.
+        """
         await self._session.finish_writes()
 
     @call
@@ -303,12 +446,40 @@ class _BaseClient(Closing[Mode]):
 
 
 class Client(_BaseClient[Blocking]):
-    """A connection to a server or a cluster. Threads may share it, and it survives a fork."""
+    """A connection to a server or a cluster.
+
+    Threads may share a client, and it survives a fork. It retries lost requests, and a retried
+    write counts once. As a context manager, it closes on exit.
+
+    Example:
+        ```python
+        with ps.Client("http://127.0.0.1:8000") as client:
+            items = client.sparse_table("items", dim=2, optimizer={"type": "sgd", "lr": 0.1})
+            items.push([7], [[1.0, -1.0]])
+            print(items.pull([7]))
+        ```
+    """
 
     _mode = Blocking
 
 
 class AsyncClient(_BaseClient[Awaiting]):
-    """`Client` for asyncio: the same calls, awaited."""
+    """`Client` for asyncio. It takes the same arguments and has the same calls.
+
+    Await every call that may reach the server, also on its tables and communicators. `batch()` and
+    `communicator()` are not awaited: enter them with `async with`.
+
+    Example:
+        ```python
+        import asyncio
+
+        async def main():
+            async with ps.AsyncClient("http://127.0.0.1:8000") as client:
+                items = await client.sparse_table("items", dim=2, optimizer={"type": "sgd"})
+                print(await items.pull([7]))
+
+        asyncio.run(main())
+        ```
+    """
 
     _mode = Awaiting

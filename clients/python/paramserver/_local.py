@@ -17,10 +17,28 @@ from .transport.processes import SERVER, as_arguments, stop
 def local(
     *, servers: int = 1, worker: int | None = None, token: str = "", **flags: object
 ) -> Iterator[Client]:
-    """Start a server on a free loopback port, give a client of it, and stop it afterwards.
+    """Run a server on a free loopback port for the length of a `with` block.
 
-    With `servers`, it is a cluster of so many. Other keywords are the flags of `paramserver serve`,
-    as in `max_body_size="64MiB"`. Other processes reach the server at `client.url`.
+    The server is a child process, which also ends if yours does. Other processes reach it at
+    `client.url`. It ignores the `PARAMSERVER_` environment variables.
+
+    Args:
+        servers: The number of servers. More than one makes a cluster.
+        worker: The client's worker number.
+        token: A token for the server to require. By default it requires none.
+        **flags: Flags of `paramserver serve`, as in `max_body_size="64MiB"`.
+
+    Yields:
+        A client of the server.
+
+    Raises:
+        Error: The server did not start, or only the client package is installed.
+
+    Example:
+        ```python
+        with ps.local(data_dir="state") as client:
+            assert client.info()["durable"]
+        ```
     """
     command, size = ("serve", None) if servers == 1 else ("cluster", servers)
     server = launch(command, token, {"port": 0, "log_level": "warning", "servers": size, **flags})

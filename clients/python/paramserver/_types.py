@@ -4,7 +4,10 @@ from typing import Any, Literal, NotRequired, TypedDict
 
 
 class Limits(TypedDict):
-    """The server's limits. Sizes are in bytes, and `max_stall` is in seconds."""
+    """The server's limits. Each is set by the `serve` flag of the same name.
+
+    Sizes are in bytes, and `max_stall` is in seconds.
+    """
 
     max_memory: int
     held_reserve: int
@@ -23,7 +26,12 @@ class Limits(TypedDict):
 
 
 class ServerInfo(TypedDict):
-    """What `Client.info` returns. `peers` is empty outside a cluster."""
+    """What `Client.info` returns.
+
+    `peers` has every server's URL, and is empty outside a cluster. `rank` is this server's place in
+    it. `durable` says whether there is a data directory. `kinds`, `optimizers` and `features` list
+    what this version can do.
+    """
 
     version: str
     limits: Limits
@@ -37,7 +45,11 @@ class ServerInfo(TypedDict):
 
 
 class CheckpointInfo(TypedDict):
-    """A saved checkpoint. `created` is a time in ISO 8601."""
+    """A saved checkpoint.
+
+    `created` is a time in ISO 8601. `base` is the checkpoint that this one adds changes to, if any.
+    `servers` is how many servers saved it; any number can load it.
+    """
 
     name: str
     created: str
@@ -82,14 +94,14 @@ class Shape(TypedDict):
 
 
 class DenseConfig(TrainableConfig):
-    """`DenseTable.config`."""
+    """`DenseTable.config`. A table is created with either `size` or `shapes`."""
 
     size: int | None
     shapes: list[Shape] | None
 
 
 class SparseConfig(TrainableConfig):
-    """`SparseTable.config`. Only a geo table has `workers`."""
+    """`SparseTable.config`. `padding_id` is in decimal. Only a geo table has `workers`."""
 
     dim: int
     padding_id: str | None
@@ -100,7 +112,13 @@ class SparseConfig(TrainableConfig):
 
 
 class BarrierConfig(TableConfig):
-    """`Barrier.config`."""
+    """`Barrier.config`.
+
+    `timeout` is in seconds, from a round's first arrival. `on_timeout` then fails the waiting
+    calls, or continues without the missing workers if `min_workers` remain. `staleness` lets a
+    worker run so many rounds ahead of the slowest. Such a barrier only paces the workers; it never
+    applies gradients.
+    """
 
     workers: int
     timeout: float
@@ -110,7 +128,7 @@ class BarrierConfig(TableConfig):
 
 
 class GlobalStepConfig(TableConfig):
-    """`GlobalStep.config`."""
+    """`GlobalStep.config`. With `barrier`, each round of that barrier counts as a step."""
 
     schedule: dict[str, Any]
     barrier: str | None
@@ -125,7 +143,11 @@ class ServerStats(TypedDict):
 
 
 class TableStats(TypedDict):
-    """What every kind of table reports. Only a cluster reports `servers`."""
+    """What `stats()` returns for every kind of table.
+
+    `epoch` changes when the table is cleared, loaded or created anew. Only a cluster reports
+    `servers`.
+    """
 
     rows: int
     bytes: int
@@ -141,7 +163,11 @@ class DenseStats(TableStats):
 
 
 class SparseStats(TableStats):
-    """`SparseTable.stats()`. Only a sync table has `held_pushes`."""
+    """`SparseTable.stats()`.
+
+    `pending` counts the ids that wait for admission, and `evicted` the rows that eviction dropped.
+    Only a sync table has `held_pushes`, which wait for the round to close.
+    """
 
     pending: int
     evicted: int
@@ -149,13 +175,13 @@ class SparseStats(TableStats):
 
 
 class TensorStats(TableStats):
-    """`TensorTable.stats()`."""
+    """`TensorTable.stats()`. `variables` has the names of what was sent."""
 
     variables: list[str]
 
 
 class BarrierStats(TableStats):
-    """`Barrier.stats()`."""
+    """`Barrier.stats()`. `round` is the open one, and `awaited` lists who has yet to arrive."""
 
     round: int
     members: list[int]
@@ -165,7 +191,7 @@ class BarrierStats(TableStats):
 
 
 class GlobalStepStats(TableStats):
-    """`GlobalStep.stats()`."""
+    """`GlobalStep.stats()`. `factor` is what learning rates are now multiplied by."""
 
     step: int
     factor: float

@@ -28,7 +28,15 @@ _STOP_SECONDS = 60
 
 
 class Cluster:
-    """Running servers. It can be passed to Ray tasks, and as a context manager it stops them."""
+    """The servers that `start` began. As a context manager, it stops them on exit.
+
+    It can be passed to Ray tasks and actors.
+
+    Attributes:
+        url: The URL of rank 0.
+        peers: Every server's URL, by rank.
+        token: The token that the servers require.
+    """
 
     def __init__(self, peers: list[str], token: str, supervisors: list[Any]) -> None:
         self.peers = peers
@@ -39,7 +47,11 @@ class Cluster:
     __setstate__ = restore_attributes
 
     def client(self, **options: Any) -> Client:
-        """A client with the cluster's token. Keywords are those of `Client`."""
+        """Make a client that has the cluster's URL and token.
+
+        Args:
+            **options: Other arguments of `Client`, such as `worker`.
+        """
         return Client(self.url, token=self.token, **options)
 
     def stop(self) -> None:
@@ -66,14 +78,31 @@ def start(
     data_dir: str | Path | None = None,
     **flags: object,
 ) -> Cluster:
-    """Start servers on the nodes in turn, and return once all are ready.
+    """Start servers on Ray's nodes, taken in turn, and return once all are ready.
 
-    nodes: Ray's ids of the nodes to use; by default, all that have CPUs.
-    token: by default a new one, since the servers listen on their nodes' addresses.
-    data_dir: a path on every node, in which each server gets a folder; by default a temporary one.
+    A server that dies is started again, at the same address and with its data. One whose node is
+    lost is not. Ray is initialized if need be.
 
-    Other keywords are the flags of `paramserver serve`. A server that dies is started again, at the
-    same address and with its data. One whose node is lost is not.
+    Args:
+        servers: The number of servers.
+        nodes: Ray's ids of the nodes to use. The default is all that have CPUs.
+        token: The token to require. The default is a new one, since the servers listen on their
+            nodes' addresses.
+        data_dir: A path on every node, in which each server gets a folder. The default is a
+            temporary one.
+        **flags: Flags of `paramserver serve`, as in `max_memory="8GiB"`.
+
+    Raises:
+        InvalidInput: `servers` is less than 1, or one of `nodes` is not alive.
+        Error: A server did not start.
+
+    Example:
+        ```python
+        import paramserver.ray
+
+        with paramserver.ray.start(2) as cluster, cluster.client() as client:
+            print(client.info()["peers"])
+        ```
     """
     if servers < 1:
         raise InvalidInput(f"servers must be 1 or more, not {servers}")

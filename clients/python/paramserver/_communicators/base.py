@@ -27,7 +27,13 @@ from .outbox import Outbox
 
 
 class Parameters(Generic[Mode]):
-    """A table, reached through a communicator. Calls take the arguments of `table`'s own."""
+    """A dense or a sparse table, reached through a communicator.
+
+    Each call takes the arguments of the table's own `pull` or `push`.
+
+    Attributes:
+        table: The table's ordinary handle, for calls such as `stats` and `assign`.
+    """
 
     def __init__(self, communicator: "Communicator[Mode]", table: Handle) -> None:
         self._communicator: Communicator[Mode] = communicator
@@ -49,7 +55,13 @@ class Parameters(Generic[Mode]):
         self: "Parameters[Awaiting]", /, ids: ArrayLike, **options: Unpack[SparsePullOptions]
     ) -> Coroutine[Any, Any, Floats]: ...
     def pull(self, /, *args: Any, **options: Any) -> Any:
-        """The weights to compute with."""
+        """Get the weights to compute with: `pull(ids)` if sparse, and `pull()` if dense.
+
+        A matching `prefetch` saves the request. In geo mode they are the trainer's own copy.
+
+        Returns:
+            A float32 array, shaped as by the table's own `pull`.
+        """
         return self._mode.drive(self._pull(*args, **options))
 
     @overload
@@ -67,7 +79,11 @@ class Parameters(Generic[Mode]):
         self: "Parameters[Awaiting]", /, ids: ArrayLike, **options: Unpack[SparsePullOptions]
     ) -> Coroutine[Any, Any, None]: ...
     def prefetch(self, /, *args: Any, **options: Any) -> Any:
-        """Announce a `pull` that will follow the next `step`, so that it need not wait."""
+        """Announce a `pull` that will follow the next `step`, so that it need not wait.
+
+        Give it the arguments that the pull will have. It serves only that one step, and `flush`
+        drops it. In async mode its rows may miss this step's pushes. In geo mode it does nothing.
+        """
         return self._mode.drive(self._prefetch(*args, **options))
 
     @overload
@@ -95,7 +111,15 @@ class Parameters(Generic[Mode]):
         **options: Unpack[SparsePushOptions],
     ) -> Coroutine[Any, Any, None]: ...
     def push(self, /, *args: Any, **options: Any) -> Any:
-        """Add gradients to this step. They are checked and copied at once."""
+        """Add gradients to this step: `push(ids, grads)` if sparse, and `push(grads)` if dense.
+
+        They are checked and copied at once, so you may reuse the arrays. `Communicator.step` sends
+        them.
+
+        Raises:
+            InvalidInput: The gradients have the wrong shape, or a value that is not finite or is
+                beyond ±1e15.
+        """
         return self._mode.drive(self._push(*args, **options))
 
     async def _pull(self, /, *args: Any, **options: Any) -> Floats:
@@ -125,7 +149,20 @@ def _copied(op: Operation[Any]) -> Operation[Any]:
 
 
 class Communicator(Closing[Mode], ABC):
-    """Made by `Client.communicator`. As a context manager, it closes on exit."""
+    """Sends a training loop's pulls and pushes in one mode. Get one from `Client.communicator`.
+
+    The loop is the same in every mode. As a context manager, a communicator closes on exit.
+
+    Example:
+        ```python
+        with client.communicator("async") as server:
+            items = server.sparse_table("items", dim=16, optimizer={"type": "adagrad"})
+            for ids in [[1, 2], [2, 3]]:
+                rows = items.pull(ids)
+                items.push(ids, 2 * rows)  # the gradient of your loss
+                server.step()
+        ```
+    """
 
     def __init__(self, session: Session[Any]) -> None:
         self._session: Session[Mode] = session
@@ -136,30 +173,55 @@ class Communicator(Closing[Mode], ABC):
 
     @call
     async def dense_table(self, /, name: str, **config: Any) -> Parameters[Mode]:
-        """Create or open a dense table, with what this mode needs added to its config."""
+        """Create or open a dense table, set up for this communicator's mode.
+
+        It takes the arguments of `Client.dense_table`, and adds those that the mode needs.
+
+        Raises:
+            Conflict: The table exists with another config, or another job's run is using it.
+        """
         return Parameters(self, await self._open(DenseTable, name, "dense", config))
 
     @call
     async def sparse_table(self, /, name: str, **config: Any) -> Parameters[Mode]:
-        """Create or open a sparse table, with what this mode needs added to its config."""
+        """Create or open a sparse table, set up for this communicator's mode.
+
+        It takes the arguments of `Client.sparse_table`, and adds those that the mode needs.
+
+        Raises:
+            Conflict: The table exists with another config, or another job's run is using it.
+        """
         return Parameters(self, await self._open(SparseTable, name, "sparse", config))
 
     @call
     async def step(self) -> None:
-        """End a training step. Its pushes are merged and sent, or queued in async mode."""
+        """End a training step, and send its pushes as the mode says.
+
+        Async mode queues them, and waits only if the queue is full. Half-async mode waits for the
+        server. Sync mode also waits for the round to close. Geo mode counts the step, and exchanges
+        changes when that is due.
+
+        Raises:
+            Unavailable: The server did not answer in time. No push is lost: the next `step`,
+                `flush` or `close` sends it, exactly once.
+            BarrierTimeout: In sync mode, some workers did not arrive in time.
+        """
         self._check()
         await self._step()
 
     @call
     async def flush(self) -> None:
-        """Return once the server has all that was pushed. In sync mode it is held for the round."""
+        """Wait until the server has all that was pushed, as before saving a checkpoint.
+
+        In sync mode the server still holds those pushes until the round closes.
+        """
         self._check()
         _copies.before_flush(self)
         await self._flush()
 
     @call
     async def close(self) -> None:
-        """Send what is left. In sync mode, leave the barrier."""
+        """Send what is left, and in sync mode leave the barrier. The client stays open."""
         await self._exit(failed=False)
 
     async def _exit(self, failed: bool) -> None:

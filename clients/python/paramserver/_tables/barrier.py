@@ -13,14 +13,34 @@ from .base import Operation, Table, create, join, no_result, without_none
 
 
 class Round(NamedTuple):
-    """A round that this worker has finished, and who took part in it."""
+    """What `Barrier.wait` returns.
+
+    Attributes:
+        round: The round that this worker has finished, counted from 0.
+        workers: The workers that took part in it.
+    """
 
     round: int
     workers: list[int]
 
 
 class Barrier(Table[Mode], Closing[Mode]):
-    """Rounds that workers go through together. As a context manager, it leaves on exit."""
+    """Keeps workers in step: each round closes when every member has arrived.
+
+    The sync tables that name the barrier then apply the round's pushes. As a context manager, a
+    barrier leaves on exit. A communicator in sync mode does all this for you.
+
+    Example:
+        ```python
+        client = ps.Client("http://127.0.0.1:8000", worker=0)
+        with client, client.barrier("round", workers=1) as barrier:
+            tower = client.dense_table(
+                "tower", size=2, optimizer={"type": "sgd"}, mode="sync", barrier="round"
+            )
+            tower.push([1, -1])  # held
+            barrier.wait()  # applied
+        ```
+    """
 
     config: BarrierConfig
     stats: "call[[], BarrierStats]"
@@ -33,17 +53,37 @@ class Barrier(Table[Mode], Closing[Mode]):
 
     @call
     async def wait(self) -> Round:
-        """Finish this round, and wait until every member has. May raise `BarrierTimeout`."""
+        """Finish this round, and wait until every member has. It is safe to call again.
+
+        With `staleness`, it waits only if this worker would get too far ahead.
+
+        Raises:
+            BarrierTimeout: Some workers did not arrive in time. The round is still open.
+            InvalidInput: The client has no `worker` number.
+        """
         return await self._run(await self._arrival(brief=False))
 
     @call
     async def join(self) -> int:
-        """Become a member, discarding this worker's pushes in the open round. Returns the round."""
+        """Become a member, as after being dropped from a round.
+
+        What this worker has pushed in the open round is discarded.
+
+        Returns:
+            The open round.
+
+        Raises:
+            InvalidInput: The client has no `worker` number.
+        """
         return (await join(self._session, self.name)).round
 
     @call
     async def leave(self, worker: int | None = None) -> None:
-        """Take this worker out, or another one, so that the rest do not wait for it."""
+        """Take a worker out, with its held pushes, so that the others do not wait for it.
+
+        Args:
+            worker: Whom to take out. The default is this client's worker.
+        """
         await self._leave(self._session.worker if worker is None else worker)
 
     @call

@@ -66,7 +66,12 @@ async def join(session: Session[Any], barrier: str, run: Message | None = None) 
 
 
 class Table(Generic[Mode]):
-    """A table on the server. `config` is its config when this handle last asked."""
+    """The handle of a table on the server. Get one from a `Client`.
+
+    Attributes:
+        name: The table's name.
+        config: Its config, as of the last time that this handle asked. `stats()` refreshes it.
+    """
 
     def __init__(self, session: Session[Mode], description: Message) -> None:
         self._session: Session[Mode] = session
@@ -82,7 +87,11 @@ class Table(Generic[Mode]):
 
     @call
     async def stats(self) -> TableStats:
-        """`rows`, `bytes`, `version`, `epoch` and whatever else this kind reports."""
+        """Fetch the table's size and counters, and refresh `config`.
+
+        Returns:
+            The fields of `TableStats`, and those of this kind, such as `SparseStats`.
+        """
         description = await self._session.request("GET", self._path)
         self.config = description["config"]
         stats: TableStats = description["stats"]
@@ -90,18 +99,35 @@ class Table(Generic[Mode]):
 
     @call
     async def update(self, /, **changes: Any) -> None:
-        """Change the config of the live table, as in `update(optimizer={"lr": 0.01})`."""
+        """Change the config of the live table.
+
+        Args:
+            **changes: The fields to change. An optimizer's other options keep their values.
+
+        Raises:
+            InvalidInput: The field cannot be changed, or the value is wrong.
+
+        Example:
+            ```python
+            items = client.sparse_table("items", dim=2, optimizer={"type": "adam", "lr": 0.1})
+            items.update(optimizer={"lr": 0.01})
+            ```
+        """
         description = await self._session.request("PATCH", self._path, changes, writes=True)
         self.config = description["config"]
 
     @call
     async def flush(self) -> bool:
-        """Force earlier writes to disk. False if the server keeps its state in memory only."""
+        """Force earlier writes to disk, so that they survive a power cut.
+
+        Returns:
+            False if the server has no data directory, and so wrote nothing.
+        """
         return await self._run(Operation("flush", {}, itemgetter("durable")))
 
     @call
     async def drop(self) -> None:
-        """Remove the table from the server."""
+        """Remove the table and all that it holds from the server. Checkpoints keep their copy."""
         await self._session.request("DELETE", self._path, writes=True)
 
     async def _before_send(self, op: Operation[Any]) -> None:
@@ -160,17 +186,26 @@ class TrainableTable(Table[Mode]):
 
     @call
     async def clear(self) -> None:
-        """Return to the state at creation: initial weights, and no optimizer state."""
+        """Return the table to its state at creation: initial weights, and no optimizer state.
+
+        This begins a new epoch, so other handles of the table give an `EpochWarning`.
+        """
         await self._run(Operation("clear", {}, no_result, writes=True))
 
     @call
     async def activity(self) -> Activity:
-        """Counts of pulls and pushes, sampled gradient and weight norms, and hot ids."""
+        """Fetch counts of pulls and pushes, sampled gradient and weight norms, and hot ids."""
         return cast(Activity, await self._run(Operation("activity", {}, dict)))
 
     @call
     async def pour(self) -> int:
-        """For a sync table without a barrier: step with the held pushes. Returns their number."""
+        """Apply the pushes that a sync table holds, as one optimizer step.
+
+        Call it only on a sync table without a barrier. A barrier pours its tables itself.
+
+        Returns:
+            The number of pushes that were applied.
+        """
         return await self._run(Operation("pour", {}, itemgetter("pushes"), writes=True))
 
     async def _before_send(self, op: Operation[Any]) -> None:

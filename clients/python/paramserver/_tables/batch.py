@@ -18,22 +18,38 @@ T = TypeVar("T")
 
 
 class Pending(Generic[T]):
-    """The result of an operation in a batch."""
+    """The future result of an operation in a batch. Read it after the batch's block."""
 
     _results: tuple[T, ...] = ()
 
     def result(self) -> T:
-        """What the operation returned. Raises `Error` until the batch has been sent."""
+        """Return what the table's own method would have returned.
+
+        Raises:
+            Error: The batch has not been sent, or it failed.
+        """
         if not self._results:
             raise Error("no result yet: a batch is sent when its `with` block ends without error")
         return self._results[0]
 
 
 class Batch(Closing[Mode]):
-    """Collects operations, and sends them when its block ends: all are applied, or none.
+    """Several operations in one round trip. Get one from `Client.batch`.
 
-    Each method takes a table, then the arguments of that table's method of the same name.
-    Arrays are not copied, so leave them unchanged until the block ends.
+    The operations are sent when the `with` block ends, and run in order. A server applies all of
+    them or none. Nothing is sent if the block raises.
+
+    Each method takes a table, then the arguments of that table's method of the same name. Arrays
+    are not copied, so leave them unchanged until the block ends.
+
+    Example:
+        ```python
+        items = client.sparse_table("items", dim=2, optimizer={"type": "sgd"})
+        with client.batch() as batch:
+            batch.push(items, [1, 2], [[1, 0], [0, 1]])
+            upcoming = batch.pull(items, [2, 3])
+        rows = upcoming.result()
+        ```
     """
 
     def __init__(self, session: Session[Mode]) -> None:
@@ -51,7 +67,11 @@ class Batch(Closing[Mode]):
     def pull(
         self, table: DenseTable[Mode] | SparseTable[Mode], *args: Any, **options: Any
     ) -> Pending[Floats]:
-        """Queue `table.pull`. It sees the writes queued before it."""
+        """Queue a pull from a dense or a sparse table. It sees the writes queued before it.
+
+        Returns:
+            The weights, once the batch has been sent.
+        """
         return self._add(table, table._pull(*args, **options))
 
     @overload
@@ -69,7 +89,12 @@ class Batch(Closing[Mode]):
     def push(
         self, table: DenseTable[Mode] | SparseTable[Mode], *args: Any, **options: Any
     ) -> Pending[None]:
-        """Queue `table.push`."""
+        """Queue a push of gradients to a dense or a sparse table.
+
+        Raises:
+            InvalidInput: The gradients have the wrong shape. Their values are checked later, by the
+                server.
+        """
         return self._add(table, table._push(*args, **options))
 
     @overload
@@ -94,15 +119,27 @@ class Batch(Closing[Mode]):
     def assign(
         self, table: DenseTable[Mode] | SparseTable[Mode], *args: Any, **options: Any
     ) -> Pending[bool]:
-        """Queue `table.assign`. The result says whether the values were set."""
+        """Queue the setting of weights. Unlike a table's own `assign`, it is never split.
+
+        Returns:
+            Whether the weights were set, once the batch has been sent.
+        """
         return self._add(table, table._assign(*args, **options))
 
     def delete(self, table: SparseTable[Mode], ids: ArrayLike) -> Pending[int]:
-        """Queue `table.delete`. The result is how many rows there were."""
+        """Queue the removal of rows from a sparse table.
+
+        Returns:
+            The number of rows that were removed, once the batch has been sent.
+        """
         return self._add(table, table._delete(ids))
 
     def advance(self, table: GlobalStep[Mode], steps: int = 1) -> Pending[Progress]:
-        """Queue `table.advance`."""
+        """Queue an addition to a global step, so that it counts together with the pushes.
+
+        Returns:
+            The new count and the schedule's factor, once the batch has been sent.
+        """
         return self._add(table, table._advance(steps))
 
     def __enter__(self) -> Self:

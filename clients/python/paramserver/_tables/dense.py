@@ -18,7 +18,18 @@ from .base import Operation, TrainableTable, lr_field, no_result, without_none
 
 
 class DenseTable(TrainableTable[Mode]):
-    """One flat vector of weights. With `name`, a call is for that entry of `shapes` alone."""
+    """One flat vector of float32 weights, such as a network's layers.
+
+    If the config has `shapes`, the vector is those named entries laid end to end. A call with
+    `name` works on that entry alone.
+
+    Example:
+        ```python
+        tower = client.dense_table("tower", size=2, optimizer={"type": "sgd", "lr": 0.5})
+        tower.push([1, -1])
+        assert tower.pull().tolist() == [-0.5, 0.5]
+        ```
+    """
 
     config: DenseConfig
     stats: "call[[], DenseStats]"
@@ -31,7 +42,17 @@ class DenseTable(TrainableTable[Mode]):
 
     @call
     async def pull(self, name: str | None = None) -> Floats:
-        """The weights: all of them, flat, or one entry in its shape."""
+        """Read the weights.
+
+        Args:
+            name: An entry of `shapes`, to read only that.
+
+        Returns:
+            A float32 array: the whole table, flat, or the entry in its shape.
+
+        Raises:
+            InvalidInput: There is no such entry.
+        """
         return await self._fetch(self._pull(name))
 
     @call
@@ -45,7 +66,22 @@ class DenseTable(TrainableTable[Mode]):
         scale_data_norm: float | None = None,
         lr: float | None = None,
     ) -> None:
-        """Take one optimizer step. With `name` and `rows`, only those rows of that entry move."""
+        """Send a gradient, for one optimizer step. A sync table holds it until the round closes.
+
+        Args:
+            grads: A value for each weight of the table, of the entry, or of its `rows`.
+            name: An entry of `shapes`. Nothing else moves or decays.
+            rows: With `name`, the rows of that entry that `grads` is for.
+            batch_size: The number of examples, for `scale_data_norm`.
+            scale_data_norm: From 0 up, it scales the gradients of data-norm entries as Paddle's
+                push_dense operator does.
+            lr: A learning rate that replaces the optimizer's, for this step only.
+
+        Raises:
+            InvalidInput: `grads` has the wrong shape, or a value that is not finite or is beyond
+                ±1e15. Nothing changed.
+            TooLarge: The push is over the server's limit. It is never split.
+        """
         options = without_none(name=name, batch_size=batch_size, scale_data_norm=scale_data_norm)
         await self._run(self._push(grads, rows=rows, lr=lr, **options))
 
@@ -53,9 +89,18 @@ class DenseTable(TrainableTable[Mode]):
     async def assign(
         self, values: ArrayLike, *, name: str | None = None, if_unset: bool = False
     ) -> bool:
-        """Set the weights and keep the optimizer's state. Returns whether they were set.
+        """Set the weights. The optimizer's state is kept.
 
-        With `if_unset`, a table that was already written is left alone.
+        A call that is too large for one request goes in parts, and is then not atomic.
+
+        Args:
+            values: A value for each weight of the table, or of the entry.
+            name: An entry of `shapes`, to set only that.
+            if_unset: Set nothing if the table has ever been written. Every trainer can then offer
+                its initial weights.
+
+        Returns:
+            Whether the weights were set.
         """
         whole, step = (
             self._assign(values, name=name, if_unset=if_unset),

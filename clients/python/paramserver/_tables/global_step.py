@@ -9,7 +9,12 @@ from .base import Operation, Table
 
 
 class Progress(NamedTuple):
-    """The steps that all trainers have made, and what learning rates are now multiplied by."""
+    """What `GlobalStep.advance` returns.
+
+    Attributes:
+        step: The steps that all trainers have counted so far.
+        factor: What the schedule now multiplies learning rates by.
+    """
 
     step: int
     factor: float
@@ -23,7 +28,11 @@ class GlobalStep(Table[Mode]):
 
     @call
     async def advance(self, steps: int = 1) -> Progress:
-        """Add to the count."""
+        """Add `steps` to the shared count.
+
+        Returns:
+            The new count, and the schedule's factor at it.
+        """
         return await self._run(self._advance(steps))
 
     def _advance(self, steps: int) -> Operation[Progress]:

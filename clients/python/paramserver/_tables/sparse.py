@@ -26,7 +26,13 @@ from .options import Combiner
 
 
 class Page(NamedTuple):
-    """Some of a table's rows. `cursor` fetches the next page, and is None after the last."""
+    """One page of `SparseTable.scan`.
+
+    Attributes:
+        ids: The ids on this page.
+        values: A row of weights for each id.
+        cursor: What to pass to `scan` for the next page. It is None after the last.
+    """
 
     ids: Ids
     values: Floats
@@ -34,7 +40,15 @@ class Page(NamedTuple):
 
 
 class Changes(NamedTuple):
-    """Rows written and ids deleted. If `more`, there is more to read from `cursor` at once."""
+    """What `SparseTable.changes` returns. Apply `deleted` first, then `ids` and `values`.
+
+    Attributes:
+        ids: The ids whose rows were written.
+        values: The present row of each.
+        deleted: The ids whose rows were removed.
+        cursor: What to pass to the next call.
+        more: Whether more changes can be read at once.
+    """
 
     ids: Ids
     values: Floats
@@ -44,9 +58,18 @@ class Changes(NamedTuple):
 
 
 class SparseTable(TrainableTable[Mode]):
-    """Rows of `dim` weights, found by 64-bit id.
+    """An embedding table: rows of `dim` float32 weights, found by 64-bit id.
 
-    With `offsets` (n + 1 boundaries into flat `ids`), `pull` and `push` work on n pooled bags.
+    It has no fixed size. The first push of an id creates its row. A negative id means the same bits
+    unsigned.
+
+    Example:
+        ```python
+        items = client.sparse_table("items", dim=2, optimizer={"type": "sgd", "lr": 0.5})
+        items.assign([7], [[1, 1]])
+        items.push([7], [[1, -1]])
+        assert items.pull([7]).tolist() == [[0.5, 1.5]]
+        ```
     """
 
     config: SparseConfig
@@ -67,9 +90,28 @@ class SparseTable(TrainableTable[Mode]):
         combiner: Combiner | None = None,
         weights: ArrayLike | None = None,
     ) -> Floats:
-        """Rows in the shape `ids.shape + (dim,)`, or one row for each bag.
+        """Read rows, or pool them into bags. A pull creates no row.
 
-        An unknown id gives the value it will start from, or zeros with `training=False`.
+        Args:
+            ids: Integers, in any shape.
+            training: What an id without a row gives: the value that it will start from if True, and
+                zeros if False.
+            offsets: For n bags, n + 1 boundaries in the flat `ids`.
+            combiner: How a bag's rows are pooled: `"sum"` (the default), `"mean"` or `"sqrtn"`.
+            weights: A factor for each id of a bag that is pooled by `"sum"`.
+
+        Returns:
+            A float32 array of the shape `ids.shape + (dim,)`, or `(n, dim)` for n bags.
+
+        Raises:
+            InvalidInput: An id is not a 64-bit integer, or the offsets do not fit the ids.
+
+        Example:
+            ```python
+            items = client.sparse_table("items", dim=4, optimizer={"type": "sgd"})
+            bags = items.pull([1, 2, 3], offsets=[0, 2, 3], combiner="mean")  # [1, 2] and [3]
+            assert bags.shape == (2, 4)
+            ```
         """
         op = self._pull(ids, training=training, offsets=offsets, combiner=combiner, weights=weights)
         return await self._fetch(op)
@@ -88,10 +130,27 @@ class SparseTable(TrainableTable[Mode]):
         counts: ArrayLike | None = None,
         lr: float | None = None,
     ) -> None:
-        """Step each id once, with the sum of its gradients. New ids get a row.
+        """Send gradients. The optimizer steps each id once, with the sum of its gradients.
 
-        `shows` and `clicks`, one for each row of `grads`, are for the ctr accessor. `counts` says
-        how many occurrences each row is the sum of. `lr` replaces the optimizer's, for this step.
+        New ids get a row, if the table's admission rule lets them. A sync table holds the push
+        until its round closes.
+
+        Args:
+            ids: Integers, in any shape. They may repeat.
+            grads: The gradient of what `pull` returned: a row for each id, or for each bag.
+            offsets: As for `pull`.
+            combiner: As for `pull`.
+            weights: As for `pull`.
+            shows: For the ctr accessor, the shows of each row of `grads`. The default is 1.
+            clicks: For the ctr accessor, the clicks of each row of `grads`. The default is 0.
+            counts: If you have summed repeated ids yourself, how many each row is the sum of.
+            lr: A learning rate that replaces the optimizer's, for this step only.
+
+        Raises:
+            InvalidInput: `grads` has the wrong shape, or a value that is not finite or is beyond
+                ±1e15. Nothing changed.
+            TooLarge: The push is over the server's limit. It is never split.
+            OutOfSpace: The server has no room for it.
         """
         options = without_none(
             offsets=offsets, combiner=combiner, weights=weights, counts=counts, lr=lr
@@ -107,10 +166,19 @@ class SparseTable(TrainableTable[Mode]):
         if_unset: bool = False,
         state: ArrayLike | None = None,
     ) -> bool:
-        """Set rows and keep the optimizer's state. Returns whether they were set.
+        """Set rows, as when loading pretrained weights. The optimizer's state is kept.
 
-        With `if_unset`, a table that was already written is left alone. `state` sets the
-        optimizer's state too: for each id, its arrays side by side.
+        A call that is too large for one request goes in parts, and is then not atomic.
+
+        Args:
+            ids: Integers. If one repeats, its last row wins.
+            values: A row for each id.
+            if_unset: Set nothing if the table has ever been written. Every trainer can then offer
+                its initial weights.
+            state: The optimizer's state, to set that too: for each id, its arrays side by side.
+
+        Returns:
+            Whether the rows were set.
         """
         op = self._assign(ids, values, if_unset=if_unset, state=state)
         floats = {name: op.fields[name] for name in ("values", "state") if name in op.fields}
@@ -126,31 +194,70 @@ class SparseTable(TrainableTable[Mode]):
 
     @call
     async def delete(self, ids: ArrayLike) -> int:
-        """Remove rows with their state. Returns how many there were."""
+        """Remove rows with their optimizer state. Ids without a row are ignored.
+
+        Returns:
+            The number of rows that were removed.
+        """
         return await self._run(self._delete(ids))
 
     @call
     async def scan(self, cursor: str | None = None, limit: int | None = None) -> Page:
-        """One page of rows. A row that is present throughout appears in exactly one page."""
+        """Read the whole table, a page at a time.
+
+        A row that exists throughout the scan appears in exactly one page.
+
+        Args:
+            cursor: The previous page's `cursor`, or None to begin. It does not outlast a restart of
+                the server.
+            limit: The most rows to return.
+
+        Example:
+            ```python
+            items = client.sparse_table("items", dim=2, optimizer={"type": "sgd"})
+            pages = [items.scan()]
+            while pages[-1].cursor is not None:
+                pages.append(items.scan(pages[-1].cursor))
+            ```
+        """
         fields = {"cursor": cursor, "limit": limit}
         return Page(*await self._run(Operation("scan", fields, itemgetter(*Page._fields))))
 
     @call
     async def changes(self, cursor: str | None = None, limit: int | None = None) -> Changes:
-        """What was written or deleted since `cursor`, or without one every row.
+        """Read what was written or deleted since a cursor, as for a serving copy.
 
-        The cursor "latest" lists nothing, and gives a cursor for what changes from now on.
+        Reading consumes nothing, and a cursor outlasts restarts.
+
+        Args:
+            cursor: The previous result's `cursor`. None lists every row. `"latest"` lists nothing,
+                and gives a cursor for what changes from now on.
+            limit: The most rows to return.
+
+        Raises:
+            Conflict: The cursor is too old, and `code` is `stale_cursor`. Begin again with None.
         """
         return await self._run(self._changes(cursor, limit))
 
     @call
     async def shrink(self) -> int:
-        """Age the rows, and drop those too old or scoring too little. Returns how many."""
+        """Age every row, and drop those that are too old or score too little.
+
+        The table's `eviction.max_unseen` and its ctr accessor set the thresholds.
+
+        Returns:
+            The number of rows that were dropped.
+        """
         return await self._run(Operation("shrink", {}, itemgetter("deleted"), writes=True))
 
     @call
     async def inspect(self, ids: ArrayLike) -> dict[str, NDArray[Any]]:
-        """All that is kept for those of `ids` that have a row: weights, state, tallies, age."""
+        """Read all that the server keeps for some ids, for debugging.
+
+        Returns:
+            Arrays for the ids that have a row: `ids`, `values`, the optimizer's `state_…`, the
+                accessor's tallies, and `age`, the table's writes since the row's last.
+        """
         reply = await self._run(Operation("inspect", {"ids": as_ids(ids).reshape(-1)}, dict))
         return {name: value for name, value in reply.items() if isinstance(value, np.ndarray)}
 

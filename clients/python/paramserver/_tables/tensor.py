@@ -16,7 +16,14 @@ _DTYPES = ("float32", "float64", "int32", "int64", "bool")
 
 
 class Variable(NamedTuple):
-    """A tensor: plain, with LoD offsets, or as some `rows` of one that is `height` tall."""
+    """What `TensorTable.recv` returns. A field that was not sent is None.
+
+    Attributes:
+        values: The array, in the dtype that it was sent with.
+        lod: The offsets of nested sequences, outermost level first.
+        rows: For some rows of a taller tensor, the place of each.
+        height: The number of rows in that tensor.
+    """
 
     values: NDArray[Any]
     lod: list[list[int]] | None
@@ -25,7 +32,15 @@ class Variable(NamedTuple):
 
 
 class TensorTable(Table[Mode]):
-    """Named variables, which come back exactly as they were sent."""
+    """Named arrays that trainers share, which come back exactly as they were sent.
+
+    Example:
+        ```python
+        shared = client.tensor_table("shared")
+        shared.send("buckets", [10, 100, 1000])
+        assert shared.recv("buckets").values.tolist() == [10, 100, 1000]
+        ```
+    """
 
     stats: "call[[], TensorStats]"
 
@@ -39,7 +54,18 @@ class TensorTable(Table[Mode]):
         rows: ArrayLike | None = None,
         height: int | None = None,
     ) -> None:
-        """Store a variable, in the dtype that numpy gives `values`."""
+        """Store a variable, in place of any that has its name.
+
+        Args:
+            name: The variable's name.
+            values: An array of float32, float64, int32, int64 or bool. Floats must be finite.
+            lod: For nested sequences, lists of offsets, outermost level first.
+            rows: For some rows of a taller tensor, the place of each row of `values`.
+            height: With `rows`, the number of rows in that tensor.
+
+        Raises:
+            InvalidInput: `values` has another dtype.
+        """
         array = as_array(values, "values")
         if array.dtype.name not in _DTYPES:
             raise InvalidInput(f"values are {array.dtype}; convert them to one of {_DTYPES}")
@@ -54,6 +80,10 @@ class TensorTable(Table[Mode]):
 
     @call
     async def recv(self, name: str) -> Variable:
-        """The variable last sent under this name."""
+        """Read the variable that was last sent under this name. It does not wait for one.
+
+        Raises:
+            NotFound: There is no such variable.
+        """
         reply = await self._run(Operation("recv", {"name": name}, dict))
         return Variable(reply["values"], *map(reply.get, ["lod", "rows", "height"]))

@@ -5,7 +5,12 @@ from typing import Any
 
 
 class Error(Exception):
-    """A failed call. `problem` is the server's problem document, if it sent one."""
+    """A failed call. Every other error of this package is a subclass.
+
+    Attributes:
+        detail: What went wrong, in words.
+        problem: The server's problem document. It is empty if the server sent none.
+    """
 
     def __init__(self, detail: str, problem: Mapping[str, Any] | None = None) -> None:
         super().__init__(detail)
@@ -70,7 +75,11 @@ class Unavailable(Error):
     def finish(self) -> Any:
         """Send the failed write again, so that it has been applied once on every server.
 
-        It raises as the call did if that still cannot be done. Await it if the call was awaited.
+        Await it if the call was awaited.
+
+        Raises:
+            Unavailable: It still cannot be done. Call `finish` again later.
+            InvalidInput: The failed call was not a write. Repeat that call instead.
         """
         if self._finish is None:
             raise InvalidInput("there is no write to finish here; repeat the call")

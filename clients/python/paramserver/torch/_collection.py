@@ -19,13 +19,30 @@ _PLAIN_FORWARDS = (Embedding.forward, EmbeddingBag.forward)
 
 
 class EmbeddingCollection(nn.Module):
-    """Looks all features up in one request, in which each table's distinct ids go once.
+    """Looks many features up in one request, in which each table's distinct ids go once.
 
-    It is called with each feature's ids, or for a bag with a tuple of `EmbeddingBag`'s arguments.
+    `collection[name]` is a feature's own module.
+
+    Example:
+        ```python
+        import torch
+        from paramserver.torch import EmbeddingBag, EmbeddingCollection
+
+        items = client.sparse_table("items", dim=16, optimizer={"type": "adagrad"})
+        features = EmbeddingCollection({"item": items, "seen": EmbeddingBag(items)})
+        seen = torch.tensor([3, 4, 5]), torch.tensor([0, 2])
+        outputs = features({"item": torch.tensor([1, 2]), "seen": seen})
+        assert outputs["item"].shape == outputs["seen"].shape == (2, 16)
+        ```
     """
 
     def __init__(self, features: Mapping[str, Lookup | Source]) -> None:
-        """Each is an `Embedding`, an `EmbeddingBag`, or a table. Several may share a table."""
+        """Several features may share a table.
+
+        Args:
+            features: For each name, an `Embedding`, an `EmbeddingBag`, or a sparse table, which
+                stands for an `Embedding` of it.
+        """
         super().__init__()
         if not features:
             raise InvalidInput("give at least one feature")
@@ -50,7 +67,19 @@ class EmbeddingCollection(nn.Module):
     def forward(
         self, inputs: Inputs, *, shows: Tensor | None = None, clicks: Tensor | None = None
     ) -> dict[str, Tensor]:
-        """`shows` and `clicks`, one for each example, go to the tables with the ctr accessor."""
+        """Look up the features that `inputs` names.
+
+        Args:
+            inputs: Each feature's ids. For a bag, a tuple of `EmbeddingBag.forward`'s arguments.
+            shows: A count for each example, for the tables that have the ctr accessor.
+            clicks: Likewise.
+
+        Returns:
+            Each feature's output, in the order of `inputs`.
+
+        Raises:
+            InvalidInput: The collection has no feature of one of the names.
+        """
         features = self._features(inputs)
         together = {name: each for name, each in features.items() if _is_plain(each[0])}
         counted = shows is not None or clicks is not None
@@ -71,10 +100,11 @@ class EmbeddingCollection(nn.Module):
         announce([each for each in self._features(inputs).values() if _is_plain(each[0])])
 
     def step(self, scale: float | None = None) -> bool:
-        """`Embedding.step`, for all tables in one request."""
+        """Push every table's gradients in one request. It is otherwise as `Embedding.step`."""
         return _stepping.step(self._all_rows, scale)
 
     def zero_grad(self, set_to_none: bool = True) -> None:
+        """Drop the gradients that `backward` gathered for every table. `step` does that too."""
         super().zero_grad(set_to_none)
         for rows in self._all_rows:
             rows.gradient.discard()

@@ -18,12 +18,29 @@ from ._spread import Output
 class _Prefetching(Lookup):
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def prefetch(self, input: Tensor) -> None:
-        """Announce the ids of the next forward call, so that their rows come with `step`."""
+        """Announce the ids of the next forward call, so that their rows come with `step`.
+
+        Call it between `backward` and `step`. It saves a round trip.
+        """
         announce([(self, [input])])
 
 
 class Embedding(_Prefetching):
-    """As `nn.Embedding`, for any int64 ids. In `eval()`, an id that has no row gives zeros."""
+    """`nn.Embedding` with its weight in a sparse table, for any int64 ids.
+
+    `backward` gathers the gradients, and `step` or an `Optimizer` sends them. In `eval()`, an id
+    that has no row gives zeros.
+
+    Example:
+        ```python
+        import torch
+        from paramserver.torch import Embedding
+
+        embedding = Embedding(client.sparse_table("items", dim=16, optimizer={"type": "adagrad"}))
+        embedding(torch.tensor([7, 2**62])).sum().backward()
+        embedding.step()
+        ```
+    """
 
     def __init__(
         self,
@@ -34,10 +51,19 @@ class Embedding(_Prefetching):
         freeze: bool = False,
         **options: Any,
     ) -> None:
-        """
-        max_accumulation: the backward passes without a `step` that earn a warning.
-        freeze: the same as `requires_grad_(False)`. Nothing is gathered, and no row is made.
-        Other keywords are those of torch's module, such as `dtype` and `padding_idx`.
+        """The table's config sets the optimizer and the initial weights.
+
+        Args:
+            table: A sparse table, from a client or from a communicator.
+            embedding_dim: If given, it must be the table's `dim`.
+            max_accumulation: How many backward passes without a `step` earn a warning.
+            freeze: The same as `requires_grad_(False)`. No gradient is kept, and no row is made.
+            **options: Those of torch's module, such as `dtype` and `device`. `padding_idx` must be
+                the table's `padding_id`.
+
+        Raises:
+            InvalidInput: An argument disagrees with the table, or `max_norm` or
+                `scale_grad_by_freq` is on.
         """
         super().__init__(table, embedding_dim, max_accumulation, freeze, options)
 
@@ -50,14 +76,27 @@ class Embedding(_Prefetching):
         if_unset: bool = False,
         freeze: bool | None = None,
     ) -> Self:
-        """Copy the module's weights into the table, as the ids from 0 up.
+        """Copy a plain module's weights into a table, as the ids from 0 up.
 
-        The result is frozen if the module is, unless `freeze` says otherwise.
+        Args:
+            module: The module to copy. Its optimizer's state does not move.
+            table: A sparse table with the same `dim`.
+            if_unset: Leave a table alone that has ever been written, so that every trainer can make
+                this call.
+            freeze: Whether the result is frozen. By default it is if `module` is.
+
+        Returns:
+            A module on the table, with the dtype and the device of `module`.
         """
         return cls(table, module.embedding_dim)._take_over(module, if_unset, freeze)
 
     def to_torch(self, ids: int | Tensor) -> nn.Embedding:
-        """A frozen copy that needs no server: of so many ids from 0 up, or of these in order."""
+        """Copy rows into a plain, frozen `nn.Embedding` that needs no server.
+
+        Args:
+            ids: A number n, for the ids 0 to n - 1. Or a tensor of ids, whose rows the copy has in
+                that order. An id without a row gives zeros.
+        """
         weights, padding = self._download(ids)
         module: nn.Embedding = nn.Embedding.from_pretrained(weights, padding_idx=padding)
         return module
@@ -66,7 +105,16 @@ class Embedding(_Prefetching):
     def forward(
         self, input: Tensor, *, shows: Tensor | None = None, clicks: Tensor | None = None
     ) -> Tensor:
-        """`shows` and `clicks`, one for each example or each id, are for the ctr accessor."""
+        """Look ids up on the server. Each distinct id travels once.
+
+        Args:
+            input: Ids, in any shape.
+            shows: For the ctr accessor, a count for each example or each id. The default is 1.
+            clicks: Likewise, with a default of 0.
+
+        Returns:
+            A tensor of the shape `input.shape + (dim,)`.
+        """
         return look_up([(self, [input])], shows, clicks)[0]
 
     def _compute(self, places: Tensor, rows: Tensor, padding: int | None, *rest: Any) -> Tensor:
@@ -74,7 +122,20 @@ class Embedding(_Prefetching):
 
 
 class EmbeddingBag(_Prefetching):
-    """As `nn.EmbeddingBag`, for any int64 ids."""
+    """`nn.EmbeddingBag` with its weight in a sparse table, for any int64 ids.
+
+    It has the methods and properties of `Embedding`.
+
+    Example:
+        ```python
+        import torch
+        from paramserver.torch import EmbeddingBag
+
+        seen = EmbeddingBag(client.sparse_table("items", dim=16, optimizer={"type": "adagrad"}))
+        bags = seen(torch.tensor([3, 4, 5]), torch.tensor([0, 2]))  # [3, 4] and [5]
+        assert bags.shape == (2, 16)
+        ```
+    """
 
     def __init__(
         self,
@@ -87,7 +148,12 @@ class EmbeddingBag(_Prefetching):
         freeze: bool = False,
         **options: Any,
     ) -> None:
-        """The other keywords are as for `Embedding`."""
+        """The arguments that are not listed here are those of `Embedding`.
+
+        Args:
+            mode: How a bag's rows are pooled.
+            include_last_offset: Whether `offsets` ends with the end of the last bag.
+        """
         super().__init__(table, embedding_dim, max_accumulation, freeze, options)
         if mode not in ("sum", "mean", "max"):
             raise InvalidInput(f"mode must be sum, mean or max, not {mode!r}")
@@ -102,12 +168,15 @@ class EmbeddingBag(_Prefetching):
         if_unset: bool = False,
         freeze: bool | None = None,
     ) -> Self:
-        """As `Embedding.from_torch`. It takes the module's options too."""
+        """Copy a plain module's weights into a table, as `Embedding.from_torch` does.
+
+        The result also has the module's `mode` and `include_last_offset`.
+        """
         bag = cls(table, module.embedding_dim, **_options(module))
         return bag._take_over(module, if_unset, freeze)
 
     def to_torch(self, ids: int | Tensor) -> nn.EmbeddingBag:
-        """A frozen copy that needs no server: of so many ids from 0 up, or of these in order."""
+        """Copy rows into a plain, frozen `nn.EmbeddingBag`, as `Embedding.to_torch` does."""
         weights, padding = self._download(ids)
         return nn.EmbeddingBag.from_pretrained(weights, padding_idx=padding, **_options(self))
 
@@ -121,7 +190,18 @@ class EmbeddingBag(_Prefetching):
         shows: Tensor | None = None,
         clicks: Tensor | None = None,
     ) -> Tensor:
-        """`shows` and `clicks`, one for each bag or each id, are for the ctr accessor."""
+        """Look ids up on the server, and pool each bag's rows.
+
+        Args:
+            input: Flat ids with `offsets`, or a matrix with a bag in each row.
+            offsets: Where each bag starts in `input`.
+            per_sample_weights: A factor for each id, with the mode `"sum"`.
+            shows: For the ctr accessor, a count for each bag or each id. The default is 1.
+            clicks: Likewise, with a default of 0.
+
+        Returns:
+            A tensor of the shape `(bags, dim)`.
+        """
         return look_up([(self, [input, offsets, per_sample_weights])], shows, clicks)[0]
 
     def _per_id(self, name: str, given: Any, input: Tensor, *rest: Any) -> NDArray[Any]:

@@ -32,10 +32,19 @@ _WRAPPERS = re.compile(r"^(?:module\.|_orig_mod\.)+|_orig_mod\.")  # DDP's and t
 
 
 def load_dense(model: nn.Module, client: Client, name: str = "dense") -> None:
-    """Fill the model's dense parameters and buffers from what an `Optimizer` keeps on the server.
+    """Fill a model's dense parameters and buffers from the server, as for serving.
 
-    It only reads, once an `Optimizer` of this thread has sent its edits. `name` is the one that
-    the `Optimizer` was given.
+    It only reads, once an `Optimizer` of this thread has sent its edits. It warns of any parameter
+    that the server does not have.
+
+    Args:
+        model: A model that is built as the trained one was.
+        client: A client of the server on which an `Optimizer` with `dense` trained it.
+        name: The `name` of that `Optimizer`.
+
+    Raises:
+        NotFound: There is no such table.
+        InvalidInput: The table is of another model.
     """
     session = client._session
     for copy in _copies.alive():

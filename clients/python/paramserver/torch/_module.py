@@ -59,11 +59,12 @@ class Lookup(nn.Module):
 
     @property
     def table(self) -> SparseTable[Any]:
+        """The handle of the table that holds the rows."""
         return self._rows.table
 
     @property
     def weight(self) -> Tensor:
-        """It has `requires_grad`, a dtype and a device, but not the rows."""
+        """A stand-in for the rows. It has `requires_grad`, a dtype and a device, but no values."""
         return Weight.of(self._placeholder, self.table.name)
 
     @property
@@ -73,10 +74,19 @@ class Lookup(nn.Module):
         return None if padding_id is None else int(np.uint64(padding_id).view(np.int64))
 
     def step(self, scale: float | None = None) -> bool:
-        """Push what backward gathered, as one update.
+        """Push the gradients that `backward` gathered, as one update, and drop them.
 
-        `scale` is what the loss was multiplied by. With it, a step that overflowed is skipped, and
-        the result is False. Without it, that is an error. Either way the gradient is dropped.
+        You need not call it if the model has an `Optimizer`.
+
+        Args:
+            scale: What the loss was multiplied by, as by a `GradScaler`. With it, a step that
+                overflowed is skipped.
+
+        Returns:
+            False if the step was skipped.
+
+        Raises:
+            InvalidInput: A gradient is not finite, and there is no `scale`.
         """
         return _stepping.step([self._rows], scale)
 
@@ -85,7 +95,7 @@ class Lookup(nn.Module):
         self._rows.gradient.discard()
 
     def ids(self) -> Tensor:
-        """Every id that has a row, as sorted int64."""
+        """Fetch every id that has a row, as sorted int64. It reads the whole table."""
         pages = [(page := self.table.scan()).ids]
         while page.cursor is not None:
             pages.append((page := self.table.scan(page.cursor)).ids)

@@ -45,6 +45,20 @@ class Optimizer(torch.optim.Optimizer):
 
     `param_groups` has the dense parameters first, then a group for each table. Schedulers may
     change their `lr` and options, and `GradScaler` and clipping find every gradient in them.
+
+    Example:
+        ```python
+        import torch
+        from paramserver.torch import Embedding, Optimizer
+
+        items = client.sparse_table("items", dim=16, optimizer={"type": "adagrad", "lr": 0.05})
+        model = torch.nn.Sequential(Embedding(items), torch.nn.Linear(16, 1))
+        optimizer = Optimizer(model, client, dense={"type": "adam", "lr": 1e-3})
+
+        model(torch.tensor([1, 2])).square().mean().backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        ```
     """
 
     _rows: tuple[Rows, ...] = ()
@@ -59,13 +73,18 @@ class Optimizer(torch.optim.Optimizer):
         name: str = "dense",
         **config: Any,
     ) -> None:
-        """
-        server: the client or the communicator that the model's tables came from.
-        dense: the optimizer of the dense parameters, such as `{"type": "adam"}`. With None they
-            are left to an optimizer of your own, as under DistributedDataParallel.
-        name, and other keywords: the name and the config of their table.
+        """The first worker's initial weights are kept, and every worker starts from those.
 
-        The first worker's initial weights are kept, and every worker starts from those.
+        Args:
+            model: The model itself, not its parameters.
+            server: The client or the communicator that the model's tables came from.
+            dense: The optimizer of the dense parameters, such as `{"type": "adam"}`. With None they
+                are left to an optimizer of your own, as under `DistributedDataParallel`.
+            name: The name of the dense parameters' table.
+            **config: More of that table's config.
+
+        Raises:
+            InvalidInput: The model has no table, and there is no `dense`.
         """
         if not isinstance(model, nn.Module):
             raise InvalidInput("give Optimizer the model itself, not its parameters")
@@ -120,6 +139,7 @@ class Optimizer(torch.optim.Optimizer):
 
     @property
     def param_groups(self) -> list[dict[str, Any]]:
+        """The group of the dense parameters, if there is `dense`, then one for each table."""
         for rows in self._rows:
             rows.gradient.drop_if_zeroed()
         groups: list[dict[str, Any]] = vars(self)["param_groups"]
@@ -131,7 +151,20 @@ class Optimizer(torch.optim.Optimizer):
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
-        """Send every gradient, and load the new weights: in async mode, up to a step old."""
+        """Send every gradient, end the communicator's step, and load the new dense weights.
+
+        In async mode those weights are up to a step old.
+
+        Args:
+            closure: A function that computes the loss and calls `backward`. It is called once.
+
+        Returns:
+            What `closure` returned, or None.
+
+        Raises:
+            InvalidInput: A gradient is not finite. No table has changed.
+            BarrierTimeout: In sync mode, some workers did not arrive in time.
+        """
         if self._groups is None:
             raise InvalidInput("a copy of an Optimizer cannot step; make one for the copied model")
         loss = None if closure is None else torch.enable_grad()(closure)()
@@ -159,14 +192,22 @@ class Optimizer(torch.optim.Optimizer):
         return loss
 
     def zero_grad(self, set_to_none: bool = True) -> None:
+        """Drop the gradients of the dense parameters that it steps, and of every table's rows."""
         for rows in self._rows:
             rows.gradient.discard()
         super().zero_grad(set_to_none)
 
     def clip_grad_norm_(self, max_norm: float, norm_type: float = 2.0) -> Tensor:
-        """Clip over the model's dense parameters and all rows together, and return the norm.
+        """Clip the gradients of the dense parameters and of all rows, by their joint norm.
 
-        Under DistributedDataParallel every rank must call it, and all get the same norm.
+        Under `DistributedDataParallel` every rank must call it, and all get the same norm.
+
+        Args:
+            max_norm: The norm to scale the gradients down to, if theirs is larger.
+            norm_type: The p of the p-norm.
+
+        Returns:
+            The norm before clipping.
         """
         others = self._others() if self._dense is None else []
         tensors = [*others, *(p for group in self.param_groups for p in group["params"])]
@@ -190,7 +231,16 @@ class Optimizer(torch.optim.Optimizer):
             self._dense.load_latest()
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
-        """For parameters that were frozen when this was made, or are new. They get a table."""
+        """Start training dense parameters that are new, or were frozen when the job began.
+
+        They get a table of their own on the server.
+
+        Args:
+            param_group: `params`, and any options of their own, such as `lr`.
+
+        Raises:
+            InvalidInput: The optimizer has no `dense`, or the group has an embedding's weight.
+        """
         if self._groups is None:
             super().add_param_group(param_group)
             return
@@ -215,7 +265,10 @@ class Optimizer(torch.optim.Optimizer):
         self._groups.append(Group(self._server, tables, len(parameters)))
 
     def state_dict(self) -> dict[str, Any]:
-        """The groups' rates and options. The state itself is on the server, and in checkpoints."""
+        """Return the groups' rates and options.
+
+        State such as momentum is not in it. That is on the server, so save a checkpoint too.
+        """
         state = super().state_dict()
         if self._groups is not None and self._dense is not None:
             weights = {
@@ -226,6 +279,13 @@ class Optimizer(torch.optim.Optimizer):
         return state
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Restore the groups' rates and options. Load the server's checkpoint first.
+
+        It warns if the dense table's optimizer state is not that of the saved step.
+
+        Raises:
+            InvalidInput: The state is that of a torch optimizer, or has other groups.
+        """
         saved, groups = [dict(each) for each in state_dict["param_groups"]], self.param_groups
         if len(saved) != len(groups) or not all("table" in each for each in saved):
             raise InvalidInput(
