@@ -48,7 +48,7 @@ def main() -> None:
     start = statistics.median(_start_seconds() for _ in range(5))
 
     sections = {
-        "Goals": report.goals(times, sizes, grown, rates, start),
+        "Summary": report.summary(times, sizes, grown, rates, start),
         "Each push confirmed": report.steps(times, confirmed, "SLDT", [PADDLE, TORCH, RAY]),
         "Pipelined": report.steps(times, pipelined, "SLD", [PIPELINED]),
         "Other shapes of S": report.steps(shapes, list(shapes), _SHAPES, [TORCH]),

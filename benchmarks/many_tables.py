@@ -31,9 +31,9 @@ _PAGE = """# Many tables
 [Performance](performance.md#many-tables) explains it. Each figure is one median step over another,
 so lower is better.
 
-## Goals
+## Ratios
 
-{goals}
+{ratios}
 
 ## Times
 
@@ -47,33 +47,27 @@ class Ratio(NamedTuple):
     measure: str
     ours: Run
     other: Run
-    most: float | None = None
 
 
-def _ratio(measure: str, workload: str, ours: str, other: str, most: float | None) -> Ratio:
-    return Ratio(measure, (ours, workload), (other, workload), most)
+def _ratio(measure: str, workload: str, ours: str, other: str) -> Ratio:
+    return Ratio(measure, (ours, workload), (other, workload))
 
 
 _BAGS = "M with bags"
 ROWS = {
     "torch": [
-        _ratio("M through `EmbeddingCollection`, over FBGEMM", "M", COLLECTION, FBGEMM, 1.5),
-        _ratio(f"M through `EmbeddingCollection`, over `{PLAIN}`", "M", COLLECTION, PLAIN, None),
+        _ratio("M through `EmbeddingCollection`, over FBGEMM", "M", COLLECTION, FBGEMM),
+        _ratio(f"M through `EmbeddingCollection`, over `{PLAIN}`", "M", COLLECTION, PLAIN),
     ],
     "empty": [
         Ratio("M from empty tables, over FBGEMM", (COLLECTION, "M from empty"), (FBGEMM, "M"))
     ],
-    "bags": [_ratio("M with 13 bags of 20 ids, over FBGEMM", _BAGS, COLLECTION, FBGEMM, 2)],
-    "sync": [_ratio("M in sync mode with one worker, over half-async", "M", SYNC, COLLECTION, 1.3)],
-    "batch": [_ratio(f"M through `{MANY}`, over the same ids in one table", "M", MANY, ONE, 1.3)],
-    "200": [_ratio("200 tables, over the same ids in one table", "200 tables", MANY, ONE, 1.5)],
-    "cluster": [
-        _ratio("The client's CPU for M on 4 servers, over 1", "M", CPU_ON_4, CPU_ON_1, 1.5)
-    ],
-    **{
-        name: [_ratio(f"{name}, over commit {{commit}}", name, BATCH, EARLIER, most)]
-        for name, most in {"S": 0.75, "L": 1, "D": 1, "T": 1}.items()
-    },
+    "bags": [_ratio("M with 13 bags of 20 ids, over FBGEMM", _BAGS, COLLECTION, FBGEMM)],
+    "sync": [_ratio("M in sync mode with one worker, over half-async", "M", SYNC, COLLECTION)],
+    "batch": [_ratio(f"M through `{MANY}`, over the same ids in one table", "M", MANY, ONE)],
+    "200": [_ratio("200 tables, over the same ids in one table", "200 tables", MANY, ONE)],
+    "cluster": [_ratio("The client's CPU for M on 4 servers, over 1", "M", CPU_ON_4, CPU_ON_1)],
+    **{name: [_ratio(f"{name}, over commit {{commit}}", name, BATCH, EARLIER)] for name in "SLDT"},
 }
 
 
@@ -85,12 +79,13 @@ def _plan(rows: Sequence[str]) -> dict[str, list[str]]:
     return plan
 
 
-def _goals(times: Times, rows: Sequence[str], commit: str) -> str:
-    def line(ratio: Ratio) -> list[str]:
+def _ratios(times: Times, rows: Sequence[str], commit: str) -> str:
+    def figure(ratio: Ratio) -> float:
         ours, other = (times[name][workload] for name, workload in (ratio.ours, ratio.other))
-        return report.goal(ratio.measure.format(commit=commit), ours / other, ratio.most)
+        return ours / other
 
-    return report.table(report.GOAL_HEADINGS, [line(each) for row in rows for each in ROWS[row]])
+    chosen = (ratio for row in rows for ratio in ROWS[row])
+    return report.figures({each.measure.format(commit=commit): figure(each) for each in chosen})
 
 
 def _times(times: Times) -> str:
@@ -105,12 +100,12 @@ def run(
     out: Path, rows: Sequence[str] = tuple(ROWS), rounds: int = _ROUNDS, commit: str = RELEASE
 ) -> None:
     times = speed.measure(_plan(rows), rounds, commit)
-    goals, machine = _goals(times, rows, commit), report.machine()
-    page = _PAGE.format(rounds=rounds, machine=machine, goals=goals, times=_times(times))
+    ratios, machine = _ratios(times, rows, commit), report.machine()
+    page = _PAGE.format(rounds=rounds, machine=machine, ratios=ratios, times=_times(times))
     is_whole = set(rows) == set(ROWS) and commit == RELEASE
     if is_whole:
         (out / "many-tables.md").write_text(page)
-    print(page if is_whole else page[page.index("## Goals") :])
+    print(page if is_whole else page[page.index("## Ratios") :])
 
 
 def main() -> None:

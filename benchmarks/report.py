@@ -12,7 +12,6 @@ from matplotlib.figure import Figure
 from .growth import Growth
 from .speed import ASYNC, BARE, BATCH, PADDLE, PIPELINED, RAY, SEPARATE, TORCH, Times
 
-GOAL_HEADINGS = ("Measure", "Figure", "Goal", "Met")
 _PEERS = (PADDLE, TORCH, RAY)
 
 
@@ -47,45 +46,31 @@ def _fastest(times: Times, workload: str, peers: Sequence[str]) -> float:
     return min((times[peer][workload] for peer in peers if workload in times[peer]), default=0)
 
 
-def goal(measure: str, figure: float, bound: float | None, is_least: bool = False) -> list[str]:
-    """A row under `GOAL_HEADINGS`."""
-    if bound is None:
-        return [measure, f"{figure:.3g}", "", ""]
-    is_met = figure >= bound if is_least else figure <= bound
-    wanted = f"{'at least' if is_least else 'at most'} {bound:g}"
-    return [measure, f"{figure:.3g}", wanted, "yes" if is_met else "**no**"]
+def figures(by_measure: dict[str, float]) -> str:
+    return table(["Measure", "Figure"], ([name, f"{x:.3g}"] for name, x in by_measure.items()))
 
 
-def goals(times: Times, sizes: Times, growth: Growth, rates: dict[int, float], start: float) -> str:
-    ours, rows = times[BATCH], []
-
-    def add(measure: str, figure: float, bound: float, is_least: bool) -> None:
-        rows.append(goal(measure, figure, bound, is_least))
-
-    for name, least in [(BATCH, 5), (SEPARATE, 3)]:
-        for w in "SL":
-            ratio = _fastest(times, w, _PEERS) / times[name][w]
-            add(f"{w}, {name.lower()}: times as fast as the fastest peer", ratio, least, True)
-    add(
-        "D: times as fast as the fastest peer on TCP",
-        _fastest(times, "D", _PEERS[:2]) / ours["D"],
-        2,
-        True,
+def summary(
+    times: Times, sizes: Times, growth: Growth, rates: dict[int, float], start: float
+) -> str:
+    """The figures that the tables of times do not show."""
+    ours, by_size = times[BATCH], sizes[BATCH]
+    return figures(
+        {
+            "D: times as fast as the fastest peer on TCP": (
+                _fastest(times, "D", _PEERS[:2]) / ours["D"]
+            ),
+            "D: times as long as the bare socket": ours["D"] / times[BARE]["D"],
+            **{
+                f"Resident bytes a row, at {count // 10**6}M rows": size
+                for count, size in growth.bytes_a_row.items()
+            },
+            "S on 10M rows: times as long as on 1M": by_size["10M rows"] / by_size["S"],
+            "32 clients: share of the best throughput": rates[32] / max(rates.values()),
+            "Longest step while growing to 20M rows, in ms": growth.longest_ms,
+            "Start to ready, in s": start,
+        }
     )
-    add("D: times as long as the bare socket", ours["D"] / times[BARE]["D"], 2, False)
-    add("T: times as long as Paddle", ours["T"] / times[PADDLE]["T"], 1, False)
-    for count, size in growth.bytes_a_row.items():
-        add(f"Resident bytes a row, at {count // 10**6}M rows", size, 165, False)
-    add(
-        "S on 10M rows: times as long as on 1M",
-        sizes[BATCH]["10M rows"] / sizes[BATCH]["S"],
-        1.3,
-        False,
-    )
-    add("32 clients: share of the best throughput", rates[32] / max(rates.values()), 0.9, True)
-    add("Longest step while growing to 20M rows, in ms", growth.longest_ms, 100, False)
-    add("Start to ready, in s", start, 3, False)
-    return table(GOAL_HEADINGS, rows)
 
 
 def chart(times: Times, path: Path) -> None:
