@@ -273,12 +273,12 @@ def digest(array):
 
 def contents(client, form=digest, ignoring=(), only=""):
     """All that can be read of every table; by default in a form that compares bit for bit."""
-    tables = {}
+    tables, of_the_clock = {}, ("waited_seconds", "timeouts", "dropped")
     for table in client.tables():
         if not table.name.startswith(only):
             continue
         stats = table.stats()
-        for volatile in ("epoch", "bytes", "waited_seconds", "servers", *ignoring):
+        for volatile in ("epoch", "bytes", "servers", *of_the_clock, *ignoring):
             stats.pop(volatile, None)
         arrays = {}
         if isinstance(table, ps.SparseTable):

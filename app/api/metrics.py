@@ -19,6 +19,8 @@ _OF_TABLES: dict[str, tuple[Any, str, str]] = {
     "bytes": (GaugeMetricFamily, "table_bytes", "Memory of rows, state, index and journals."),
     "pending": (GaugeMetricFamily, "table_pending_ids", "Ids counted and not admitted yet."),
     "evicted": (CounterMetricFamily, "table_evicted_rows", "Rows evicted."),
+    "pulls": (CounterMetricFamily, "table_pulls", "Pulls."),
+    "pushes": (CounterMetricFamily, "table_pushes", "Pushes."),
     "ids_pulled": (CounterMetricFamily, "table_pulled_ids", "Ids pulled."),
     "ids_pushed": (CounterMetricFamily, "table_pushed_ids", "Ids pushed."),
     "refused": (CounterMetricFamily, "table_refused_gradients", "Pushes refused, as for a NaN."),

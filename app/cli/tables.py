@@ -75,10 +75,25 @@ def _summary(table: Mapping[str, Any]) -> list[str]:
     about += [config["optimizer"]["type"], config["mode"]] if "mode" in config else []
     about += [f"step {stats['step']:,}"] if "step" in stats else []
     about += [f"round {stats['round']:,}"] if "round" in stats else []
-    if stats.get("waited_seconds"):
-        about.append(f"waiting {stats['waited_seconds']:.0f} s for workers {stats['awaited']}")
+    about += _problems(stats)
     sizes = [f"{stats['rows']:,}", decimal(stats["bytes"]), f"{stats['version']:,}"]
     return [config["name"], config["kind"], *sizes, ", ".join(about)]
+
+
+def _problems(stats: Mapping[str, Any]) -> Iterator[str]:
+    for rank, server in enumerate(stats.get("servers", ())):
+        if server.get("missing"):
+            yield f"lost on server {rank} ({server['url']})"
+    if stats.get("waited_seconds"):
+        yield f"waiting {stats['waited_seconds']:.0f} s for workers {stats['awaited']}"
+    if timeouts := stats.get("timeouts"):
+        yield f"timed out {'once' if timeouts == 1 else f'{timeouts} times'}"
+    by_round: dict[int, list[Mapping[str, Any]]] = {}
+    for each in stats.get("dropped", ()):
+        by_round.setdefault(each["round"], []).append(each)
+    for missed, dropped in sorted(by_round.items()):
+        workers, ago = [each["worker"] for each in dropped], dropped[0]["seconds_ago"]
+        yield f"dropped workers {workers} in round {missed:,} ({ago:.0f} s ago)"
 
 
 def _flattened(facts: dict[str, Any], prefix: str = "") -> Iterator[list[str]]:

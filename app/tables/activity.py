@@ -86,7 +86,8 @@ def split_activity(fields: Result, table: TableLayout) -> Split:
 
     def join(replies: ByRank) -> Result:
         shares, whole = replies.values(), dict(first(replies))
-        for name in COUNTS:  # Every server sees each push, and only its own ids.
+        # Every server sees each push, and only its own ids. A pull skips those that have none.
+        for name in COUNTS:
             whole[name] = (sum if name.startswith("ids") else max)(own[name] for own in shares)
         for name in ("gradient_norm", "weight_norm"):
             squares = [own[name] ** 2 for own in shares if own[name] is not None]

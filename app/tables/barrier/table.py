@@ -14,6 +14,7 @@ from ..model import Index, Model, Number
 from ..operation import Operation, internal
 from ..plan import Plan, Result
 from ..refusals import Refusal
+from .absences import Absences
 from .config import MEMBER_BYTES, BarrierConfig, Worker
 from .runs import Run
 
@@ -53,7 +54,8 @@ class BarrierTable(Table[BarrierConfig]):
         self.unsent: list[Decision] = []
         # By worker, then by round and by whether the reply is to be brief.
         self._waiters: dict[int, dict[tuple[int, bool], Release]] = {}
-        self._waiting_since: float | None = None
+        self._waiting_since: float | None = None  # the timeout's clock
+        self.absences = Absences()
         self.run: Run | None = None
         self._heard_at: float | None = None  # from any worker, since the last load
 
@@ -86,6 +88,7 @@ class BarrierTable(Table[BarrierConfig]):
         return sorted(self._awaited)
 
     def waited_seconds(self) -> float:
+        """On the timeout's clock, which stops when the callers are turned away."""
         return 0.0 if self._waiting_since is None else time.monotonic() - self._waiting_since
 
     def check_member(self, worker: int) -> None:
@@ -130,6 +133,7 @@ class BarrierTable(Table[BarrierConfig]):
             own = self._waiters.setdefault(worker, {})
             plan.release = own.setdefault((round, brief), loop.create_future())
             self._waiting_since = self._waiting_since or time.monotonic()
+            self.absences.start_waiting()
         return plan
 
     def join(self, worker: int) -> Plan:
@@ -139,6 +143,7 @@ class BarrierTable(Table[BarrierConfig]):
     def start_run(self, config: BarrierConfig) -> Plan:
         """All of its workers are members from the start, so that none steps alone."""
         self.run = Run(id=f"{self.epoch}-{self.decided + 1}")
+        self.absences = Absences()
         everyone, fields = list(range(config.workers)), config.model_dump(mode="json")
         return self._decide(sorted(self.members), members=everyone, config=fields)
 
@@ -165,11 +170,14 @@ class BarrierTable(Table[BarrierConfig]):
 
     def end_run(self) -> Plan:
         self.interrupt(Refusal("run_ended", f"the run at barrier {self.name!r} was ended"))
+        self.absences = Absences()
         return self.remove(sorted(self.members))
 
     def remove(self, workers: list[int]) -> Plan:
         plan = self._advance([self._decide(workers)])
         self.run = self.run if self.members else None
+        if not self._has_arrivals():
+            self.absences.stop_waiting()
         return plan
 
     def follow(self, decision: Decision) -> Plan:
@@ -190,13 +198,14 @@ class BarrierTable(Table[BarrierConfig]):
         enough = len(self.members) - len(missing) >= config.min_workers
         if config.on_timeout == "continue" and enough:
             logger.warning("barrier %r drops workers %s, who timed out", self.name, missing)
-            return DropMissing(round=self.round, workers=missing)
+            return DropMissing(round=self.round, workers=missing, at=time.time())
         detail = (
             f"barrier {self.name!r}, round {self.round}: workers {missing} did not arrive within "
             f"{config.timeout:g} s. The round is still open: restart them, or call `leave` for "
             "them, and call `barrier` again"
         )
         logger.warning("barrier %r timed out, waiting for workers %s", self.name, missing)
+        self.absences.timeouts += 1
         self.interrupt(Refusal("barrier_timeout", detail, missing=missing, round=self.round))
         return None
 
@@ -226,6 +235,8 @@ class BarrierTable(Table[BarrierConfig]):
         # A checkpoint keeps no joins or run: the workers may have changed before it is loaded.
         own["joins"] = sorted(self.joins.items()) if with_open_round else []
         own["run"] = self.run.state() if self.run and with_open_round else None
+        if with_open_round and self.absences.dropped:
+            own["dropped"] = [[worker, *when] for worker, when in self.absences.dropped.items()]
         return super().state(with_open_round) | own
 
     def restore(self, state: Result) -> None:
@@ -234,6 +245,11 @@ class BarrierTable(Table[BarrierConfig]):
         self.members, self.decided = dict(state["members"]), state.get("decided", 0)
         self.joins = dict(state.get("joins", ()))
         self.run = Run.restored(state["run"]) if state.get("run") else None
+        self.absences = Absences()
+        for worker, missed, at in state.get("dropped", ()):
+            self.absences.drop([worker], missed, at)
+        if not all(self._may_go_on(at - 1) for at in self.members.values()):
+            self.absences.start_waiting()
         self._heard_at = time.monotonic() if self.joins else None
         self._find_awaited()
         self.unsent = [Decision.parse(decision) for decision in state.get("unannounced", ())]
@@ -247,13 +263,18 @@ class BarrierTable(Table[BarrierConfig]):
         return super().overhead() + MEMBER_BYTES * max(0, len(self.members) - self.config.workers)
 
     def stats(self) -> Result:
+        held_up = self.absences.waited_seconds() if self._has_arrivals() else 0.0
         return super().stats() | {
             "round": self.round,
             "members": sorted(self.members),
             "awaited": self.missing(),
             "run": self.run.id if self.run and self.is_in_use else None,
-            "waited_seconds": round(self.waited_seconds(), 3),
+            "waited_seconds": round(held_up, 3),
+            **self.absences.stats(),
         }
+
+    def _has_arrivals(self) -> bool:
+        return len(self._awaited) < len(self.members)
 
     def _find_awaited(self) -> None:
         self._awaited = {worker for worker, at in self.members.items() if at <= self.round}
@@ -295,6 +316,9 @@ class BarrierTable(Table[BarrierConfig]):
             if not own:
                 del self._waiters[worker]
         self._waiting_since = time.monotonic() if self._waiters else None
+        self.absences.stop_waiting()
+        if self._waiters:
+            self.absences.start_waiting()
 
     def _decide(self, discarded: list[int], **fields: Any) -> Plan:
         decision = Decision.model_construct(
@@ -312,10 +336,12 @@ class BarrierTable(Table[BarrierConfig]):
             if decision.joined:
                 self.members[worker], self.joins[worker] = self.round, decision.number
                 self._awaited.add(worker)
+                self.absences.forget([worker])
         if decision.config is not None:
             self.config = BarrierConfig.parse(decision.config)
         if decision.members is not None and decision.factors is None:
             self.members = dict.fromkeys(decision.members, self.round) | self.members
+            self.absences.forget(decision.members)
             self._find_awaited()
         elif decision.members is not None and decision.factors is not None:
             self.round, self.last_workers = self.round + 1, decision.members
@@ -362,7 +388,11 @@ class DropMissing(Operation[BarrierTable]):
 
     round: int
     workers: list[int]
+    at: float | None = None  # the Unix time, so that a replay gives the same; format 1 has none
 
     def plan(self, table: BarrierTable) -> Plan:
         late = set(table.missing()) if table.round == self.round else set()
-        return table.remove(sorted(late.intersection(self.workers)))
+        dropped = sorted(late.intersection(self.workers))
+        if self.at is not None:
+            table.absences.drop(dropped, self.round, self.at)
+        return table.remove(dropped)

@@ -181,13 +181,20 @@ class TensorStats(TableStats):
 
 
 class BarrierStats(TableStats):
-    """`Barrier.stats()`. `round` is the open one, and `awaited` lists who has yet to arrive."""
+    """`Barrier.stats()`. `round` is the open one, and `awaited` lists who has yet to arrive.
+
+    `waited_seconds` runs on through timeouts and retries, and `timeouts` counts those of the open
+    round. `dropped` has the `worker`, `round` and `seconds_ago` of each worker that a timeout
+    dropped, until it joins again. Those two fields are left out when there is nothing to tell.
+    """
 
     round: int
     members: list[int]
     awaited: list[int]
     run: str | None
     waited_seconds: float
+    timeouts: NotRequired[int]
+    dropped: NotRequired[list[dict[str, float]]]
 
 
 class GlobalStepStats(TableStats):
