@@ -15,7 +15,7 @@ from .api.handler import OperationHandler
 from .api.limiter import RequestLimiter
 from .api.metrics import Metrics
 from .api.middleware import Middleware
-from .api.routes import checkpoints, cluster, operations, pages, service, tables
+from .api.routes import checkpoints, cluster, keys, operations, pages, service, tables
 from .cluster import ClusterService
 from .engine import Service
 from .settings import Settings
@@ -56,6 +56,7 @@ def create_app(settings: Settings | None = None) -> FastAPI:
     checkpoints.add_routes(app, handler)
     cluster.add_routes(app, handler)
     service.add_routes(app, served.engine, settings, metrics)
+    keys.add_routes(app)
     pages.add_routes(app)
     _add_head_routes(app)
     problems.add_handlers(app)

@@ -23,6 +23,37 @@ _RETRY_KEY = {
     "description": "`<client>:<n>`. A write resent with the same key is applied once.",
     "schema": {"type": "string", "pattern": "^[A-Za-z0-9]{1,128}:[0-9]{1,18}$"},
 }
+_INTRODUCTION = """\
+paramserver keeps a model's weights in **tables**. Trainers **pull** weights and **push** gradients,
+and the server applies the optimizer. A sparse table holds embeddings: a row for each 64-bit id.
+
+### First steps
+
+Open a route, press **Try it out**, then **Execute**. Each is filled in with an example.
+
+1. `POST /v1/tables` creates the sparse table `items`.
+2. `push_sparse` sends a gradient for id 7.
+3. `pull_sparse` reads that row back. The [dashboard](.) now shows the table.
+
+The examples work from the top of this page to the bottom. Those that need a table other than
+`items` say so. If the server has a token, press **Authorize** first.
+
+### Good to know
+
+- In JSON, send an id above 2^53 as a string.
+- For speed, send and accept `application/x-safetensors` in place of JSON.
+- A refused request changes nothing. Its reply has a `code`, and a `detail` that says what to do.
+"""
+_SECTIONS = {
+    "tables": "Start here: create a table, then list, change or drop it.",
+    "operations": "Read and train the tables.",
+    "checkpoints": "Save and load every table. Start the server with `--checkpoint-dir` for these.",
+    "service": "Health, limits, metrics, and ids for text keys.",
+}
+_FIRST_TABLE = "items"
+_FIRST_OPERATIONS = ("push_sparse", "pull_sparse", "batch")
+# The route that drops a table comes before the operations, which need all the others.
+_SPARE_TABLE = "spare"
 
 
 class Problem(BaseModel):
@@ -57,10 +88,15 @@ def of_create() -> Schema:
     extra = _body({"anyOf": [_ref(config.__name__) for config in KINDS.classes.values()]}, {})
     content = extra["requestBody"]["content"][JSON]
     del content["example"]
-    content["examples"] = {
-        name: {"value": {"name": name, "kind": kind, **fields}}
+    configs = {
+        name: {"name": name, "kind": kind, **fields}
         for kind, config in KINDS.classes.items()
         for name, fields in config.examples.items()
+    }
+    configs[_SPARE_TABLE] = configs[_FIRST_TABLE] | {"name": _SPARE_TABLE}
+    content["examples"] = {
+        name: {"summary": f"{name}: a {configs[name]['kind']} table", "value": configs[name]}
+        for name in sorted(configs, key=lambda name: name != _FIRST_TABLE)
     }
     existing = {"description": "It exists, with this config", "content": {JSON: {"schema": {}}}}
     return extra | {"responses": {"200": existing}}
@@ -111,14 +147,39 @@ def _completed(document: Schema) -> Schema:
         "description": "Refused",
         "content": {problems.MEDIA_TYPE: {"schema": _ref("Problem")}},
     }
+    document["info"]["description"] = _INTRODUCTION
+    document["tags"] = [{"name": name, "description": text} for name, text in _SECTIONS.items()]
+    document["paths"] = dict(sorted(document["paths"].items(), key=lambda each: _place(each[0])))
     for path, methods in document["paths"].items():
-        for route in methods.values():
-            for parameter in route.get("parameters", ()):
-                if parameter["in"] == "path":
-                    parameter.setdefault("example", "items" if "tables" in path else "epoch-3")
+        for method, route in methods.items():
+            _name_example(path, method, route)
             route["responses"].pop("422", None)
             route["responses"]["default"] = refused
     return document
+
+
+def _place(path: str) -> tuple[int, bool]:
+    """Within a section: the first steps, then whatever else needs only the first table."""
+    op = path.rpartition("/")[2]
+    if op in _FIRST_OPERATIONS:
+        return _FIRST_OPERATIONS.index(op), False
+    return len(_FIRST_OPERATIONS), op in OPERATIONS and OPERATIONS[op].example_table != _FIRST_TABLE
+
+
+def _name_example(path: str, method: str, route: Schema) -> None:
+    for parameter in route.get("parameters", ()):
+        if parameter["in"] != "path":
+            continue
+        if not path.startswith("/v1/tables"):
+            parameter["example"] = "epoch-3"
+            continue
+        table = parameter.setdefault(
+            "example", _SPARE_TABLE if method == "delete" else _FIRST_TABLE
+        )
+        if table != _FIRST_TABLE:
+            parameter["description"] = (
+                f"To try this, first create `{table}`: choose that example at `POST /v1/tables`."
+            )
 
 
 def _suit_generators(model: Schema) -> None:

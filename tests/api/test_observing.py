@@ -7,12 +7,13 @@ import time
 import httpx
 import numpy as np
 import pytest
+import xxhash
 from prometheus_client.parser import text_string_to_metric_families
 
 import paramserver as ps
 from paramserver.transport.processes import free_port
 
-from ..helpers import COMMAND, SUM, ZEROS, run
+from ..helpers import COMMAND, SUM, ZEROS, refused, run
 
 
 @pytest.mark.parametrize("servers", ["url", "peers"])
@@ -81,6 +82,8 @@ def test_metrics_and_a_log_without_pushes_or_tokens(tmp_path):
         ("table_bytes", "rows"): size,
         ("table_evicted_rows_total", "rows"): 7,
         ("table_pushed_ids_total", "rows"): 10,
+        ("table_pushes_total", "rows"): 5,
+        ("table_pulls_total", "rows"): 0,
         ("table_refused_gradients_total", "rows"): 1,
         ("barrier_round", "round"): 0,
         ("log_bytes",): next(tmp_path.glob("*/writes.log")).stat().st_size,
@@ -98,6 +101,15 @@ def test_metrics_and_a_log_without_pushes_or_tokens(tmp_path):
         "saved checkpoint 'first'",
     ]
     assert "hunter" not in log + text
+
+
+def test_the_id_of_a_text_key(http):
+    assert http.get("/v1/hash?key=").json() == {"id": str(0xEF46DB3751D8E999)}  # XXH64's own vector
+    asked = {"key": "crème & 123", "namespace": "a/b"}
+    expected = xxhash.xxh64_intdigest("crème & 123".encode(), xxhash.xxh64_intdigest(b"a/b"))
+    assert http.get("/v1/hash", params=asked).json() == {"id": str(expected)}
+    refused(http.get("/v1/hash"), 422, "invalid_input", "key")
+    refused(http.get("/v1/hash?key=a&namspace=b"), 422, "invalid_input", "namspace")
 
 
 def test_the_commands(client, url, name):

@@ -45,30 +45,40 @@ def fresh(tmp_path):
 
 
 def send_examples(http):
-    """In the document's order, but with tables made first and things deleted last."""
-    paths, sent = http.get("/openapi.json").json()["paths"], []
+    """In the order of /docs. Of the creates, the first, then those that a route asks for."""
+    document, sent = http.get("/openapi.json").json(), []
+    paths, sections = document["paths"], [tag["name"] for tag in document["tags"]]
     routes = [(method, path, route) for path in paths for method, route in paths[path].items()]
-    routes.sort(key=lambda each: (each[1] != "/v1/tables", each[0] == "delete"))
+    routes.sort(key=lambda each: sections.index(each[2]["tags"][0]))
+    creates = paths["/v1/tables"]["post"]["requestBody"]["content"][JSON]["examples"]
+    unused = set(list(creates)[1:])
     for method, path, route in routes:
-        names = {p["name"]: p["example"] for p in route.get("parameters", ()) if p["in"] == "path"}
-        content = route.get("requestBody", {}).get("content", {}).get(JSON)
-        bodies = [None]
-        if content:
-            named = content.get("examples") or {"": {"value": content["example"]}}
-            bodies = [each["value"] for each in named.values()]
-        for body in bodies:
-            reply = http.request(method, path.format(**names), json=body)
-            assert reply.is_success, (method, path, reply.text)
+        query = {}
+        for parameter in route.get("parameters", ()):
+            if parameter["in"] == "path":
+                path = path.format(name=parameter["example"])
+            elif parameter.get("required"):
+                query[parameter["name"]] = parameter["example"]
+            for table in re.findall(r"first create `(\w+)`", parameter.get("description", "")):
+                http.post("/v1/tables", json=creates[table]["value"]).raise_for_status()
+                unused.discard(table)
+        content = route.get("requestBody", {}).get("content", {}).get(JSON, {})
+        body = first(content["examples"]) if "examples" in content else content.get("example")
+        reply = http.request(method, path, json=body, params=query)
+        assert reply.is_success, (method, path, reply.text)
         sent.append(route["operationId"])
+    assert not unused
     return sent
+
+
+def first(examples):
+    return next(iter(examples.values()))["value"]
 
 
 def test_every_example_works_and_schemathesis_finds_no_fault(fresh, tmp_path):
     """For a long run, set SCHEMATHESIS_EXAMPLES."""
     assert set(send_examples(fresh)) > set(OPERATIONS)
     fresh.post("/v1/checkpoints", json={"name": "epoch-3"}).raise_for_status()
-    items = {"name": "items", "kind": "sparse", "dim": 2, "optimizer": {"type": "adam"}}
-    fresh.post("/v1/tables", json=items).raise_for_status()
     fresh.patch("/v1/tables/round", json={"timeout": 0.05}).raise_for_status()
     (tmp_path / "schemathesis.toml").write_text(AIMED_AT_REAL_TABLES)
     options = [

@@ -5,11 +5,11 @@ from collections.abc import Iterable
 from typing import Any, cast
 
 import numpy as np
-import xxhash
 from numpy.typing import ArrayLike, NDArray
 
 from .protocol.arrays import Floats, Ids
 from .protocol.errors import InvalidInput
+from .protocol.hashing import hash_keys
 
 _FLOAT32, _INT64, _UINT64 = np.dtype(np.float32), np.dtype(np.int64), np.dtype(np.uint64)
 
@@ -36,10 +36,9 @@ def hash_ids(strings: Iterable[Any] | str, namespace: str = "") -> Ids:
         assert users[0] != ps.hash_ids("ann", namespace="seller")
         ```
     """
-    seed = xxhash.xxh64_intdigest(namespace.encode()) if namespace else 0
     shaped = isinstance(strings, str | bytes) or hasattr(strings, "__array__")
     keys = np.asarray(strings if shaped else list(strings), dtype=object)
-    digests = (xxhash.xxh64_intdigest(_utf8(key), seed) for key in keys.flat)
+    digests = hash_keys(map(_utf8, keys.flat), namespace)
     return np.fromiter(digests, np.uint64, keys.size).reshape(keys.shape)
 
 
