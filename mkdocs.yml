@@ -28,6 +28,7 @@ nav:
           - cluster.md
           - deploy.md
           - operations.md
+          - dashboard.md
           - sizing.md
   - Reference:
       - reference/client.md

@@ -1,6 +1,7 @@
 """A little of each dependency. `.ci/smoke` runs this with the oldest, and with the newest."""
 
 import json
+from pathlib import Path
 
 import httpx
 import numpy as np
@@ -8,7 +9,7 @@ import pytest
 
 import paramserver as ps
 
-from ..helpers import SGD, ZEROS, Cluster, Server, needs_module, refused, run
+from ..helpers import ROOT, SGD, ZEROS, Cluster, Server, needs_module, refused, run
 
 COMMANDS = "serve cluster demo tables inspect checkpoint export import import-paddle"
 
@@ -64,6 +65,9 @@ def test_the_routes_and_the_commands(tmp_path):
         assert http.post("/v1/tables", json=config | {"dim": "wide"}).status_code == 422
         for path in ("/", "/docs", "/openapi.json", "/metrics", "/readyz", "/v1/info"):
             assert http.get(path).status_code == 200, path
+        source = ROOT / "app" / "api"  # An installed package must have every file of the dashboard.
+        for file in filter(Path.is_file, source.glob("dashboard/**/[!.]*")):
+            assert http.get(file.relative_to(source).as_posix()).content == file.read_bytes()
         assert "rows" in command("tables")
         assert "rows" in command("inspect", "rows")
         assert json.loads(command("tables", "--json"))

@@ -1,0 +1,82 @@
+// What needs someone's attention. To add a notice, add a function to one of the two lists.
+// It gets the feeds, and returns any number of { title, text, level }. The default level is "error".
+import { html } from "./elements.js";
+import { duration, list, plural, time, timeBefore, times, workers } from "./format.js";
+import { droppedTogether, isStuck } from "./panels/barriers.js";
+
+/** These say that the page is out of date, so they stay in view however far it is scrolled. */
+const OUTAGES = [serverFailure, checkpointFailure];
+const PROBLEMS = [emptyServers, stuckBarriers, droppedWorkers, activityFailure];
+const MOST_OF_A_KIND = 3;
+
+export const outages = (feeds) => notices("outages", OUTAGES, feeds);
+export const problems = (feeds) => notices("problems", feeds.live.value ? PROBLEMS : [], feeds);
+
+function notices(id, finders, feeds) {
+  const shown = finders.flatMap((find) => {
+    const found = find(feeds);
+    const rest = found.splice(MOST_OF_A_KIND);
+    const more = { ...rest[0], title: `And ${rest.length} more like that.`, text: "" };
+    return rest.length ? [...found, more] : found;
+  });
+  const notice = ({ title, text, level = "error" }) =>
+    html`<p class="notice ${level}"><strong role="alert">${title}</strong> ${text}</p>`;
+  return html`<div id=${id}>${shown.map(notice)}</div>`;
+}
+
+function lastUpdate({ updated }) {
+  if (!updated) return "Trying again.";
+  return `Last updated at ${time(updated)}, ${duration((new Date() - updated) / 1000)} ago.`;
+}
+
+function serverFailure({ live }) {
+  if (!live.failure) return [];
+  return [{ title: "This page is not up to date.", text: `${live.failure} ${lastUpdate(live)}` }];
+}
+
+function checkpointFailure({ live, checkpoints }) {
+  if (!checkpoints.failure || live.failure) return [];
+  const text = `${checkpoints.failure} Saves may fail too. ${lastUpdate(checkpoints)}`;
+  return [{ title: "The checkpoints cannot be listed.", text }];
+}
+
+function emptyServers({ live }) {
+  return live.value.info.peers.flatMap((url, rank) => {
+    const lost = live.value.tables.filter(({ lostOn }) => lostOn.includes(rank));
+    if (!lost.length) return [];
+    const names = lost.map(({ name }) => name);
+    return {
+      title: `Server ${rank} has lost its share of ${plural(lost.length, "table")}.`,
+      text: `${url} came back without ${list(names, 3)}. Load a checkpoint, or create the tables again to start that share afresh.`,
+    };
+  });
+}
+
+function stuckBarriers({ live }) {
+  return live.value.tables.filter(isStuck).map(({ name, stats }) => {
+    const { awaited, round, timeouts, waited_seconds: waited } = stats;
+    const since = `since ${timeBefore(live.updated, waited)} (${duration(waited)})`;
+    const timedOut = timeouts ? `, and has timed out ${times(timeouts)}` : "";
+    return {
+      title: `Barrier ${name} is waiting for ${workers(awaited)}.`,
+      text: `Round ${round} has been held up ${since}${timedOut}. Restart what has stopped, or call leave for it.`,
+      level: timeouts ? "error" : "warning",
+    };
+  });
+}
+
+function droppedWorkers({ live }) {
+  const inUse = live.value.tables.filter(({ stats }) => stats.dropped && stats.members.length);
+  return inUse.flatMap(({ name, stats }) =>
+    droppedTogether(stats).map(({ numbers, round, seconds_ago: ago }) => ({
+      title: `Barrier ${name} dropped ${workers(numbers)}.`,
+      text: `Round ${round} timed out at ${timeBefore(live.updated, ago)}. Training goes on with ${plural(stats.members.length, "worker")} until the rest join again.`,
+      level: "warning",
+    })),
+  );
+}
+
+function activityFailure({ live }) {
+  const text = live.value.activityError;
+  return text ? [{ title: "Rates and norms cannot be read.", text, level: "warning" }] : [];
+}
