@@ -7,9 +7,11 @@ import typer
 
 import paramserver as ps
 
-from ..interchange import exports
+from ..interchange import exports, imports
 from ..interchange.spill import SpillFile, spill_file
+from ..interchange.weights import Choice, Weights
 from .failure import Failure
+from .import_file import REFERENCES
 from .remote import DEFAULT_URL, Token, Url, progress, working
 
 _PAGE_VALUES = 1 << 21
@@ -31,7 +33,7 @@ def export(
     cursor = None if since is None else _cursor_of(since)
     with ps.Client(url, token=token) as client, spill_file(file.parent) as gathered:
         source = client.table(table)
-        about = {"config": source.config}
+        about: dict[str, Any] = {"config": source.config, "references": _references(client, source)}
         if isinstance(source, ps.SparseTable):
             about["cursor"] = _download(source, cursor, gathered)
             arrays = gathered.arrays()
@@ -43,14 +45,23 @@ def export(
                 "or a dense one without --since"
             )
         with working("Writing"):
-            exports.write(file, exports.Export(arrays, about))
+            exports.write(file, Weights(arrays, about))
         counted = f"{len(arrays['values']):,} {'rows' if 'ids' in arrays else 'values'}"
         deletions = f" and {len(arrays['deleted']):,} deletions" if since else ""
     typer.echo(f"wrote {counted}{deletions} to {file}")
 
 
+def _references(client: ps.Client, table: ps.Table[Any]) -> dict[str, Any]:
+    """The configs of the tables that this one names, and of those that they name."""
+    configs: dict[str, Any] = {}
+    for name in filter(None, map(table.config.get, REFERENCES)):
+        other = client.table(str(name))
+        configs |= {other.name: other.config} | _references(client, other)
+    return configs
+
+
 def _cursor_of(earlier: Path) -> str:
-    cursor = exports.read(earlier).about.get("cursor")
+    cursor = imports.read(earlier, Choice(), ps.hash_ids).about.get("cursor")
     if not isinstance(cursor, str):
         raise Failure(f"{earlier} is not an export of a sparse table, so --since cannot use it")
     return cursor

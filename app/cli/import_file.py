@@ -1,6 +1,6 @@
 """`paramserver import`."""
 
-from contextlib import nullcontext
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -8,18 +8,36 @@ import typer
 
 import paramserver as ps
 
-from ..interchange import exports
+from ..interchange import imports
+from ..interchange.weights import Arrays, Choice, Weights, as_numbers
 from .failure import Failure
 from .remote import DEFAULT_URL, Token, Url, dropped_on_failure, exists, upload, working
 
-# The rest of a config describes the job that the table came from, and would lose rows here.
-_CARRIED = ("optimizer", "initializer", "padding_id", "shapes")
 _DELETIONS_A_REQUEST = 4096
+# The fields that name another table, each with the fields that make no sense without it.
+REFERENCES = {"barrier": ("mode", "reduce"), "global_step": ()}
+
+_FILE_HELP = (
+    "A .npy, .npz, .safetensors or .parquet file, a folder of Parquet parts, or word vectors "
+    "from GloVe, word2vec or fastText."
+)
 
 
 def import_file(
-    file: Annotated[Path, typer.Argument(help="A .safetensors, .npz or .parquet file.")],
+    file: Annotated[Path, typer.Argument(help=_FILE_HELP)],
     table: Annotated[str, typer.Option(help="The table to fill; it is created if need be.")],
+    tensor: Annotated[
+        str | None, typer.Option(help="The weights, in a .safetensors or .npz file.")
+    ] = None,
+    id_tensor: Annotated[str | None, typer.Option(help="The ids, in such a file.")] = None,
+    value_column: Annotated[
+        list[str] | None,
+        typer.Option(help="The weights, in Parquet. Repeat it, or give a pattern such as 'dim_*'."),
+    ] = None,
+    id_column: Annotated[str | None, typer.Option(help="The ids, in Parquet.")] = None,
+    row_numbers: Annotated[
+        bool, typer.Option("--row-numbers", help="Use the row numbers, from 0, as the ids.")
+    ] = False,
     optimizer: Annotated[
         str | None, typer.Option(help="For a new table.", show_default="the file's, or sgd")
     ] = None,
@@ -27,39 +45,92 @@ def import_file(
     url: Url = DEFAULT_URL,
     token: Token = None,
 ) -> None:
-    """Set a table's weights from a file of `ids` and `values`, such as `export` writes."""
+    """Set a table's weights from an export, a matrix, a state dict, Parquet or word vectors."""
+    choice = Choice(tensor, id_tensor, value_column or (), id_column, row_numbers)
     with working("Checking"):
-        arrays, about = exports.read(file)
-    values, is_sparse = arrays["values"], "ids" in arrays
+        weights = imports.read(file, choice, ps.hash_ids)
+    arrays, notes = weights.arrays, list(weights.notes)
     with ps.Client(url, token=token) as client:
-        is_new = not exists(client, table)
-        if is_new:
-            config = _config(about.get("config", {}), optimizer, lr)
-            create: Any = client.sparse_table if is_sparse else client.dense_table
-            size = {"dim": values.shape[1]} if is_sparse else {"size": len(values)}
-            target = create(table, **config, **size)
+        if is_new := not exists(client, table):
+            notes += _create_and_fill(client, table, weights, optimizer, lr)
         else:
             target = client.table(table)
-            _check_fit(file, target, values.shape, has_options=(optimizer, lr) != (None, None))
-        deleted = arrays.get("deleted", ()) if is_sparse else ()
-        with dropped_on_failure(target) if is_new else nullcontext():
-            for start in range(0, len(deleted), _DELETIONS_A_REQUEST):
-                target.delete(deleted[start : start + _DELETIONS_A_REQUEST])
-            upload(target, arrays) if is_sparse else target.assign(values)
-    deletions = f" and {len(deleted):,} deletions" if len(deleted) else ""
+            has_options = (optimizer, lr) != (None, None)
+            _check_fit(file, target, arrays["values"].shape, has_options)
+            try:
+                notes += _fill(target, arrays)
+            except Failure as error:
+                raise Failure(
+                    f"{error}\nTable {table!r} keeps what was sent. It is safe to import again."
+                ) from None
+    deleted = len(arrays.get("deleted", ()))
     typer.echo(
-        f"imported {len(values):,} {'rows' if is_sparse else 'values'}{deletions} into "
+        f"imported {len(arrays['values']):,} {'rows' if 'ids' in arrays else 'values'}"
+        f"{f' and {deleted:,} deletions' if deleted else ''} into "
         f"{'the new ' if is_new else ''}table {table!r}; the file holds no optimizer state"
     )
+    for note in notes:
+        typer.echo(note)
 
 
-def _config(saved: dict[str, Any], optimizer: str | None, lr: float | None) -> dict[str, Any]:
-    config = {name: saved[name] for name in _CARRIED if name in saved}
-    if optimizer or "optimizer" not in config:
+def _create_and_fill(
+    client: ps.Client, name: str, weights: Weights, optimizer: str | None, lr: float | None
+) -> list[str]:
+    """Returns notes for the user. A failure drops every table that this created."""
+    values, config = weights.arrays["values"], dict(weights.about.get("config", {}))
+    if optimizer or not isinstance(config.get("optimizer"), dict):
         config["optimizer"] = {"type": optimizer or "sgd"}
     if lr is not None:
-        config["optimizer"]["lr"] = lr
-    return config
+        config["optimizer"] |= {"lr": lr}
+    if "ids" in weights.arrays:
+        create: Any = client.geo_table if config.get("kind") == "geo" else client.sparse_table
+        config["dim"] = values.shape[1]
+    else:
+        create, config["size"] = client.dense_table, len(values)
+
+    notes: list[str] = []
+    references = weights.about.get("references", {})
+
+    def prepared(config: dict[str, Any]) -> dict[str, Any]:
+        """The settings to create a table with, once the tables that it names exist."""
+        left_out = ["name", "kind"]
+        for kind, dependents in REFERENCES.items():
+            if not (other := config.get(kind)) or exists(client, other):
+                continue
+            if saved := references.pop(other, None):
+                made = getattr(client, kind)(other, **prepared(saved))
+                created.enter_context(dropped_on_failure(made))
+                notes.append(f"The {kind} table {other!r} was created too, and counts from 0.")
+            else:
+                fields = [kind, *dependents]
+                left_out += fields
+                notes.append(f"There is no table {other!r}, so left out: {', '.join(fields)}.")
+        return {field: value for field, value in config.items() if field not in left_out}
+
+    with ExitStack() as created:
+        target = create(name, **prepared(config))
+        created.enter_context(dropped_on_failure(target))
+        return notes + _fill(target, weights.arrays)
+
+
+def _fill(target: Any, arrays: Arrays) -> list[str]:
+    """Returns notes for the user."""
+    if "ids" not in arrays:
+        try:
+            target.assign(as_numbers(arrays["values"]))
+        except ps.Error as error:  # which says how far it got
+            raise Failure(str(error)) from None
+        return []
+    deleted, evicted_before = arrays.get("deleted", ()), target.stats()["evicted"]
+    for start in range(0, len(deleted), _DELETIONS_A_REQUEST):
+        try:
+            target.delete(deleted[start : start + _DELETIONS_A_REQUEST])
+        except (ps.Error, KeyboardInterrupt) as error:
+            done = f"{start:,} of {len(deleted):,} deletions, before any row"
+            raise Failure(f"stopped after {done}: {str(error) or 'interrupted'}") from None
+    upload(target, arrays)
+    evicted = target.stats()["evicted"] - evicted_before
+    return [f"The table's `eviction` removed {evicted:,} rows meanwhile."] if evicted else []
 
 
 def _check_fit(file: Path, target: Any, shape: tuple[int, ...], has_options: bool) -> None:

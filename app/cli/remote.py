@@ -1,7 +1,7 @@
 """What the commands that call a running server share."""
 
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from typing import Annotated, Any
 
 import typer
@@ -10,6 +10,9 @@ from rich.console import Console
 from rich.progress import Progress
 
 import paramserver as ps
+
+from ..interchange.weights import as_numbers
+from .failure import Failure
 
 DEFAULT_URL = "http://127.0.0.1:8000"
 Url = Annotated[str, typer.Option(envvar="PARAMSERVER_URL", help="The server.")]
@@ -44,9 +47,14 @@ def exists(client: ps.Client, name: str) -> bool:
 def dropped_on_failure(table: ps.Table[Any]) -> Iterator[None]:
     try:
         yield
-    except BaseException:
-        with suppress(ps.Error):
+    except BaseException as error:
+        outcome = "was dropped again"
+        try:
             table.drop()
+        except ps.Error:
+            outcome = "could not be dropped, and may be partly filled"
+        if isinstance(error, Failure):
+            raise Failure(f"{error}\nThe new table {table.name!r} {outcome}.") from None
         raise
 
 
@@ -56,4 +64,11 @@ def upload(table: Any, arrays: Mapping[str, NDArray[Any]]) -> None:
     with progress() as bars:
         for start in bars.track(range(0, count, step), description="Sending"):
             names = arrays.keys() & {"ids", "values", "state"}
-            table.assign(**{name: arrays[name][start : start + step] for name in names})
+            chunk = {name: as_numbers(arrays[name][start : start + step]) for name in names}
+            try:
+                table.assign(**chunk)
+            except (ps.Error, KeyboardInterrupt) as error:
+                raise Failure(
+                    f"stopped after {start:,} of {count:,} rows, while sending the next "
+                    f"{len(chunk['ids']):,}: {str(error) or 'interrupted'}"
+                ) from None

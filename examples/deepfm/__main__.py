@@ -2,7 +2,7 @@
 
 The mode and the number of trainers may differ from run to run.
 
-python -m examples.deepfm train.txt          # Criteo's format, gzipped or not
+python -m examples.deepfm train.txt          # Criteo's rows, with tabs or as CSV, gzipped or not
 python -m examples.deepfm movietweetings/    # a folder with ratings.dat and movies.dat
 """
 
@@ -33,7 +33,7 @@ def main() -> None:
     options = parser.parse_args()
     try:
         training, test = read(options.data, options.rows)
-    except (BadData, OSError, EOFError) as error:
+    except BadData as error:
         parser.exit(1, f"error: {error}\n")
 
     with (

@@ -8,15 +8,13 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from xopen import xopen
 
 import paramserver as ps
 
+from .criteo import read_rows
+from .lines import BadData as BadData
+from .lines import numbered_lines
 from .model import NO_ID, Examples
-
-
-class BadData(Exception):
-    pass
 
 
 def read(path: Path, limit: int | None = None) -> tuple[Examples, Examples]:
@@ -27,14 +25,10 @@ def read(path: Path, limit: int | None = None) -> tuple[Examples, Examples]:
 
 
 def _criteo(path: Path, limit: int | None) -> Examples:
-    """A label, 13 integers and 26 hashes, separated by tabs. Any but the label may be blank."""
-    labels, numbers, hashes = [], [], []
-    for place, cells in islice(_rows(path, "\t", 40), limit):
-        if cells[0] not in ("0", "1"):
-            raise BadData(f"{place}: the label is {cells[0]!r}, not 0 or 1")
-        labels.append(float(cells[0]))
-        numbers.append([_integer(cell or "0", place) for cell in cells[1:14]])
-        hashes.append(cells[14:])
+    rows = list(islice(read_rows(path), limit))
+    if not rows:
+        raise BadData(f"{path} has no rows")
+    labels, numbers, hashes = zip(*rows, strict=True)
     fields = [_ids(column, f"C{n}") for n, column in enumerate(zip(*hashes, strict=True))]
     counts = torch.tensor(numbers, dtype=torch.float32).clamp(min=0).log1p()
     no_bags = torch.empty(len(labels), 0, dtype=torch.int64)
@@ -62,17 +56,13 @@ def _movietweetings(folder: Path, limit: int | None) -> Examples:
 
 def _rows(path: Path, separator: str, width: int) -> Iterator[tuple[str, list[str]]]:
     count = 0
-    with xopen(path, "rt", threads=0, encoding="utf-8-sig", errors="backslashreplace") as file:
-        for number, line in enumerate(file, 1):
-            if line.strip():
-                cells = [cell.strip() for cell in line.rstrip("\n").split(separator)]
-                if len(cells) != width:
-                    found = f"{len(cells)} fields, not {width} separated by {separator!r}"
-                    raise BadData(
-                        f"{path}, line {number}: it has {found}; is it UTF-8, with no header?"
-                    )
-                count += 1
-                yield f"{path}, line {number}", cells
+    for place, line in numbered_lines(path):
+        cells = [cell.strip() for cell in line.split(separator)]
+        if len(cells) != width:
+            found = f"{len(cells)} fields, not {width} separated by {separator!r}"
+            raise BadData(f"{place}: it has {found}")
+        count += 1
+        yield place, cells
     if count == 0:
         raise BadData(f"{path} is empty")
 

@@ -18,6 +18,7 @@ def lines(pattern):
 
 
 CSV = lines("{},{},{},{}")
+SPACES = lines("{} {} {} {}")
 
 
 def scores(*arguments):
@@ -61,6 +62,15 @@ FORMS = {
     "reordered.csv": (",Time,Rating,Item ID,User ID\n" + lines("0,{3},{2},{1},{0}")).encode(),
     "dates.csv": "".join(f"{u},{i},{r},2024-01-{t - 80} 10:00\n" for u, i, r, t in ROWS).encode(),
     "full-width.csv": CSV.replace("u1", "u\uff11", 1).encode(),
+    "spaces.txt": SPACES.replace("\n", "\r\n").encode(),
+    "aligned.txt": ("user item rating time\n" + lines("  {}   {}\t{:5} {} ")).encode(),
+    "spaces-title.txt": ("Our ratings of May 2024\nuser item rating time\n" + SPACES).encode(),
+    "title.csv": ("Ratings, all shops, 2024\nExported,2024-05-01\n\n" + HEADER + CSV).encode(),
+    "padded-title.csv": ("Ratings,,,\n,,,\nNutzer,Film,Note,Zeit\n" + CSV).encode(),
+    "only-title.csv": ("My ratings\n" + CSV).encode(),
+    "excel.csv": ("sep=;\r\n" + (HEADER + CSV).replace(",", ";")).encode("utf-8-sig"),
+    "excel-bars.csv": ("sep=|\n" + lines("{}|{}|{}|{}")).encode(),
+    "float-ids.csv": lines("{},{}.0,{},{}").encode(),
     "comment.csv": ("# exported from the shop\n" + CSV).encode(),
 }
 
@@ -73,6 +83,11 @@ def test_files_as_people_have_them(tmp_path, file):
     assert ratings.items.tolist() == ps.hash_ids([row[1] for row in ROWS]).tolist()
     assert ratings.values.tolist() == [row[2] for row in ROWS]
     assert ratings.split()[1].values.tolist() == [0.5, 0]
+
+
+def test_a_title_that_ends_in_a_year_is_no_rating(tmp_path):
+    (tmp_path / "file").write_text("Ratings of 2024\n" + lines("{3} {1} {2}"))
+    assert read_ratings(tmp_path / "file").values.tolist() == [row[2] for row in ROWS]
 
 
 def test_without_times_the_split_is_seeded(tmp_path):
@@ -91,13 +106,17 @@ def test_without_times_the_split_is_seeded(tmp_path):
         (CSV + "\nu1,,3,5\n", "line 12: the item is missing"),
         (CSV + "u1,7,3,5,5\n", "line 11: it has 5 fields"),
         (CSV + "u1,7,3,01/02/2024\n", "line 11: the time '01/02/2024'"),
-        ("My ratings\n" + CSV, "line 1: 'My ratings' is neither"),
+        ("u1,7\n" + CSV, "line 1: cannot tell the columns"),
+        ("u1;7;3;5\n" + CSV, "line 1: cannot tell the columns"),
+        ("u1 7 N/A 5\n" + SPACES, "line 1: the rating 'N/A'"),
+        ("1 7\n" + SPACES, "line 1: cannot tell the columns"),
+        ("Title\n\n" + HEADER + CSV + "u1,7,N/A,5\n", "line 14: the rating 'N/A'"),
         ("a,b,timestamp,rating\n" + CSV, "line 1: cannot tell the columns"),
         (HEADER, "0 ratings"),
         (CSV.encode("utf-16"), "line 1: this is UTF-16"),
         (gzip.compress(CSV.encode())[:-12], "cannot read"),
     ],
-    ids=range(11),
+    ids=range(15),
 )
 def test_faults_are_named(tmp_path, content, message):
     (tmp_path / "file").write_bytes(content if isinstance(content, bytes) else content.encode())

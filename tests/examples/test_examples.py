@@ -49,22 +49,6 @@ def test_deepfm_trains_async_and_resumes_sync_with_three_trainers_and_then_one(t
     assert rounds == [13, 13 + 38]
 
 
-@pytest.mark.parametrize(
-    ("change", "mention"),
-    [
-        (lambda line: line.replace("\t", ","), "line 1: it has 1 fields"),
-        (lambda line: "2" + line[1:], "line 1: the label"),
-        (lambda line: "1\t1.5\t" + line.split("\t", 2)[2], "'1.5' is not an integer"),
-        (lambda line: "", "is empty"),
-    ],
-)
-def test_deepfm_names_bad_lines(torch, tmp_path, change, mention):
-    data = needs_module("examples.deepfm.data")
-    (path := tmp_path / "train.txt").write_text("".join(map(change, criteo_lines(5))))
-    with pytest.raises(data.BadData, match=mention):
-        data.read(path)
-
-
 def test_files_as_pandas_saves_them(torch, tmp_path):
     read, lines = needs_module("examples.deepfm.data").read, list(criteo_lines(5))
     (tmp_path / "clean").write_text("".join(lines))

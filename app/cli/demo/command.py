@@ -34,8 +34,8 @@ class Precision(StrEnum):
 
 
 _FILE_HELP = (
-    "User, item, rating and optionally time, separated by tab, comma, ';' or '::', with or "
-    "without a header, gzipped or not. Without it, data is generated."
+    "User, item, rating and optionally time, separated by spaces, tab, comma, ';' or '::', "
+    "with or without a header, gzipped or not. Without it, data is generated."
 )
 
 

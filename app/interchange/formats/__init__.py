@@ -1,0 +1,1 @@
+"""A module for each file format. Readers raise ValueError, and the caller names the file."""

@@ -1,0 +1,54 @@
+"""Chooses the weights and the ids in a file of named tensors."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ..weights import Choice, Weights, asking
+
+
+class Tensor(NamedTuple):
+    dtype: str
+    shape: tuple[int, ...]
+    is_float: bool
+
+
+def choose(
+    tensors: dict[str, Tensor],
+    load: Callable[[str], NDArray[Any]],
+    about: dict[str, Any],
+    choice: Choice,
+) -> Weights:
+    choice.allow_only("tensor", "id_tensor", "row_numbers")
+    contents = {name: f"{tensor.dtype} {list(tensor.shape)}" for name, tensor in tensors.items()}
+    for given in (choice.tensor, choice.id_tensor):
+        if given and given not in tensors:
+            raise asking(f"it has no tensor {given!r}", contents)
+
+    id_name = choice.id_tensor or ("ids" if "ids" in tensors and not choice.row_numbers else None)
+    others = [name for name in tensors if name != id_name]
+    name = choice.tensor or ("values" if "values" in tensors else None)
+    if name is None and len(others) != 1:
+        raise asking("choose the weights with --tensor NAME", contents)
+    name = name or others[0]
+    values = load(name)
+
+    if id_name:
+        arrays = {"ids": load(id_name), "values": values}
+        if name == "values" and "deleted" in tensors:
+            arrays["deleted"] = load("deleted")
+        return Weights(arrays, about)
+    if values.ndim == 1 and choice.row_numbers:
+        values = values[:, None]
+    if values.ndim != 2:
+        return Weights({"values": values}, about)
+    for other, tensor in tensors.items():
+        could_be_ids = other != name and not tensor.is_float and tensor.shape == values.shape[:1]
+        if could_be_ids and not choice.row_numbers:
+            raise asking(
+                f"{other!r} may be the ids; choose with --id-tensor NAME or --row-numbers", contents
+            )
+    ids = np.arange(len(values), dtype=np.uint64)
+    return Weights({"ids": ids, "values": values}, about, ["The ids are the row numbers, from 0."])

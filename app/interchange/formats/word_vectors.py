@@ -1,0 +1,167 @@
+"""Word vectors: the text of GloVe, word2vec and fastText, and word2vec's binary format."""
+
+import io
+import re
+from collections.abc import Callable, Iterable, Iterator
+from itertools import chain, islice
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from xopen import xopen
+
+from paramserver.protocol.arrays import Ids, first_unfit
+
+from ..spill import spill_file
+from ..weights import Choice, Weights, unfit
+
+Vector = tuple[str, bytes, NDArray[Any]]  # its place in the file, its word and its numbers
+HashKeys = Callable[[Iterable[bytes]], Ids]
+
+_HEADER = re.compile(rb"\s*(\d{1,12})[ \t]+([1-9]\d{0,6})\s*")
+_EXPECTED = (
+    "expected a word and then its numbers, separated by spaces, "
+    "or a .npy, .npz, .safetensors or .parquet file"
+)
+
+
+def read(path: Path, choice: Choice, hash_keys: HashKeys) -> Weights:
+    choice.allow_only()
+    is_binary = ".bin" in map(str.lower, path.suffixes[-2:]) and path.suffix.lower() != ".txt"
+    words: dict[bytes, None] = {}
+    repeats = []
+    with spill_file() as gathered:
+        for place, word, numbers in _binary(path) if is_binary else _text(path):
+            if (position := first_unfit(numbers)) is not None:
+                raise unfit(f"{_shown(word)} ({place})", numbers[position])
+            if word in words:
+                repeats.append(f"{_shown(word)} ({place})")
+            else:
+                words[word] = None
+                gathered.append(values=numbers.astype(np.float32)[None])
+        if not words:
+            raise ValueError(f"it has no vectors; {_EXPECTED}")
+        values = gathered.arrays()["values"]
+    _check_words(words)
+
+    notes = [f"A word's id is ps.hash_ids(word). The first word is {_shown(next(iter(words)))}."]
+    if repeats:
+        notes.append(
+            f"Repeated words kept their first vector: {len(repeats):,}, such as {repeats[0]}."
+        )
+    # word2vec cuts long words at a byte, which may be inside a character.
+    if cut := [word for word in words if word.decode(errors="ignore").encode() != word]:
+        notes.append(
+            f"Words that are not UTF-8 were hashed as bytes: {len(cut):,}, such as {cut[0]!r}."
+        )
+    return Weights({"ids": hash_keys(words), "values": values}, {}, notes)
+
+
+def _check_words(words: Iterable[bytes]) -> None:
+    """Refuse a file that has the form of word vectors, but whose first column is not the words."""
+    if all(_is_number(word) and not word.lstrip(b"-").isdigit() for word in words):
+        raise ValueError(
+            "its lines start with numbers, not words. If it is a plain matrix, convert it: "
+            "np.save('vectors.npy', np.loadtxt(path))"
+        )
+    if all(re.fullmatch(rb'".+"', word) for word in words):
+        raise ValueError("every word is in quotes; save the file without them")
+
+
+def _text(path: Path) -> Iterator[Vector]:
+    lines = _lines(path)
+    for number, first in islice(lines, 1):
+        if header := _HEADER.fullmatch(first):
+            count, dim = map(int, header.groups())
+        else:
+            count, dim, lines = None, _width(first), chain([(number, first)], lines)
+            if dim == 0:
+                raise ValueError(f"line {number} is {_shown(first)}; {_EXPECTED}")
+        found = 0
+        for own, line in lines:
+            found += 1
+            yield f"line {own}", *_split(line, dim, own, number)
+        if count not in (None, found):
+            raise ValueError(
+                f"line {number} says that it has {count:,} words, but it has {found:,}. If it was "
+                "shortened or edited on purpose, remove that line"
+            )
+
+
+def _lines(path: Path) -> Iterator[tuple[int, bytes]]:
+    """As bytes, which split only at ASCII white space: a no-break space may be part of a word."""
+    with xopen(path, "rt", threads=0, encoding="utf-8-sig", errors="surrogateescape") as file:
+        for number, line in enumerate(file, 1):
+            if re.search("[\0\udc80-\udcff]", line):
+                raise ValueError(
+                    f"line {number} is not UTF-8 text. Save it as UTF-8; or if it is in "
+                    "word2vec's binary format, end its name in .bin"
+                )
+            # Files that were joined end to end have a byte order mark inside.
+            if text := re.sub("^\ufeff(?![ \t])", "", line).encode().strip(b" \t\n\x1a"):
+                yield number, text
+
+
+def _width(line: bytes) -> int:
+    """How many numbers end the line, after its word."""
+    if b"\t" in line:
+        return len(line.split(b"\t", 1)[1].split())
+    cells = line.split()[:0:-1]
+    return next((n for n, cell in enumerate(cells) if not _is_number(cell)), len(cells))
+
+
+def _split(line: bytes, dim: int, number: int, first: int) -> tuple[bytes, NDArray[Any]]:
+    word, *cells = line.rsplit(None, dim)
+    # A word may have spaces in it, but one that ends in a number looks like a row that is too long.
+    is_too_long = len(word.split()) > 1 and _is_number(word.split()[-1])
+    if len(cells) < dim or (is_too_long and line.split(b"\t")[0] != word):
+        raise ValueError(
+            f"line {number} has {_width(line)} numbers after its word, but line {first} "
+            f"calls for {dim}: {_shown(line)}"
+        )
+    try:
+        numbers = np.array(cells, np.float64)
+    except ValueError:
+        bad = next((cell for cell in cells if not _is_number(cell)), line)
+        raise ValueError(
+            f"line {number} has {_shown(bad)} in place of one of its {dim} numbers"
+        ) from None
+    # If the first line has a bad number, all that comes before that looks like its word.
+    if number == first and any(b"." in cell and _is_number(cell) for cell in word.split()[1:]):
+        raise ValueError(f"line {number} has {_shown(word.split()[-1])} among its numbers")
+    return word, numbers
+
+
+def _binary(path: Path) -> Iterator[Vector]:
+    """A line with the count and the width; then each word, a space, and its float32s."""
+    with xopen(path, "rb", threads=0) as raw, io.BufferedReader(raw) as file:  # type: ignore[type-var]
+        header = _HEADER.fullmatch(file.readline(64))
+        if header is None:
+            raise ValueError("it does not start as word2vec's binary files do, with two numbers")
+        count, dim = map(int, header.groups())
+        for number in range(1, count + 1):
+            word = b"".join(iter(lambda: file.read(1).strip(b" "), b"")).lstrip(b"\n")
+            data = file.read(4 * dim)
+            if len(data) < 4 * dim or b"\n" in word:
+                raise ValueError(
+                    f"it is cut short or damaged at word {number:,} of {count:,}; "
+                    "or if it is text, end its name in .txt"
+                )
+            yield f"word {number}", word, np.frombuffer(data, "<f4")
+        if file.read(64).strip():
+            raise ValueError(
+                f"it goes on after its {count:,} words; if it is text, end its name in .txt"
+            )
+
+
+def _is_number(cell: bytes) -> bool:
+    try:
+        float(cell)
+    except ValueError:
+        return False
+    return True
+
+
+def _shown(text: bytes) -> str:
+    return repr(text.decode(errors="replace")[:60])
