@@ -13,6 +13,7 @@ validation:
 
 nav:
   - Home: index.md
+  - Tutorial: tutorial.md
   - Guides:
       - Training:
           - torch.md

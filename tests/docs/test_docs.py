@@ -19,6 +19,8 @@ BLOCK = re.compile(r"^```(python|sh|js)\n(.*?)^```", re.MULTILINE | re.DOTALL)
 TYPESCRIPT = ROOT / "clients" / "typescript"
 # These pages go on from a table that the reader already has.
 WITH_ITEMS = {"checkpoints.md", "formats.md", "operations.md"}
+# The tutorial starts servers of its own, and has its own test.
+WITH_CODE = [page for page in PAGES if BLOCK.search(page.read_text()) and page.stem != "tutorial"]
 
 
 @pytest.fixture(scope="module")
@@ -27,9 +29,7 @@ def server(tmp_path_factory):
         yield client
 
 
-@pytest.mark.parametrize(
-    "page", [page for page in PAGES if BLOCK.search(page.read_text())], ids=lambda page: page.name
-)
+@pytest.mark.parametrize("page", WITH_CODE, ids=lambda page: page.name)
 def test_code_blocks(server, page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("PARAMSERVER_URL", server.url)
