@@ -21,8 +21,11 @@ nav:
           - tables.md
           - training.md
           - typescript.md
-          - paddle.md
           - Examples: repository/examples/README.md
+      - Saving and moving a model:
+          - checkpoints.md
+          - import-export.md
+          - paddle.md
       - Running servers:
           - server.md
           - durability.md
@@ -42,6 +45,7 @@ nav:
       - reference/types.md
       - reference/cli.md
       - protocol.md
+      - errors.md
       - glossary.md
   - Internals:
       - architecture.md

@@ -13,6 +13,7 @@ import pytest
 import paramserver as ps
 
 from ..helpers import ROOT, SGD, Cluster, missing, needs_module, needs_program, run
+from .tables import drop_tables
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")), ROOT / "examples" / "README.md"]
 BLOCK = re.compile(r"^```(python|sh|js)\n(.*?)^```", re.MULTILINE | re.DOTALL)
@@ -35,8 +36,7 @@ def test_code_blocks(server, page, tmp_path, monkeypatch):
     monkeypatch.setenv("PARAMSERVER_URL", server.url)
     monkeypatch.setenv("NO_PROXY", "127.0.0.1")
     monkeypatch.setenv("PATH", f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}")
-    for table in sorted(server.tables(), key=lambda table: table.config["kind"] == "barrier"):
-        table.drop()
+    drop_tables(server)
     if page.name in WITH_ITEMS:
         server.sparse_table("items", dim=2, optimizer=SGD).push([7], np.ones((1, 2)))
         assert run("export", "items.safetensors", "--table=items").returncode == 0
