@@ -30,7 +30,7 @@ def export(
     exports.check_format(file)
     if not file.parent.is_dir():
         raise Failure(f"{file.parent} is not a folder")
-    cursor = None if since is None else _cursor_of(since)
+    cursor = None if since is None else _cursor_of(since, file)
     with ps.Client(url, token=token) as client, spill_file(file.parent) as gathered:
         source = client.table(table)
         about: dict[str, Any] = {"config": source.config, "references": _references(client, source)}
@@ -60,10 +60,16 @@ def _references(client: ps.Client, table: ps.Table[Any]) -> dict[str, Any]:
     return configs
 
 
-def _cursor_of(earlier: Path) -> str:
-    cursor = imports.read(earlier, Choice(), ps.hash_ids).about.get("cursor")
+def _cursor_of(earlier: Path, target: Path) -> str:
+    weights = imports.read(earlier, Choice(), ps.hash_ids)
+    cursor = weights.about.get("cursor")
     if not isinstance(cursor, str):
         raise Failure(f"{earlier} is not an export of a sparse table, so --since cannot use it")
+    if target.exists() and target.samefile(earlier) and "deleted" not in weights.arrays:
+        raise Failure(
+            f"{earlier} holds the whole table, and would be replaced by only the changes; "
+            "write them to another file, or leave out --since to export the whole table again"
+        )
     return cursor
 
 

@@ -149,6 +149,15 @@ def test_word_vectors(tmp_path, file):
     assert rows(tmp_path / file) == (ps.hash_ids(WORDS).tolist(), LISTS)
 
 
+@pytest.mark.parametrize("header", ["", "2 2\n"])
+@pytest.mark.parametrize(("end", "doubts"), [("0.", 1), ("0.1", 1), ("0.125 ", 0), ("0.125\n", 0)])
+def test_a_last_number_that_may_be_cut_short_is_shown(tmp_path, header, end, doubts):
+    (tmp_path / "a.txt").write_text(f"{header}apple 1 2\npear 3 {end}")
+    notes = imports.read(tmp_path / "a.txt", Choice(), ps.hash_ids).notes
+    assert sum("cut short" in note and repr(end) in note for note in notes) == doubts
+    assert len(notes) == 1 + doubts
+
+
 def test_words_with_spaces_and_marks_stay_whole(tmp_path):
     words = [". . .", "new\xa0york", '"', "#", "nan"]
     (tmp_path / "a.txt").write_text("".join(f"{word} 1 2\n" for word in words), "utf-8")
@@ -165,6 +174,7 @@ def test_words_with_spaces_and_marks_stay_whole(tmp_path):
         ("a.tsv", "the\tn/a\t2\nof\t1\t2\n", "line 1 has 'n/a'"),
         ("a.txt", "4 2\n" + GLOVE, "says that it has 4 words, but it has 3"),
         ("a.txt", "0.5 1.5\n2.5 3.5\n", "plain matrix"),
+        ("a.txt", "0 1.5\n2.5 3.5\n", "plain matrix"),
         ("a.csv", GLOVE.replace(" ", ","), "separated by spaces"),
         ("a.txt", GLOVE.encode("latin-1"), "line 2 is not UTF-8"),
         ("a.txt", GLOVE.encode("utf-16"), "line 1 is not UTF-8"),
@@ -173,7 +183,7 @@ def test_words_with_spaces_and_marks_stay_whole(tmp_path):
         ("a.pkl", b"\x80\x04].", "pickle"),
         ("a.safetensors", "version https://git-lfs.github.com/spec/v1\n", "git lfs pull"),
     ],
-    ids=range(14),
+    ids=range(15),
 )
 def test_faults_are_named(tmp_path, file, content, mention):
     (tmp_path / file).write_bytes(content.encode() if type(content) is str else content)

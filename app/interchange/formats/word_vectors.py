@@ -2,7 +2,7 @@
 
 import io
 import re
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from itertools import chain, islice
 from pathlib import Path
 from typing import Any
@@ -31,8 +31,9 @@ def read(path: Path, choice: Choice, hash_keys: HashKeys) -> Weights:
     is_binary = ".bin" in map(str.lower, path.suffixes[-2:]) and path.suffix.lower() != ".txt"
     words: dict[bytes, None] = {}
     repeats = []
+    doubts: list[str] = []
     with spill_file() as gathered:
-        for place, word, numbers in _binary(path) if is_binary else _text(path):
+        for place, word, numbers in _binary(path) if is_binary else _text(path, doubts):
             if (position := first_unfit(numbers)) is not None:
                 raise unfit(f"{_shown(word)} ({place})", numbers[position])
             if word in words:
@@ -55,12 +56,12 @@ def read(path: Path, choice: Choice, hash_keys: HashKeys) -> Weights:
         notes.append(
             f"Words that are not UTF-8 were hashed as bytes: {len(cut):,}, such as {cut[0]!r}."
         )
-    return Weights({"ids": hash_keys(words), "values": values}, {}, notes)
+    return Weights({"ids": hash_keys(words), "values": values}, {}, notes + doubts)
 
 
-def _check_words(words: Iterable[bytes]) -> None:
+def _check_words(words: Collection[bytes]) -> None:
     """Refuse a file that has the form of word vectors, but whose first column is not the words."""
-    if all(_is_number(word) and not word.lstrip(b"-").isdigit() for word in words):
+    if all(map(_is_number, words)) and not all(word.lstrip(b"-").isdigit() for word in words):
         raise ValueError(
             "its lines start with numbers, not words. If it is a plain matrix, convert it: "
             "np.save('vectors.npy', np.loadtxt(path))"
@@ -69,8 +70,8 @@ def _check_words(words: Iterable[bytes]) -> None:
         raise ValueError("every word is in quotes; save the file without them")
 
 
-def _text(path: Path) -> Iterator[Vector]:
-    lines = _lines(path)
+def _text(path: Path, doubts: list[str]) -> Iterator[Vector]:
+    lines = _lines(path, doubts)
     for number, first in islice(lines, 1):
         if header := _HEADER.fullmatch(first):
             count, dim = map(int, header.groups())
@@ -89,7 +90,7 @@ def _text(path: Path) -> Iterator[Vector]:
             )
 
 
-def _lines(path: Path) -> Iterator[tuple[int, bytes]]:
+def _lines(path: Path, doubts: list[str]) -> Iterator[tuple[int, bytes]]:
     """As bytes, which split only at ASCII white space: a no-break space may be part of a word."""
     with xopen(path, "rt", threads=0, encoding="utf-8-sig", errors="surrogateescape") as file:
         for number, line in enumerate(file, 1):
@@ -101,6 +102,12 @@ def _lines(path: Path) -> Iterator[tuple[int, bytes]]:
             # Files that were joined end to end have a byte order mark inside.
             if text := re.sub("^\ufeff(?![ \t])", "", line).encode().strip(b" \t\n\x1a"):
                 yield number, text
+                # Not an error, since many editors and scripts leave the last line so.
+                if line[-1].isalnum() or line[-1] == ".":
+                    doubts.append(
+                        f"Line {number} has no line break after {_shown(text.split()[-1])}. "
+                        "Check that the file was not cut short there."
+                    )
 
 
 def _width(line: bytes) -> int:
