@@ -66,10 +66,8 @@ def _cursor_of(earlier: Path, target: Path) -> str:
     if not isinstance(cursor, str):
         raise Failure(f"{earlier} is not an export of a sparse table, so --since cannot use it")
     if target.exists() and target.samefile(earlier) and "deleted" not in weights.arrays:
-        raise Failure(
-            f"{earlier} holds the whole table, and would be replaced by only the changes; "
-            "write them to another file, or leave out --since to export the whole table again"
-        )
+        # Not refused, since a script may keep one file for each round of changes.
+        typer.echo(f"Warning: {earlier} held the whole table, and now gets only changes.", err=True)
     return cursor
 
 

@@ -66,20 +66,17 @@ def test_whole_then_changes(client, command, name, tmp_path, suffix):
 
 
 @pytest.mark.parametrize("suffix", SUFFIXES)
-def test_changes_replace_only_changes(client, command, url, name, tmp_path, suffix):
+def test_changes_over_a_whole_export_get_a_warning(client, command, url, name, tmp_path, suffix):
     whole, delta = tmp_path / f"whole.{suffix}", tmp_path / f"delta.{suffix}"
     table = client.sparse_table(name, dim=1, optimizer=SUM)
     table.push([1, 2], [[1], [2]])
     command("export", whole, "--table", name)
-    refused = run("export", whole, "--table", name, "--since", whole, "--url", url)
-    assert refused.returncode != 0
-    assert "holds the whole table" in refused.stderr
-    assert sorted(read(whole)["ids"]) == [1, 2]
-
     command("export", delta, "--table", name, "--since", whole)
     table.push([3], [[3]])
-    command("export", delta, "--table", name, "--since", delta)
-    assert read(delta)["ids"].tolist() == [3]
+    for file in (whole, delta):
+        done = run("export", file, "--table", name, "--since", file, "--url", url)
+        assert ("held the whole table" in done.stderr) == (file is whole)
+        assert read(file)["ids"].tolist() == [3]
 
 
 @pytest.mark.parametrize("suffix", SUFFIXES)
