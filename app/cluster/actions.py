@@ -16,6 +16,7 @@ from .service import ClusterService
 # These keep the servers in step. Refusing one for a limit on callers could stop the cluster.
 CONTROL = frozenset(
     {"follow", "ping", "identity", "prepare", "stage", "commit", "abort", "open_transaction"}
+    | {"begin_save", "await_save", "end_save"}
 )
 
 
@@ -29,6 +30,10 @@ class _Step(Model):
 
 class _Prepare(Transaction):
     cluster: Tag
+
+
+class _BeginSave(Save):
+    id: Tag
 
 
 class _Checkpoint(Save):
@@ -69,7 +74,7 @@ async def _checkpoint(service: ClusterService, message: Message, key: RetryKey |
     fields, checkpoints = _Checkpoint.parse(message), service.checkpoints
     match fields.call:
         case "save":
-            return await checkpoints.save(fields.name, fields.base, fields.meta, key)
+            return await checkpoints.save(Save.parse(fields.model_dump(exclude={"call"})), key)
         case "load":
             return await checkpoints.load(fields.name, key)
         case "delete":
@@ -127,4 +132,21 @@ async def _open_transaction(
 ) -> Message:
     service.check_recovered()
     transaction = service.participant.state.open
-    return {"id": transaction and transaction.id}
+    return {"id": transaction and transaction.id, "save": service.shares.id}
+
+
+@_action
+async def _begin_save(service: ClusterService, message: Message, key: RetryKey | None) -> Message:
+    service.engine.check_ready()
+    save = _BeginSave.parse(message)
+    return await service.shares.begin(save.id, save)
+
+
+@_action
+async def _await_save(service: ClusterService, message: Message, key: RetryKey | None) -> Message:
+    return await service.shares.written(_Step.parse(message).id)
+
+
+@_action
+async def _end_save(service: ClusterService, message: Message, key: RetryKey | None) -> Message:
+    return await service.shares.end(_Step.parse(message).id)

@@ -1,11 +1,11 @@
 """The lead's side of a change that all servers make, or none does: a two-phase commit.
 
 1. Prepare: each server checks its part, logs it, and locks the tables. The lead goes first.
-2. Stage, for a checkpoint: each server writes or reads its share.
+2. Stage, for a checkpoint: each server reads its share, or makes its cut and starts to write.
 3. The lead logs its decision, and resends the commit until all have it. It commits last.
 
 Until the decision, any failure aborts, and so does a restart of the lead. A save has no third
-step: the lead publishes the manifest, and without one the shares are removed.
+step: it goes on outside the transaction, in `shares.py`.
 """
 
 import asyncio
@@ -89,8 +89,8 @@ class Coordinator:
     @asynccontextmanager
     async def prepared(
         self, transaction: Transaction, parts: Mapping[int, Message]
-    ) -> AsyncIterator[dict[int, Message]]:
-        """Gives each server's reply to staging. Unless it is decided inside, it is then aborted."""
+    ) -> AsyncIterator[None]:
+        """Prepare and stage it everywhere. Unless it is decided inside, it is then aborted."""
         peers, own = self._peers, self._own
         # Asking first keeps a server that is down from having tables locked at every retry.
         cluster = await identity.agreed(peers) or secrets.token_hex(8)
@@ -106,14 +106,13 @@ class Coordinator:
             await self._settle_rounds(transaction)
             messages = {r: {"cluster": cluster, **each[r].model_dump()} for r in peers.others}
             peers.accepted(await peers.send("prepare", messages, wait_seconds=wait_seconds))
-            staged = {}
             if transaction.action != "calls":
                 everyone = {rank: {"id": transaction.id} for rank in peers.everyone}
                 answers = await peers.send(
                     "stage", everyone, lambda: own.stage(transaction.id), wait_seconds=wait_seconds
                 )
-                staged = peers.accepted(answers)
-            yield staged
+                peers.accepted(answers)
+            yield
         finally:
             if not own.state.decided:
                 await self._finish()

@@ -6,7 +6,7 @@ import logging
 import sys
 import time
 from collections.abc import AsyncIterator, Iterable
-from contextlib import AsyncExitStack, asynccontextmanager, suppress
+from contextlib import AsyncExitStack, asynccontextmanager
 from typing import Any
 
 from paramserver.protocol import wire
@@ -19,11 +19,11 @@ from ..engine.catalog import RecordTransaction
 from ..engine.idempotency import parse_key
 from ..engine.loading import Load
 from ..engine.saving import CheckpointManager
-from ..engine.storage_calls import in_thread
 from ..engine.transactions import Transaction, Transactions
 from ..engine.validation import locked
 from ..tables.refusals import Refusal, mixed_state
 from .peers import Peers
+from .shares import ShareSaver
 
 logger = logging.getLogger("paramserver")
 
@@ -40,8 +40,15 @@ def packed(part: Message) -> str:
 class Participant:
     """Each step takes the transaction's id, and is safe to repeat."""
 
-    def __init__(self, engine: Engine, checkpoint_manager: CheckpointManager, peers: Peers) -> None:
+    def __init__(
+        self,
+        engine: Engine,
+        checkpoint_manager: CheckpointManager,
+        shares: ShareSaver,
+        peers: Peers,
+    ) -> None:
         self._engine = engine
+        self._shares = shares
         self._checkpoint_manager = checkpoint_manager
         self._peers = peers
         self._one_step = asyncio.Lock()
@@ -65,7 +72,7 @@ class Participant:
             if self.state.open is not None:
                 raise Refusal("not_ready", "an earlier change is still under way; try again")
             async with AsyncExitStack() as pause:
-                await pause.enter_async_context(self._engine.writes_paused())
+                await pause.enter_async_context(self._paused(transaction))
                 await self._check(transaction)
                 opened = {"open": transaction.model_dump(), "decided": False}
                 if transaction.action == "save":  # It changes no table, so a restart may forget it.
@@ -79,7 +86,7 @@ class Participant:
         return {}
 
     async def stage(self, id: str) -> Message:
-        """Write this server's share of a checkpoint, or read it."""
+        """Start to write this server's share of a checkpoint, or read all of it."""
         async with self._one_step:
             transaction = self._find(id)
             if transaction is not None and self._staged is not None:
@@ -88,14 +95,10 @@ class Participant:
                 raise Refusal("not_ready", "writes went on before the checkpoint began; try again")
             if transaction.action == "load":
                 await self._stage_load(transaction)
-                self._staged = {}
             else:
-                saved = await self._checkpoint_manager.save_share(
-                    transaction.checkpoint, transaction.base
-                )
-                self._staged = {"id": saved.id}
-                if not self._peers.is_lead:  # The lead's pause also stops the barriers' clocks.
-                    await self._resume()
+                self._shares.cut(id, self._pause)
+                self._pause = None
+            self._staged = {}
             return self._staged
 
     async def decide(self) -> None:
@@ -110,7 +113,7 @@ class Participant:
                 await self._engine.log_writer.sync()
                 return {}
             try:
-                async with self._paused():
+                async with self._paused(transaction):
                     reply = await self._apply(transaction)
             except Refusal as refusal:
                 await self._resume()
@@ -127,7 +130,7 @@ class Participant:
             return reply
 
     async def abort(self, id: str) -> Message:
-        """Also ends a save, whose share stays if the lead has published the checkpoint."""
+        """Also ends a save's transaction, which lasts only until every server has its cut."""
         async with self._one_step:
             if (transaction := self._find(id)) is None:
                 return {}
@@ -138,10 +141,6 @@ class Participant:
                 except Refusal:  # After a restart, the lead will tell it again.
                     self._engine.catalog.transactions = self.state.updated(_ending(transaction))
             await self._end()
-            if transaction.action == "save":
-                with suppress(Refusal):
-                    discard = self._checkpoint_manager.store.discard
-                    await in_thread(discard, transaction.checkpoint, self._peers.rank)
         return {}
 
     async def until_unlocked(self, tables: Iterable[str]) -> None:
@@ -166,6 +165,7 @@ class Participant:
                     await self._resume()
 
     async def stop(self) -> None:
+        await self._shares.end(self._shares.id)
         async with self._one_step:
             self._engine.ready = False
             self._load = self._staged = None
@@ -234,9 +234,11 @@ class Participant:
         await self._engine.commit_directly([Call("", RecordTransaction(changes=changes))])
 
     @asynccontextmanager
-    async def _paused(self) -> AsyncIterator[None]:
+    async def _paused(self, to_run: Transaction | None = None) -> AsyncIterator[None]:
         async with AsyncExitStack() as stack:
-            if self._pause is None:
+            if self._pause is None and to_run is not None and to_run.action == "load":
+                await stack.enter_async_context(self._checkpoint_manager.paused_for_load())
+            elif self._pause is None:
                 await stack.enter_async_context(self._engine.writes_paused())
             yield
 

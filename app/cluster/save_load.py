@@ -1,38 +1,45 @@
 """Checkpoints of a whole cluster. The lead runs each, and every server does its own share."""
 
+import asyncio
 from typing import Any
 
 from paramserver.protocol.keys import RetryKey
 from paramserver.protocol.wire import Message
 from paramserver.transport.sender import CHECKPOINT_SECONDS
 
+from ..engine.save_requests import Save
 from ..engine.saving import CheckpointManager
 from ..engine.storage_calls import in_thread
 from ..storage.checkpoints import summary
 from ..storage.manifest import Manifest
 from .coordinator import Coordinator
 from .peers import Peers
+from .shares import ShareSaver
 
 
 class ClusterCheckpointManager:
     """The calls of `CheckpointManager`, for the cluster."""
 
-    def __init__(self, own: CheckpointManager, peers: Peers, coordinator: Coordinator) -> None:
+    def __init__(
+        self, own: CheckpointManager, shares: ShareSaver, peers: Peers, coordinator: Coordinator
+    ) -> None:
         self._own = own
+        self._shares = shares
         self._peers = peers
         self._coordinator = coordinator
+        self._one_at_a_time = asyncio.Lock()
         self.listing = own.listing
 
-    async def save(self, name: str, base: str | None, meta: Any, key: RetryKey | None) -> Message:
+    async def save(self, save: Save, key: RetryKey | None) -> Message:
         if not self._peers.is_lead:
-            return await self._relay("save", key, name=name, base=base, meta=meta)
-        async with self._coordinator.in_order():
-            return await self._own.save(name, base, meta, key, self._save_shares)
+            return await self._relay("save", key, **save.model_dump())
+        async with self._one_at_a_time:
+            return await self._own.save(save, key, self._save_shares)
 
     async def load(self, name: str, key: RetryKey | None, restoring: bool = False) -> Message:
         if not self._peers.is_lead:
             return await self._relay("load", key, name=name)
-        async with self._coordinator.in_order():
+        async with self._one_at_a_time, self._coordinator.in_order():
             if replayed := self._own.loaded_before(name, key):
                 return replayed
             saved = (await in_thread(self._own.store.open, name)).top.manifest
@@ -45,7 +52,7 @@ class ClusterCheckpointManager:
     async def verify(self, name: str) -> Message:
         if not self._peers.is_lead:
             return await self._relay("verify", None, name=name)
-        async with self._coordinator.in_order():
+        async with self._one_at_a_time:
             messages = {rank: {"name": name} for rank in self._peers.everyone}
             answers = await self._peers.send(
                 "verify", messages, lambda: self._own.verify(name), wait_seconds=CHECKPOINT_SECONDS
@@ -55,7 +62,7 @@ class ClusterCheckpointManager:
     async def delete(self, name: str, key: RetryKey | None) -> Message:
         if not self._peers.is_lead:
             return await self._relay("delete", key, name=name)
-        async with self._coordinator.in_order():
+        async with self._one_at_a_time:
             return await self._own.delete(name, key)
 
     async def _relay(self, call: str, key: RetryKey | None, **fields: Any) -> Message:
@@ -63,8 +70,23 @@ class ClusterCheckpointManager:
             "checkpoint", {"call": call, **fields}, key, CHECKPOINT_SECONDS
         )
 
-    async def _save_shares(self, name: str, base: str | None, **header: Any) -> Manifest:
-        transaction = self._coordinator.transaction("save", checkpoint=name, base=base)
-        async with self._coordinator.prepared(transaction, {}) as shares:
-            ids = [reply["id"] for reply in shares.values()]
-            return await in_thread(self._own.store.publish, name, ids, **header)
+    async def _save_shares(self, save: Save, **header: Any) -> Manifest:
+        """Writes are paused, and other changes wait, only while the servers make their cuts."""
+        peers, own, coordinator = self._peers, self._shares, self._coordinator
+        transaction = coordinator.transaction("save", checkpoint=save.name)
+        step = {"id": (id := transaction.id)}
+        try:
+            await own.begin(id, save)
+            await peers.ask_others("begin_save", step | save.model_dump(), CHECKPOINT_SECONDS)
+            async with coordinator.in_order(), coordinator.prepared(transaction, {}):
+                pass
+            everyone = dict.fromkeys(peers.everyone, step)
+            answers = await peers.send(
+                "await_save", everyone, lambda: own.written(id), wait_seconds=CHECKPOINT_SECONDS
+            )
+            ids = [reply["id"] for reply in peers.accepted(answers).values()]
+            return await in_thread(self._own.store.publish, save.name, ids, **header)
+        finally:
+            await own.end(id)
+            # Any that miss it will ask.
+            await peers.send("end_save", dict.fromkeys(peers.others, step), wait_seconds=1)

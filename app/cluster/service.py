@@ -19,6 +19,7 @@ from .parts import PartRunner
 from .peers import Peers
 from .rounds import RoundBroadcaster
 from .save_load import ClusterCheckpointManager
+from .shares import ShareSaver
 
 logger = logging.getLogger("paramserver")
 
@@ -41,11 +42,13 @@ class ClusterService(Service):
             lambda: engine.catalog.transactions.cluster,
         )
         self._broadcaster = broadcaster = RoundBroadcaster(engine, peers)
-        self.participant = participant = Participant(engine, self.checkpoint_manager, peers)
+        manager = self.checkpoint_manager
+        self.shares = shares = ShareSaver(manager, peers)
+        self.participant = participant = Participant(engine, manager, shares, peers)
         self._coordinator = coordinator = Coordinator(engine, peers, participant, broadcaster)
         self.parts = PartRunner(engine, peers, broadcaster, participant)
         self.executor = Forwarder(engine, peers, self.parts, participant, coordinator)
-        self.checkpoints = ClusterCheckpointManager(self.checkpoint_manager, peers, coordinator)
+        self.checkpoints = ClusterCheckpointManager(manager, shares, peers, coordinator)
 
     def check_recovered(self) -> None:
         if not self._recovered:
@@ -79,7 +82,7 @@ class ClusterService(Service):
 
     def _background(self) -> list[Coroutine[Any, Any, None]]:
         if not self.peers.is_lead:
-            return [*super()._background(), self.participant.poll_lead()]
+            return [*super()._background(), self.participant.poll_lead(), self.shares.poll_lead()]
         own = [self._broadcaster.resend_and_ping(), self._coordinator.finish_open_transactions()]
         return super()._background() + own
 

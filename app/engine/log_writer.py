@@ -41,6 +41,7 @@ class LogWriter:
 
     def __init__(self, always_sync: bool) -> None:
         self.log: Log | None = None
+        self.earlier: Log | None = None  # that `log` goes on from, until a snapshot holds it
         self.always_sync = always_sync
         self._syncing = asyncio.Lock()
         self._threads: ThreadPoolExecutor | None = None
@@ -88,9 +89,9 @@ class LogWriter:
         size = log.size
         async with self._syncing:
             # A log is replaced only by a snapshot of all that it held.
-            if log.synced < size and log is self.log:
+            if log.synced < size and log in (self.log, self.earlier):
                 try:
-                    await asyncio.to_thread(log.sync)
+                    await asyncio.to_thread(self._sync_up_to, log)
                 except OSError as error:
                     detail = f"the log cannot be forced to disk ({error.strerror}); try again"
                     raise Refusal("storage_unavailable", detail) from None
@@ -110,16 +111,33 @@ class LogWriter:
             )
             self._finish_writing()
             with suppress(OSError):
-                self.log.sync()
+                self._sync_up_to(self.log)
         finally:
             os._exit(1)  # An orderly stop would first answer the requests under way.
 
+    def go_on(self, log: Log) -> None:
+        """Append to this log from now on. It waits for no disk, so the pause stays short."""
+        self._finish_writing()
+        self.earlier, self.log, self._freed_at = self.log, log, 0
+
     async def switch(self, log: Log | None) -> None:
+        """Close every other log. A snapshot holds them, or they will be replayed."""
         async with self._syncing:
             self._finish_writing()
-            if self.log is not None:
-                self.log.close()
-            self.log, self._freed_at = log, 0
+            for old in {self.earlier, self.log} - {log}:
+                if old is not None:
+                    old.close()
+            self.earlier, self.log, self._freed_at = None, log, 0
+
+    def _sync_up_to(self, log: Log) -> None:
+        """Without the end of the earlier log, a later one could not be replayed."""
+        if (earlier := self.earlier) is not None and earlier.synced < earlier.size:
+            try:
+                earlier.sync()
+            except OSError as error:
+                log.fault = error
+                raise
+        log.sync()
 
     def _finish_writing(self) -> None:
         """This blocks the event loop, but for less time than writing on it would have."""

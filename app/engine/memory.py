@@ -124,6 +124,13 @@ class Memory:
         if (room := address_space.room()) and needed > replaced + max(0, room.free - _HEADROOM):
             raise _unmappable(needed - replaced + _HEADROOM, room)
 
+    def has_room_for_copies(self, at_once: int, backlog: int) -> bool:
+        """Whether writes may go on during a save. Like requests, a backlog needs no room here."""
+        if at_once > backlog and self.used() + at_once > self._catalog.limits.max_memory:
+            return False
+        room = address_space.room()
+        return room is None or room.free > 2 * _HEADROOM + at_once + 2 * backlog
+
     def forget(self) -> None:
         """Call when tables have appeared or grown in some other way."""
         self._spare = self._spare_addresses = 0

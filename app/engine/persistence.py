@@ -3,20 +3,26 @@
 import asyncio
 import logging
 import time
-from contextlib import suppress
+from collections.abc import AsyncIterator, Iterable
+from contextlib import AsyncExitStack, asynccontextmanager, closing, suppress
 from datetime import datetime
+from functools import cache, partial
 from typing import Any
 
 from paramserver.protocol.keys import RetryKey
 
 from ..storage import Damaged, snapshots
-from ..storage.data_dir import DataDir
+from ..storage.cuts import Cut
+from ..storage.data_dir import DataDir, Logged
 from ..storage.log import Log
 from ..storage.snapshots import Tables
 from ..tables.refusals import Refusal
+from ..tables.views import Abandoned
 from .calls import from_record
 from .catalog import RecordTransaction
 from .engine import SHUTTING_DOWN, Engine
+from .pacing import pause_for_cut, write_paced
+from .storage_calls import is_disk_full
 from .transactions import Transactions
 
 logger = logging.getLogger("paramserver")
@@ -34,6 +40,9 @@ class Persistence:
         self._directory = directory
         self._snapshot_after = snapshot_after
         self._replayed = 0  # of the log's records, those that wrote to tables
+        self._one_at_a_time = asyncio.Lock()
+        self._cut: Cut | None = None  # of the snapshot under way
+        self._waiting = 0  # those for which it gives way
 
     @property
     def is_new(self) -> bool:
@@ -46,7 +55,7 @@ class Persistence:
         engine.log_writer.start()
         await engine.log_writer.switch(None)
         catalog.tables.clear()
-        snapshot, log = await asyncio.to_thread(self._directory.open)
+        snapshot, log, next_log = await asyncio.to_thread(self._directory.open)
         catalog.tables.update(
             await asyncio.to_thread(snapshots.load_snapshot, snapshot, catalog.context)
         )
@@ -54,7 +63,7 @@ class Persistence:
         engine.idempotency.restore(snapshot.manifest.retries, made)
         catalog.transactions = Transactions.parse(snapshot.manifest.transactions)
         catalog.is_replaying = True
-        await self._replay(log)
+        await self._replay(self._directory.records(snapshot, log, next_log))
         catalog.is_replaying = False
         engine.memory.forget()
         if catalog.tables:
@@ -65,6 +74,10 @@ class Persistence:
             table.interrupt(SHUTTING_DOWN)  # Those callers are gone, and timeouts start afresh.
         await asyncio.to_thread(self._directory.discard_unfinished)
         await engine.log_writer.switch(log)
+        if next_log is not None and self._directory.has_next_log:
+            engine.log_writer.go_on(next_log)
+        elif next_log is not None:
+            next_log.close()
         await self._note_size()
         await self.sweep()
 
@@ -81,21 +94,45 @@ class Persistence:
                 continue
             start = time.monotonic()
             try:
-                async with self._engine.writes_paused():
-                    catalog = self._engine.catalog
-                    await self.advance(await self.stage(catalog.tables, catalog.transactions))
-                logger.info("wrote a snapshot; writes waited %.1f s", time.monotonic() - start)
-            except OSError as error:
-                logger.warning("no snapshot could be written, so the log keeps growing: %s", error)
-                # Each attempt pauses writes, so wait much longer than it took.
+                await self.snapshot()
+                logger.info("wrote a snapshot in %.1f s", time.monotonic() - start)
+            except Refusal as refusal:
+                logger.warning(
+                    "no snapshot could be written, so the log keeps growing: %s", refusal.detail
+                )
+                # Each attempt slows writes, so wait much longer than it took.
                 await asyncio.sleep(_RETRY_SECONDS + 10 * (time.monotonic() - start))
-            await self.sweep()
+
+    async def snapshot(self) -> None:
+        """Write the tables as they are now, and remove the generation before."""
+        async with self._one_at_a_time:
+            try:
+                await self._snapshot()
+            except (OSError, Abandoned) as error:
+                full = isinstance(error, OSError) and is_disk_full(error)
+                detail = str(error) or "it was given up"
+                raise Refusal("disk_full" if full else "storage_unavailable", detail) from None
+            finally:
+                self._cut = None
+        await self.sweep()
+
+    @asynccontextmanager
+    async def without_snapshots(self) -> AsyncIterator[None]:
+        """Give up the one under way, and start none. Enter this before pausing writes."""
+        self._waiting += 1
+        try:
+            if self._cut is not None:
+                self._cut.close()
+            async with self._one_at_a_time:
+                yield
+        finally:
+            self._waiting -= 1
 
     async def stage(self, tables: Tables, transactions: Transactions, *keys: list[Any]) -> Log:
         """Write a snapshot, with these retry keys added. Writes must be paused until it is used."""
         retries, state = [*self._engine.idempotency.dump(), *keys], transactions.model_dump()
-        stage = self._directory.stage
-        return await asyncio.to_thread(stage, tables, retries=retries, transactions=state)
+        stage, cut = self._directory.stage, Cut(tables, None, with_open_round=True)
+        return await asyncio.to_thread(stage, cut, retries=retries, transactions=state)
 
     async def advance(self, staged: Log) -> None:
         """Make the staged snapshot the state on disk, or else discard it."""
@@ -119,23 +156,59 @@ class Persistence:
         await self._engine.log_writer.switch(None)
         self._directory.close()
 
+    async def _snapshot(self) -> None:
+        engine, directory, writer = self._engine, self._directory, self._engine.log_writer
+        if writer.log is None:
+            raise Abandoned
+        log = present = writer.log
+        if log.fault is not None:  # Nothing can go on from this log, and writes fail anyway.
+            async with engine.writes_paused():
+                catalog = engine.catalog
+                await self.advance(await self.stage(catalog.tables, catalog.transactions))
+            return
+        async with AsyncExitStack() as pause, AsyncExitStack() as unused:
+            # After a failure or a crash, writes are in the next log already.
+            if is_first_try := writer.earlier is None:
+                log = unused.enter_context(closing(await asyncio.to_thread(directory.new_log)))
+                await asyncio.to_thread(directory.note_sizes, present, log)
+            await pause.enter_async_context(await pause_for_cut(engine))
+            if self._waiting or present.fault is not None:
+                raise Abandoned
+            if is_first_try:
+                directory.go_on(present, log)
+                writer.go_on(log)
+                unused.pop_all()
+            header = {
+                "retries": engine.idempotency.dump(),
+                "transactions": engine.catalog.transactions.model_dump(),
+                "log_start": 0 if is_first_try else log.size,
+            }
+            cut = self._cut = Cut(engine.catalog.tables, None, with_open_round=True)
+            await write_paced(engine, pause, cut, partial(directory.write, cut, log, **header))
+        await writer.sync()
+        await asyncio.to_thread(directory.advance, log)
+        await writer.switch(log)
+
     async def _note_size(self) -> None:
-        if (log := self._engine.log_writer.log) is not None:
-            with suppress(OSError):  # A full disk must not stop a start.
-                await asyncio.to_thread(log.sync)
-                await asyncio.to_thread(self._directory.note_size, log)
+        writer = self._engine.log_writer
+        if logs := [log for log in (writer.earlier, writer.log) if log is not None]:
+            with suppress(OSError, Refusal):  # A full disk must not stop a start.
+                await writer.sync()
+                await asyncio.to_thread(self._directory.note_sizes, *logs)
 
     def _wants_snapshot(self) -> bool:
         log = self._engine.log_writer.log
-        if log is None or log.fault is not None:
-            return log is not None
+        if log is None or self._one_at_a_time.locked():
+            return False
+        if log.fault is not None or self._engine.log_writer.earlier is not None:
+            return True
         weight = log.size + _RECORD_WEIGHT * log.records
         # A log smaller than the tables is quicker to replay than they are to write again.
         return weight >= self._snapshot_after and weight >= self._engine.catalog.bytes_used()
 
-    async def _replay(self, log: Log) -> None:
-        self._replayed, last_write = 0, log.path.stat().st_mtime
-        for record in log.read():
+    async def _replay(self, records: Iterable[Logged]) -> None:
+        self._replayed, modified = 0, cache(lambda log: log.path.stat().st_mtime)
+        for log, record in records:
             self._replayed += any(each["op"] != RecordTransaction.op for each in record["ops"])
             key = record["key"] and RetryKey(*record["key"])
             try:
@@ -144,6 +217,6 @@ class Persistence:
                 place = f"{log.path}, record {log.records}"
                 raise Damaged(f"{place}: this server cannot replay it: {error}") from None
             if key:
-                self._engine.idempotency.set_time(key.client, record.get("time", last_write))
+                self._engine.idempotency.set_time(key.client, record.get("time", modified(log)))
             await commit.done
             await asyncio.sleep(0)  # for /healthz, and for a signal to stop

@@ -2,15 +2,16 @@
 
 import asyncio
 import logging
-from collections.abc import Awaitable, Callable
-from contextlib import suppress
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import AsyncExitStack, asynccontextmanager, nullcontext, suppress
 from datetime import UTC, datetime
 from typing import Any
 
 from paramserver.protocol.keys import RetryKey
 
 from ..storage import snapshots
-from ..storage.checkpoints import CheckpointStore, summary
+from ..storage.checkpoints import CheckpointStore, Destination, summary
+from ..storage.cuts import Cut
 from ..storage.manifest import Manifest
 from ..tables.plan import Result
 from ..tables.refusals import Refusal
@@ -19,8 +20,10 @@ from .catalog import RecordTransaction, new_epoch
 from .engine import Engine
 from .idempotency import KeyRecord, shape_of
 from .loading import Load
+from .pacing import pause_for_cut, write_paced
 from .persistence import Persistence
-from .storage_calls import in_thread
+from .save_requests import Save
+from .storage_calls import in_thread, storage_errors
 
 logger = logging.getLogger("paramserver")
 
@@ -84,13 +87,12 @@ class CheckpointManager:
 
     async def save(
         self,
-        name: str,
-        base: str | None,
-        meta: Any,
+        save: Save,
         key: RetryKey | None,
         write: Callable[..., Awaitable[Manifest]] | None = None,
     ) -> Result:
         """In a cluster, `write` has every server save its share, and publishes them."""
+        name = save.name
         async with self._one_at_a_time:
             await in_thread(self.store.check_name, name)
             if (existing := await in_thread(self.store.find, name)) is not None:
@@ -102,7 +104,7 @@ class CheckpointManager:
             try:
                 # The key goes in the manifest, so that it is remembered exactly if this succeeds.
                 saved = await (write or self._save_alone)(
-                    name, base, meta=meta, key=key and str(key)
+                    save, meta=save.meta, key=key and str(key)
                 )
             finally:
                 await self._discard_unfinished()
@@ -114,12 +116,32 @@ class CheckpointManager:
                 logger.warning("old checkpoints were not deleted: %s", refusal.detail)
         return summary(name, saved)
 
-    async def save_share(self, name: str, base: str | None, **header: Any) -> Manifest:
-        """This server's tables. Writes must be paused."""
-        # A checkpoint must not be ahead of the log, or later deltas would miss writes.
-        await self._engine.log_writer.sync()
-        tables, share = self._engine.catalog.context
-        return await in_thread(self.store.save, name, tables, base, share, **header)
+    async def open_save(self, save: Save) -> Destination:
+        """Do all that needs the store before writes are paused."""
+        return await in_thread(self.store.begin, save.name, save.base, self._engine.share)
+
+    async def save_share(
+        self, place: Destination, pause: AsyncExitStack, **header: Any
+    ) -> Manifest:
+        """Save this server's tables as they are in this pause of writes, which it ends."""
+        engine, loop = self._engine, asyncio.get_running_loop()
+
+        def write() -> Manifest:
+            # A checkpoint must not be ahead of the log, or later deltas would miss writes.
+            asyncio.run_coroutine_threadsafe(engine.log_writer.sync(), loop).result()
+            return cut.write(place.folder, base=place.base, **header)
+
+        async with pause:
+            cut = Cut(engine.catalog.tables, place.previous, with_open_round=False)
+            with storage_errors():
+                return await write_paced(engine, pause, cut, write)
+
+    @asynccontextmanager
+    async def paused_for_load(self) -> AsyncIterator[None]:
+        """A load writes a snapshot of its own."""
+        alone = self._persistence.without_snapshots() if self._persistence else nullcontext()
+        async with alone, self._engine.writes_paused():
+            yield
 
     async def delete(self, name: str, key: RetryKey | None) -> Result:
         async with self._one_at_a_time:
@@ -150,7 +172,7 @@ class CheckpointManager:
             if replayed := self.loaded_before(name, key):
                 return replayed
             load = await self.open_load(name, new_epoch(), key)
-            async with self._engine.writes_paused():
+            async with self.paused_for_load():
                 await load.stage(self._engine.catalog.transactions)
                 await load.commit()
         await self.after_load(name)
@@ -161,9 +183,9 @@ class CheckpointManager:
         if self._persistence is not None:
             await self._persistence.sweep()
 
-    async def _save_alone(self, name: str, base: str | None, **header: Any) -> Manifest:
-        async with self._engine.writes_paused():
-            return await self.save_share(name, base, **header)
+    async def _save_alone(self, save: Save, **header: Any) -> Manifest:
+        place = await self.open_save(save)
+        return await self.save_share(place, await pause_for_cut(self._engine), **header)
 
     async def _note_newest(self) -> None:
         with suppress(Refusal):

@@ -20,6 +20,7 @@ from . import address_space
 from .calls import Call
 from .engine import Engine, Execution, Reserve
 from .persistence import Persistence
+from .save_requests import Save
 from .saving import CheckpointManager
 
 logger = logging.getLogger("paramserver")
@@ -37,9 +38,7 @@ class Executor(Protocol):
 
 class Checkpoints(Protocol):
     async def listing(self) -> list[Result]: ...
-    async def save(
-        self, name: str, base: str | None, meta: Any, key: RetryKey | None
-    ) -> Result: ...
+    async def save(self, save: Save, key: RetryKey | None) -> Result: ...
     async def load(self, name: str, key: RetryKey | None) -> Result: ...
     async def verify(self, name: str) -> Result: ...
     async def delete(self, name: str, key: RetryKey | None) -> Result: ...
@@ -88,8 +87,8 @@ class Service:
     async def stop(self, running: asyncio.Task[None]) -> None:
         if not self.started.is_set():
             running.cancel()
-        # A snapshot that is under way ends first, and none starts after it.
-        async with self.engine.writes_paused():
+        # A load that is under way ends first, and a snapshot is given up.
+        async with self.checkpoint_manager.paused_for_load():
             self.engine.ready = False
             running.cancel()
             if self._persistence:

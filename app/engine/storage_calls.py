@@ -9,9 +9,14 @@ from typing import Any, TypeVar
 
 from ..storage import Damaged
 from ..tables.refusals import Refusal
+from ..tables.views import Abandoned
 
 T = TypeVar("T")
 logger = logging.getLogger("paramserver")
+
+
+def is_disk_full(error: OSError) -> bool:
+    return error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
 @contextmanager
@@ -20,10 +25,13 @@ def storage_errors() -> Iterator[None]:
         yield
     except Refusal:
         raise
+    except Abandoned:
+        detail = "the save was given up, for want of memory or because its store stopped answering"
+        raise Refusal("storage_unavailable", f"{detail}; try again") from None
     except Damaged as error:
         raise Refusal("damaged_checkpoint", f"{error}. Use another checkpoint") from None
     except Exception as error:  # Each kind of bucket has errors of its own.
-        if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+        if isinstance(error, OSError) and is_disk_full(error):
             raise Refusal("disk_full", f"{error.strerror}; make room, and try again") from None
         logger.warning("checkpoint storage failed: %r", error)
         detail = f"checkpoint storage failed ({type(error).__name__}); the server's log says more"

@@ -3,7 +3,7 @@
 import functools
 import re
 from itertools import takewhile
-from typing import Any
+from typing import Any, NamedTuple
 
 from paramserver.protocol.layout import Share
 
@@ -11,9 +11,15 @@ from ..tables.refusals import Refusal, invalid, mixed_state
 from . import Damaged, data_dir, manifest, snapshots
 from .folder import Folder
 from .manifest import BaseReference, Manifest, SavedShare, SavedTable
-from .snapshots import Snapshot, SnapshotSet, Tables
+from .snapshots import Snapshot, SnapshotSet
 
 _SHARE = "server-{}"
+
+
+class Destination(NamedTuple):
+    folder: Folder
+    base: BaseReference | None
+    previous: Manifest | None  # this server's part of the base, if a delta can build on it
 
 
 class CheckpointStore:
@@ -58,20 +64,18 @@ class CheckpointStore:
         chain = self.chain(name)
         return SnapshotSet(chain[0], functools.cache(functools.partial(_chain_of, chain)))
 
-    def save(
-        self, name: str, tables: Tables, base: str | None, share: Share, **header: Any
-    ) -> Manifest:
-        """One server's tables. In a cluster, they count once `publish` has listed all shares."""
-        previous, folder = None, self._root / name
+    def begin(self, name: str, base: str | None, share: Share) -> Destination:
+        """For one server's tables. In a cluster, they count once `publish` has listed them all."""
+        previous, reference, folder = None, None, self._root / name
         if base is not None:
             top = self._base(base)
-            header["base"] = BaseReference(name=base, id=top.manifest.id)
+            reference = BaseReference(name=base, id=top.manifest.id)
             if top.manifest.servers == share.servers:
                 previous = _chain_of([top], share.rank)[0].manifest
         if share.servers > 1:
             folder /= _SHARE.format(share.rank)
         snapshots.remove(folder)  # what a save that was cut short may have left
-        return snapshots.write(folder, tables, previous, with_open_round=False, **header)
+        return Destination(folder, reference, previous)
 
     def publish(self, name: str, ids: list[str], **header: Any) -> Manifest:
         """Make one checkpoint of the snapshots with these ids, by rank."""

@@ -32,7 +32,7 @@ class Log:
     def __init__(self, path: Path, salt: int) -> None:
         """`salt` is this log's alone, so that no bytes from a client can pass for a record."""
         self.path = path
-        self._salt = salt
+        self.salt = salt
         try:
             self._file = path.open("r+b", buffering=0)
         except FileNotFoundError:
@@ -124,7 +124,7 @@ class Log:
             self.fault = error
 
     def _seal(self, head: bytes) -> bytes:
-        return xxhash.xxh3_64_digest(head, self._salt)
+        return xxhash.xxh3_64_digest(head, self.salt)
 
     def _parse(self, header: bytes, offset: int) -> tuple[int, int] | None:
         """The payload's size and checksum, if this is a sound header."""

@@ -52,6 +52,7 @@ class Manifest(BaseModel):
     key: str | None = None  # the retry key of the request that saved it
     retries: list[list[Any]] = []
     transactions: dict[str, Any] = {}
+    log_start: int = 0  # the bytes of its log that the snapshot holds already
     tables: dict[str, SavedTable]
     shares: list[
         SavedShare
@@ -60,7 +61,7 @@ class Manifest(BaseModel):
     @classmethod
     def new(cls, **fields: Any) -> Self:
         created = datetime.now(UTC).isoformat(timespec="microseconds")
-        return cls(id=secrets.token_hex(8), created=created, **fields)
+        return cls(**{"id": secrets.token_hex(8), "created": created, **fields})
 
     @property
     def servers(self) -> int:

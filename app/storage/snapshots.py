@@ -1,12 +1,10 @@
-"""Tables as files. Checkpoints and the data directory both use snapshots."""
+"""Tables as files, for checkpoints and the data directory. `cuts.py` writes them."""
 
 import re
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
-from contextlib import suppress
 from functools import cache, partial
-from itertools import count
 from typing import Any, NamedTuple, TypeVar
 
 import xxhash
@@ -18,7 +16,7 @@ from ..tables.base import KINDS, TABLE_CLASSES, SavedCounts, Table, TableConfig,
 from ..threads import started_pool
 from . import Damaged, manifest
 from .folder import Folder
-from .manifest import Manifest, PartFile, SavedTable
+from .manifest import Manifest, PartFile
 
 T = TypeVar("T")
 Tables = Mapping[str, Table[Any]]
@@ -69,36 +67,6 @@ class SnapshotSet(NamedTuple):
         servers = self.top.manifest.servers
         ranks = self.config(name).sources(share, servers)
         return {Share(rank, servers): self.chain_of(rank) for rank in ranks}
-
-
-def write(
-    folder: Folder, tables: Tables, previous: Manifest | None, with_open_round: bool, **header: Any
-) -> Manifest:
-    """Save `tables`, or what changed in them since `previous`. The manifest goes last."""
-    names = (f"{number:06}.safetensors" for number in count())
-    saved = {}
-    try:
-        for name, table in tables.items():
-            since = _since(table, previous.tables.get(name) if previous else None)
-            parts = () if since == table.version else table.serialize(since, with_open_round)
-            jobs = (partial(_write_part, folder, next(names), part) for part in parts)
-            stats = table.stats()
-            saved[name] = SavedTable(
-                created_with=table.created_with.model_dump(mode="json"),
-                config=table.config.model_dump(mode="json"),
-                state=table.state(with_open_round),
-                rows=stats["rows"],
-                bytes=stats["bytes"],
-                whole=since is None,
-                files=list(_overlapped(jobs)),
-            )
-        written = Manifest.new(tables=saved, **header)
-        folder.publish(manifest.NAME, written.to_bytes())
-    except BaseException:
-        with suppress(Exception):
-            remove(folder)
-        raise
-    return written
 
 
 def verify(saved: SnapshotSet, share: Share) -> None:
@@ -171,23 +139,6 @@ def remove(folder: Folder) -> None:
     folder.remove(sorted(filter(_OUR_FILES.fullmatch, folder.names()), reverse=True))
 
 
-def _since(table: Table[Any], base: SavedTable | None) -> int | None:
-    """The version after which changes must be saved, or None if everything must."""
-    if base is None:
-        return None
-    version: int = base.state["version"]
-    related = table.descends_from(base.state["epoch"], version)
-    return version if related and table.knows_changes_since(version) else None
-
-
-def _write_part(folder: Folder, name: str, part: wire.Message) -> PartFile:
-    pieces, checksum = wire.encode(part), xxhash.xxh3_64()
-    for piece in pieces:
-        checksum.update(piece)
-    folder.write(name, *pieces)
-    return PartFile(name=name, size=sum(map(len, pieces)), xxh3=checksum.hexdigest())
-
-
 def _layers(chain: Sequence[Snapshot], name: str) -> Sequence[Snapshot]:
     """From the latest snapshot that has the table whole to the newest."""
     first = next(n for n, snapshot in enumerate(chain) if snapshot.manifest.tables[name].whole)
@@ -199,7 +150,7 @@ def _contents(chain: Sequence[Snapshot], name: str) -> Iterator[bytes]:
 
 
 def _files(layers: Sequence[Snapshot], name: str) -> Iterator[bytes]:
-    return _overlapped(
+    return overlapped(
         partial(snapshot.read, file)
         for snapshot in layers
         for file in snapshot.manifest.tables[name].files
@@ -212,7 +163,7 @@ def threads() -> ThreadPoolExecutor:
     return started_pool(_IN_FLIGHT, "file")
 
 
-def _overlapped(jobs: Iterable[Callable[[], T]]) -> Iterator[T]:
+def overlapped(jobs: Iterable[Callable[[], T]]) -> Iterator[T]:
     """The jobs' results in order, with a few running while the caller works."""
     running: deque[Future[T]] = deque()
     try:

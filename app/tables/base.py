@@ -17,8 +17,8 @@ from .operation import Operation
 from .plan import Plan, Result
 from .refusals import Refusal
 from .registry import Registry
+from .views import View
 
-PART_BYTES = 16 << 20
 _ANCESTORS = 16
 _TABLE_OVERHEAD = 4096
 
@@ -159,12 +159,12 @@ class Table(Generic[ConfigT]):
         version = max(state["version"] for state in states)
         self.restore(states[0] | {"epoch": "resharded", "version": version, "ancestry": {}})
 
-    def serialize(self, since: int | None, with_open_round: bool) -> Iterator[Result]:
-        """The shards' contents, for `load`: all, or what changed after the version `since`.
+    def view(self, since: int | None, with_open_round: bool) -> View:
+        """The shards' contents as of now, for `load`: all, or what changed after version `since`.
 
-        Each part is a message of about PART_BYTES at most. No write may run meanwhile.
+        No write is running, but writes go on while the view is read.
         """
-        return iter(())
+        return View()
 
     def preview(self, parts: Iterator[Result]) -> None:
         """Look at the deltas before `load`, so that it can skip the rows they delete."""

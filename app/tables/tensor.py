@@ -1,6 +1,6 @@
 """Tensor tables: named variables, which come back exactly as they were sent."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Annotated, Any, Literal, Self
 
 import numpy as np
@@ -15,6 +15,7 @@ from .model import Index
 from .operation import NOTHING, CheckContext, Needs, Operation, public
 from .plan import Plan, Result
 from .refusals import Refusal, quoted
+from .views import View
 
 DType = Literal["float32", "float64", "int32", "int64", "bool"]
 VariableName = Annotated[str, Field(min_length=1, max_length=256)]
@@ -97,8 +98,8 @@ class TensorTable(Table[TensorConfig]):
     def nbytes(self) -> int:
         return self._nbytes
 
-    def serialize(self, since: int | None, with_open_round: bool) -> Iterator[Result]:
-        return iter(self.variables.values())
+    def view(self, since: int | None, with_open_round: bool) -> View:
+        return View([*self.variables.values()])
 
     def load(self, part: Result, origin: Share) -> None:
         if self.is_here:

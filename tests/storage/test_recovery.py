@@ -19,6 +19,7 @@ from paramserver.app.engine.catalog import Create
 from paramserver.app.settings import Settings
 from paramserver.app.storage import FORMAT, Damaged
 from paramserver.app.storage.checkpoints import CheckpointStore
+from paramserver.app.storage.cuts import Cut
 from paramserver.app.storage.data_dir import DataDir
 from paramserver.app.storage.folder import Folder
 from paramserver.app.storage.log import Log
@@ -262,7 +263,7 @@ def test_sweeping_spares_a_snapshot_that_is_being_written(tmp_path):
 
     directory = DataDir(tmp_path, Settings().share)
     directory.open()[1].close()
-    with closing(directory.stage({})) as log:
+    with closing(directory.stage(Cut({}, None, True))) as log:
         directory.advance(log)
     (tmp_path / "generation-00000002").mkdir()
     directory.sweep()

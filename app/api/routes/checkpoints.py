@@ -27,10 +27,10 @@ def add_routes(app: FastAPI, handler: OperationHandler) -> None:
 
     @app.post("/v1/checkpoints", tags=tags, status_code=201, openapi_extra=openapi.of_save(Save))
     async def save_checkpoint(request: Request) -> Response:
-        """Save every table. Writes wait meanwhile, and reads go on."""
+        """Save every table. It holds them as they are now, while training goes on."""
         save = Save.parse(await handler.read_message(RequestContext.of(request)))
-        name, key = accept(request, save.name)
-        return reply(await checkpoint_manager.save(name, save.base, save.meta, key), 201)
+        _, key = accept(request, save.name)
+        return reply(await checkpoint_manager.save(save, key), 201)
 
     @app.get("/v1/checkpoints", tags=tags)
     async def list_checkpoints() -> Response:

@@ -8,11 +8,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..arrays import F32, I64
-from ..base import PART_BYTES
 from ..initializers import Initializer
 from ..optimizers import Optimizer
 from ..plan import Result
 from ..trainable import BLOCK_VALUES, HELD_OVERHEAD, TrainableShard
+from ..views import PART_BYTES
+from .view import DenseView
 
 
 class Held(NamedTuple):
@@ -34,6 +35,7 @@ class DenseShard(TrainableShard[Held]):
         self._bound = optimizer.bound
         # By worker: the weights to set when the round closes, and NaN for those to leave.
         self.held_sets: dict[int, F32] = {}
+        self._views: list[DenseView] = []
         self.slots = optimizer.slots()
         self.weights = np.empty((1, stop - start), np.float32)
         self.state = {
@@ -56,6 +58,7 @@ class DenseShard(TrainableShard[Held]):
         out[theirs] = self.weights[0, mine]
 
     def write(self, start: int, values: F32) -> None:
+        self._preserve()
         mine, theirs = self._overlap(start, len(values))
         self.weights[0, mine] = values[theirs]
 
@@ -110,6 +113,7 @@ class DenseShard(TrainableShard[Held]):
     ) -> None:
         # The lowest worker's goes last, and wins, as rank 0 does in a broadcast.
         for worker in sorted(self.held_sets.keys() & workers, reverse=True):
+            self._preserve()
             values = self.held_sets[worker]
             np.copyto(self.weights[0], values, where=~np.isnan(values))
         if not (held := self.take_held(workers)):
@@ -124,6 +128,7 @@ class DenseShard(TrainableShard[Held]):
 
     def step(self, grads: F32, positions: I64 | None, optimizer: Optimizer, factor: float) -> None:
         """One update, of the whole shard or of only these positions in it."""
+        self._preserve()
         if positions is None:
             self._step_all(grads, optimizer, factor)
             return
@@ -149,7 +154,17 @@ class DenseShard(TrainableShard[Held]):
             }
             optimizer.step(self.weights[:, span], grads[None, span], state, factor)
 
-    def serialize(self, with_open_round: bool) -> Iterator[Result]:
+    def view(self) -> DenseView:
+        view = DenseView(self._parts())
+        self._views = [*(each for each in self._views if not each.is_closed), view]
+        return view
+
+    def _preserve(self) -> None:
+        """Call before the weights or the state change."""
+        while self._views:
+            self._views.pop().preserve()
+
+    def _parts(self) -> Iterator[Result]:
         step = PART_BYTES // (4 * (1 + len(self.slots)))
         for first in range(0, self.stop - self.start, step):
             span = slice(first, first + step)
@@ -159,11 +174,14 @@ class DenseShard(TrainableShard[Held]):
             }
             start, values = self.start + first, self.weights[0, span]
             yield {"part": "weights", "start": start, "values": values, **state}
-        for worker, (sums, counts) in self.held.items() if with_open_round else ():
+
+    def held_parts(self) -> Iterator[Result]:
+        for worker, (sums, counts) in self.held.items():  # Sums are replaced, and never changed.
             held = {"worker": worker, "start": self.start, "grads": sums, "counts": counts}
             yield {"part": "held", **held}
-        for worker, values in self.held_sets.items() if with_open_round else ():
-            yield {"part": "held_set", "worker": worker, "start": self.start, "values": values}
+        for worker, values in self.held_sets.items():
+            held = {"worker": worker, "start": self.start, "values": values.copy()}
+            yield {"part": "held_set", **held}
 
     def load(self, part: Result) -> None:
         if part["part"] == "held":

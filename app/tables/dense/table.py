@@ -1,7 +1,7 @@
 """The dense table and its config."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from functools import partial
 from itertools import pairwise
 from typing import Annotated, Any, Literal, NamedTuple, Self
@@ -17,6 +17,7 @@ from ..model import Count, Model
 from ..plan import Plan, Result, ShardTask
 from ..refusals import invalid, quoted
 from ..trainable import AnyInitializer, Pour, Trainable, TrainableConfig
+from ..views import View
 from .shard import DenseShard
 
 _SMALLEST_SHARD = 65_536
@@ -145,9 +146,9 @@ class DenseTable(Trainable[DenseConfig]):
         ]
         return Plan(tasks, cost=4 * len(self.section))
 
-    def serialize(self, since: int | None, with_open_round: bool) -> Iterator[Result]:
-        for shard in self.shards:
-            yield from shard.serialize(with_open_round)
+    def view(self, since: int | None, with_open_round: bool) -> View:
+        held = [part for shard in self.shards if with_open_round for part in shard.held_parts()]
+        return View(held, [shard.view() for shard in self.shards], copied_at_once=self._nbytes)
 
     def load(self, part: Result, origin: Share) -> None:
         for shard in self.shards:

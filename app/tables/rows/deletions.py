@@ -1,5 +1,6 @@
 """A bounded record of the ids that were deleted lately."""
 
+import copy
 from collections import deque
 from itertools import takewhile
 from typing import NamedTuple
@@ -59,6 +60,12 @@ class Deletions:
         self.floor = max(self.floor, stamp)
         while self._entries and self._entries[0].stamps[-1] <= self.floor:
             self._count(self._entries.popleft(), -1)
+
+    def copy(self) -> "Deletions":
+        """Entries never change, so they are shared."""
+        other = copy.copy(self)
+        other._entries = self._entries.copy()
+        return other
 
     def clear(self) -> None:
         self._entries.clear()

@@ -1,6 +1,8 @@
 """A map from id to record, which reuses the records of removed ids."""
 
+import threading
 from collections.abc import Iterator, Mapping
+from typing import Protocol
 
 import numpy as np
 
@@ -33,6 +35,10 @@ def _label(layout: I64, rows: I64, ids: U64, stamp: int) -> None:
         store(record + 8, np.uint64(stamp))
 
 
+class _View(Protocol):
+    def preserve(self, rows: I64) -> None: ...
+
+
 class RowStore(Records):
     """Every record starts with its `id` and the `stamp` of its last write, which is 0 if free.
 
@@ -46,6 +52,9 @@ class RowStore(Records):
         self._next: IncrementalRehash | None = None
         self.extent = 0  # No row at or above this was ever used.
         self._first_free = self._free_count = 0
+        # Views read from another thread, with this lock. Writes need it only while there are any.
+        self.views: tuple[_View, ...] = ()
+        self.lock = threading.Condition()
 
     def __len__(self) -> int:
         return self.extent - self._free_count
@@ -82,12 +91,23 @@ class RowStore(Records):
         if reused:
             self._first_free = _follow(self.layout, self._first_free, rows[:reused])
             self._free_count -= reused
+            self.preserve(rows[:reused])
         self.extent = extent
         _label(self.layout, rows, ids, stamp)
         self._index.insert(ids, rows)
         if self._next and len(passed := self._next.taken(rows)):
             self._next.index.insert(self.ids(passed), passed)
         return rows
+
+    def write(self, rows: I64, batch: RowBatch) -> None:
+        self.preserve(rows)
+        super().write(rows, batch)
+
+    def preserve(self, rows: I64) -> None:
+        """Call before these distinct rows change in any other way than by this class's methods."""
+        for view in self.views:
+            with self.lock:
+                view.preserve(rows)
 
     def remove(self, rows: I64) -> None:
         """Free distinct rows that are in use."""
@@ -108,7 +128,8 @@ class RowStore(Records):
 
     def _grow(self, extent: int) -> None:
         try:
-            self.reserve(extent)
+            with self.lock:
+                self.reserve(extent)
         finally:  # A block may have moved, even if the next one could not be made.
             self.header = header(self._index, self.layout)
         if extent > HEAD_START * self._index.capacity:

@@ -1,6 +1,8 @@
 """A sparse table's contents as a series of parts, and back. docs/formats.md describes them."""
 
 from collections.abc import Iterator, Sequence
+from copy import deepcopy
+from itertools import chain
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -8,10 +10,12 @@ import numpy as np
 from paramserver.protocol.layout import Share
 
 from ..arrays import I64, U64
-from ..base import PART_BYTES
 from ..plan import Result
+from ..rows.deletions import Deletions
 from ..rows.segments import partition
 from ..rows.store import RowStore
+from ..rows.view import RowsView
+from ..views import PART_BYTES, View
 from .gradients import Gradients, combine
 from .shard import SparseShard
 
@@ -38,19 +42,20 @@ class DeletedLater(NamedTuple):
         return (self.ids[places] != ids) | (self.stamps[places] <= stamps)
 
 
-def serialize(
-    shards: Sequence[SparseShard], since: int | None, with_open_round: bool
-) -> Iterator[Result]:
-    if since is not None:
-        yield {"part": "layer"}
-    for shard in shards:
-        yield from _deletions(shard, since or 0)
-        yield from _records("rows", shard.rows, _stored_names(shard, shard.rows), since or 0)
-        pending = shard.pending.rows
-        yield from _records("pending", pending, _stored_names(shard, pending), 0)
-        for worker, pushes in shard.held.items() if with_open_round else ():
-            ids, grads, tallies = combine(pushes)
-            yield {"part": "held", "worker": worker, "ids": ids, "grads": grads, **tallies}
+def view(shards: Sequence[SparseShard], since: int | None, with_open_round: bool) -> View:
+    layer: list[Result] = [] if since is None else [{"part": "layer"}]
+    deleted = [_deletions(shard.deletions.copy(), since or 0) for shard in shards]
+    held = [part for shard in shards if with_open_round for part in _held(shard)]
+    sources = [
+        RowsView(store, kind, _stored_names(shard, store), after)
+        for shard in shards
+        for kind, store, after in [
+            ("rows", shard.rows, since or 0),
+            ("pending", shard.pending.rows, 0),
+        ]
+        if len(store)
+    ]
+    return View(chain(layer, *deleted, held), sources)
 
 
 def load(
@@ -92,22 +97,10 @@ def _stored_names(shard: SparseShard, store: RowStore) -> dict[str, str]:
     return names | {name: "values" if name == "weights" else f"state_{name}" for name in others}
 
 
-def _records(kind: str, store: RowStore, names: dict[str, str], since: int) -> Iterator[Result]:
-    size = max(1, PART_BYTES // store.record_size)
-    found: list[Any] = []
-    for rows in store.sweep(after=since, chunk=size):
-        # A delta finds few rows in each chunk, and they should not get a file each.
-        if found and sum(map(len, found)) + len(rows) > size:
-            yield _part(kind, store, names, np.concatenate(found))
-            found = []
-        found += [rows] if len(rows) else []
-    if found:
-        yield _part(kind, store, names, np.concatenate(found))
-
-
-def _part(kind: str, store: RowStore, names: dict[str, str], rows: Any) -> Result:
-    part = {names[name]: values for name, values in store.read(rows, *names).items()}
-    return part | {"part": kind, "ids": part["ids"][:, 0], "stamps": part["stamps"][:, 0]}
+def _held(shard: SparseShard) -> Iterator[Result]:
+    for worker, pushes in shard.held.items():
+        ids, grads, tallies = deepcopy(combine(pushes))  # A pour may work in these arrays.
+        yield {"part": "held", "worker": worker, "ids": ids, "grads": grads, **tallies}
 
 
 def _load_records(store: RowStore, names: dict[str, str], ids: U64, part: Result) -> None:
@@ -121,8 +114,8 @@ def _load_records(store: RowStore, names: dict[str, str], ids: U64, part: Result
         store.set(rows, **columns)
 
 
-def _deletions(shard: SparseShard, since: int) -> Iterator[Result]:
-    ids, stamps = shard.deletions.listed(since)
+def _deletions(deletions: Deletions, since: int) -> Iterator[Result]:
+    ids, stamps = deletions.listed(since)
     for start in range(0, len(ids), PART_BYTES // 16):
         span = slice(start, start + PART_BYTES // 16)
         yield {"part": "deleted", "ids": ids[span], "stamps": stamps[span]}

@@ -65,6 +65,7 @@ class ShardGroup:
             rows[block], batch = self._open(ids, block_ends, tallies, write)
             state = {name: batch[name] for name in slots}
             write.optimizer.step(batch["weights"], grads, state, write.factor)
+            self._preserve(rows[block], block_ends)
             store_rows(self._headers(), block_ends, rows[block], batch.spans, batch.words)
         self._note_writes(rows, ends)
         if config.eviction.max_rows:
@@ -124,6 +125,12 @@ class ShardGroup:
         if first.usage.columns:
             first.usage.record(batch, pushed, write)
         return rows, batch
+
+    def _preserve(self, rows: I64, ends: I64) -> None:
+        if any(shard.rows.views for shard in self.shards):
+            for shard, span in zip(self.shards, spans(ends), strict=True):
+                if _has_ids(span):
+                    shard.rows.preserve(rows[span])
 
     def _note_writes(self, rows: I64, ends: I64) -> None:
         start, numbers = 0, rows.tobytes()

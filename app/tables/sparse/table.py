@@ -19,6 +19,7 @@ from ..refusals import invalid
 from ..rows.recency import SCRATCH_A_ROW
 from ..rows.segments import distinct, partition
 from ..trainable import HELD_OVERHEAD, PUSHER_OVERHEAD, Pour, Trainable
+from ..views import View
 from . import serialization
 from .config import SparseConfig
 from .shard import SparseShard
@@ -166,8 +167,8 @@ class SparseTable(Trainable[SparseConfig]):
         for shard in self.shards:
             shard.deletions.clear()
 
-    def serialize(self, since: int | None, with_open_round: bool) -> Iterator[Result]:
-        return serialization.serialize(self.shards, since, with_open_round)
+    def view(self, since: int | None, with_open_round: bool) -> View:
+        return serialization.view(self.shards, since, with_open_round)
 
     def preview(self, parts: Iterator[Result]) -> None:
         self._deleted_later = serialization.DeletedLater.among(parts)

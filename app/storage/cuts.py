@@ -1,0 +1,121 @@
+"""Tables at one instant, and writing them as a snapshot while they go on changing."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from copy import deepcopy
+from functools import partial
+from typing import Any
+
+import xxhash
+
+from paramserver.protocol import wire
+
+from ..tables.base import Table
+from ..tables.views import PART_BYTES, Abandoned, View
+from . import manifest, snapshots
+from .folder import Folder
+from .manifest import Manifest, PartFile, SavedTable
+
+
+class Cut:
+    """Make it while no write runs. Then `write` it from another thread, or else `close` it."""
+
+    def __init__(
+        self, tables: Mapping[str, Table[Any]], previous: Manifest | None, with_open_round: bool
+    ) -> None:
+        """With `previous`, it holds only what has changed since that."""
+        self._entries: dict[str, SavedTable] = {}
+        self._views: dict[str, View] = {}
+        self._is_closed = False
+        self.bytes_written = 0
+        try:
+            for name, table in tables.items():
+                since = _since(table, previous.tables.get(name) if previous else None)
+                self._entries[name] = _entry(table, since is None, with_open_round)
+                if since != table.version:
+                    self._views[name] = table.view(since, with_open_round)
+        except BaseException:
+            self.close()
+            raise
+
+    @property
+    def nbytes(self) -> int:
+        """The memory of its tables."""
+        return sum(entry.bytes for entry in self._entries.values())
+
+    @property
+    def backlog(self) -> int:
+        return sum([view.backlog for view in self._views.values()])
+
+    @property
+    def copied_at_once(self) -> int:
+        return sum(view.copied_at_once for view in self._views.values())
+
+    def write(self, folder: Folder, **header: Any) -> Manifest:
+        """The manifest goes last. If anything fails, nothing is left."""
+        try:
+            jobs = (
+                partial(_write_part, folder, f"{number:06}.safetensors", *each)
+                for number, each in enumerate(self._parts())
+            )
+            for name, file in snapshots.overlapped(jobs):
+                self._entries[name].files.append(file)
+                self.bytes_written += file.size
+            if self._is_closed:
+                raise Abandoned
+            written = Manifest.new(tables=self._entries, **header)
+            folder.publish(manifest.NAME, written.to_bytes())
+        except BaseException:
+            self.close()
+            with suppress(Exception):
+                snapshots.remove(folder)
+            raise
+        return written
+
+    def close(self) -> None:
+        """Have writes stop copying for it. A `write` that is under way raises `Abandoned`."""
+        self._is_closed = True
+        for view in self._views.values():
+            view.close()
+
+    def _parts(self) -> Iterator[tuple[str, wire.Message]]:
+        """Small tables go first, so that most writes soon have nothing to copy."""
+        left = sorted(self._views, key=lambda name: self._entries[name].bytes)
+        while left and not self._is_closed:
+            name = left[0]
+            if self.backlog > PART_BYTES:
+                name = max(left, key=lambda each: self._views[each].backlog)
+            if (part := self._views[name].next_part()) is None:
+                left.remove(name)
+            else:
+                yield name, part
+
+
+def _entry(table: Table[Any], is_whole: bool, with_open_round: bool) -> SavedTable:
+    stats = table.stats()
+    return SavedTable(
+        created_with=table.created_with.model_dump(mode="json"),
+        config=table.config.model_dump(mode="json"),
+        state=deepcopy(table.state(with_open_round)),
+        rows=stats["rows"],
+        bytes=stats["bytes"],
+        whole=is_whole,
+        files=[],
+    )
+
+
+def _since(table: Table[Any], base: SavedTable | None) -> int | None:
+    """The version after which changes must be saved, or None if everything must."""
+    if base is None:
+        return None
+    version: int = base.state["version"]
+    related = table.descends_from(base.state["epoch"], version)
+    return version if related and table.knows_changes_since(version) else None
+
+
+def _write_part(folder: Folder, name: str, table: str, part: wire.Message) -> tuple[str, PartFile]:
+    pieces, checksum = wire.encode(part), xxhash.xxh3_64()
+    for piece in pieces:
+        checksum.update(piece)
+    folder.write(name, *pieces)
+    return table, PartFile(name=name, size=sum(map(len, pieces)), xxh3=checksum.hexdigest())

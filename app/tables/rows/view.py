@@ -1,0 +1,106 @@
+"""A store's rows as they were at a cut. It sweeps them, and copies those that change first."""
+
+import asyncio
+from collections import deque
+from collections.abc import Mapping
+from contextlib import suppress
+
+import numpy as np
+
+from ..arrays import I64
+from ..plan import Result
+from ..views import PART_BYTES, Abandoned
+from .records import RowBatch
+from .store import RowStore
+
+_CHUNK_BYTES = 1 << 20  # read at a time, while writes to the store wait
+_BATCH_OVERHEAD = 1024
+# One write, such as a shrink, can change every row. Past this backlog, it waits for the reader.
+_LARGEST_BACKLOG = 16 * PART_BYTES
+_LONGEST_WAIT = 30.0
+
+
+class RowsView:
+    def __init__(self, store: RowStore, kind: str, names: Mapping[str, str], after: int) -> None:
+        """The rows written `after` this stamp, as parts of this kind. `names` are the columns'."""
+        self._store, self._kind, self._names, self._after = store, kind, names, after
+        self._swept, self._extent = 0, store.extent
+        self._is_copied = np.zeros(store.extent, bool)
+        self._copies: deque[RowBatch] = deque()
+        self._chunk = max(1, _CHUNK_BYTES // store.record_size)
+        self._is_closed = False
+        self.backlog = 0
+        with store.lock:
+            store.views += (self,)
+
+    def preserve(self, rows: I64) -> None:
+        """These distinct rows are about to change. The store's lock is held."""
+        has_room = self.backlog < _LARGEST_BACKLOG or _is_on_event_loop()
+        if not has_room and not self._store.lock.wait_for(self._has_room, _LONGEST_WAIT):
+            self.close()
+        if self._is_closed:
+            return
+        try:
+            rows = rows[(rows >= self._swept) & (rows < self._extent)]
+            wanted = self._wanted(rows)
+            for start in range(0, len(wanted), self._chunk):
+                batch = self._store.read(wanted[start : start + self._chunk], *self._names)
+                self._copies.append(batch)
+                self.backlog += _size(batch)
+            self._is_copied[rows] = True
+        except MemoryError:  # The write has been logged, so it is the save that must fail.
+            self.close()
+
+    def next_part(self) -> Result | None:
+        room, count = min(max(1, PART_BYTES // self._store.record_size), self._extent), 0
+        part = self._store.batch(room, *self._names)
+        while (batch := self._next_batch(room - count)) is not None:
+            for name, values in batch.items():
+                part[name][count : count + batch.count] = values
+            count += batch.count
+        if count == 0:
+            return None
+        fields = {self._names[name]: values[:count] for name, values in part.items()}
+        flat = {name: fields[name][:, 0] for name in ("ids", "stamps")}
+        return fields | flat | {"part": self._kind}
+
+    def close(self) -> None:
+        with self._store.lock:
+            self._is_closed, self._copies, self.backlog = True, deque(), 0
+            self._store.views = tuple(view for view in self._store.views if view is not self)
+            self._store.lock.notify_all()
+
+    def _next_batch(self, room: int) -> RowBatch | None:
+        """Up to `room` rows, or None if no more fit. Copies come first, as they take memory."""
+        with self._store.lock:
+            if self._is_closed:
+                raise Abandoned
+            if self._copies:
+                if self._copies[0].count > room:
+                    return None
+                self.backlog -= _size(batch := self._copies.popleft())
+                self._store.lock.notify_all()
+                return batch
+            if room == 0 or self._swept == self._extent:
+                return None
+            rows = np.arange(self._swept, min(self._swept + min(room, self._chunk), self._extent))
+            self._swept += len(rows)
+            return self._store.read(self._wanted(rows), *self._names)
+
+    def _wanted(self, rows: I64) -> I64:
+        rows = rows[~self._is_copied[rows]]
+        return rows[self._store.stamps(rows) > self._after]
+
+    def _has_room(self) -> bool:
+        return self.backlog < _LARGEST_BACKLOG
+
+
+def _size(batch: RowBatch) -> int:
+    return batch.words.nbytes + _BATCH_OVERHEAD
+
+
+def _is_on_event_loop() -> bool:
+    with suppress(RuntimeError):
+        asyncio.get_running_loop()
+        return True
+    return False
