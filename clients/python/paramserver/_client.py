@@ -7,8 +7,9 @@ from typing import Any, Literal, TypeAlias, cast, overload
 import httpx
 
 from . import _copies
+from ._checkpoint_calls import CheckpointCalls
 from ._communicators import Background, Communicator, Geo, Stepwise
-from ._modes import Closing, Mode, call
+from ._modes import Mode, call
 from ._session import Session
 from ._tables.barrier import Barrier, open_barrier
 from ._tables.base import Table, create, path_of
@@ -17,12 +18,11 @@ from ._tables.dense import DenseTable
 from ._tables.global_step import GlobalStep
 from ._tables.sparse import SparseTable
 from ._tables.tensor import TensorTable
-from ._types import CheckpointInfo, DamagedCheckpoint, ServerInfo, TableDescription
+from ._types import ServerInfo, TableDescription
 from .protocol.errors import InvalidInput
 from .protocol.precision import Precision
 from .protocol.wire import Message
 from .transport.io import Awaiting, Blocking
-from .transport.sender import CHECKPOINT_SECONDS
 
 AnyTable: TypeAlias = (
     DenseTable[Mode] | SparseTable[Mode] | TensorTable[Mode] | Barrier[Mode] | GlobalStep[Mode]
@@ -39,7 +39,7 @@ _HANDLES: dict[str, type[Table[Any]]] = {
 }
 
 
-class _BaseClient(Closing[Mode]):
+class _BaseClient(CheckpointCalls[Mode]):
     def __init__(
         self,
         url: str = "http://127.0.0.1:8000",
@@ -322,83 +322,6 @@ class _BaseClient(Closing[Mode]):
         """Fetch every table's `config` and `stats` in one request."""
         return cast(list[TableDescription], await self._descriptions())
 
-    @call
-    async def save_checkpoint(
-        self, name: str, *, base: str | None = None, meta: Any = None
-    ) -> CheckpointInfo:
-        """Save every table, with its optimizer state, as of one instant.
-
-        The server writes the files, so it needs `--checkpoint-dir` or `--data-dir`. The checkpoint
-        appears whole or not at all.
-
-        Args:
-            name: The checkpoint's name.
-            base: An earlier checkpoint. Only what has changed since then is saved.
-            meta: Any JSON up to 1 MiB, such as your place in the data. A load returns it.
-
-        Raises:
-            Conflict: A checkpoint has this name already.
-
-        Example:
-            ```python
-            client.save_checkpoint("monday", meta={"line": 120_000})
-            assert client.load_checkpoint("monday") == {"line": 120_000}
-            ```
-        """
-        for copy in _copies.alive():
-            copy.before_save(self.url)
-        fields = {"name": name, "base": base, "meta": meta}
-        return cast(
-            CheckpointInfo, await self._checkpoint_request("POST", "/v1/checkpoints", fields)
-        )
-
-    @call
-    async def load_checkpoint(self, name: str) -> Any:
-        """Put a checkpoint's tables back as they were saved. Other tables are left alone.
-
-        Handles that are in use go on working, after an `EpochWarning`.
-
-        Returns:
-            The `meta` that the checkpoint was saved with.
-
-        Raises:
-            NotFound: There is no such checkpoint.
-        """
-        loaded = await self._checkpoint_request("POST", f"{path_of('checkpoints', name)}/load")
-        memberships = self._session.memberships
-        for table in memberships.keys() & loaded["tables"]:
-            if memberships[table].run is None or memberships[table].left:
-                del memberships[table]  # Its round changed. A communicator joins again by itself.
-        for copy in _copies.alive():
-            copy.after_load(self.url)
-        return loaded["meta"]
-
-    @call
-    async def verify_checkpoint(self, name: str) -> CheckpointInfo:
-        """Have the server read and check all of a checkpoint, without loading it.
-
-        Raises:
-            NotFound: There is no such checkpoint.
-            Error: One of its files is damaged or missing.
-        """
-        path = f"{path_of('checkpoints', name)}/verify"
-        return cast(CheckpointInfo, await self._checkpoint_request("POST", path))
-
-    @call
-    async def delete_checkpoint(self, name: str) -> None:
-        """Remove a checkpoint and its files.
-
-        Raises:
-            NotFound: There is no such checkpoint.
-            Conflict: Another checkpoint has this one as its `base`.
-        """
-        await self._checkpoint_request("DELETE", path_of("checkpoints", name))
-
-    @call
-    async def checkpoints(self) -> list[CheckpointInfo | DamagedCheckpoint]:
-        """List the checkpoints, oldest first. One that cannot be read has an `error`."""
-        return list((await self._session.request("GET", "/v1/checkpoints"))["checkpoints"])
-
     def batch(self) -> Batch[Mode]:
         """Start a `Batch`, which sends the operations in its `with` block as one request."""
         return Batch(self._session)
@@ -425,13 +348,6 @@ class _BaseClient(Closing[Mode]):
 
     async def _descriptions(self) -> list[Message]:
         return list((await self._session.request("GET", "/v1/tables"))["tables"])
-
-    async def _checkpoint_request(
-        self, method: str, path: str, fields: Message | None = None
-    ) -> Message:
-        return await self._session.request(
-            method, path, fields, writes=True, extra_seconds=CHECKPOINT_SECONDS
-        )
 
     async def _exit(self, failed: bool) -> None:
         try:
