@@ -45,8 +45,17 @@ class TableConfig(Model):
     run_fields: ClassVar[tuple[str, ...]] = ()  # They belong to the job, and the next may differ.
 
     def references(self) -> dict[str, str]:
-        """The tables that this one names, by their kind."""
+        """The tables that this one names, by their kind, which is also the field's name."""
         return {}
+
+    def renamed(self, names: Mapping[str, str]) -> Self:
+        """With these new names for itself and for the tables that it names."""
+        fields = {"name": self.name, **self.references()}
+        return self.model_copy(update={field: names.get(old, old) for field, old in fields.items()})
+
+    def with_own_seeds(self) -> Self:
+        """With the seeds that come from its name written out, so that they outlast that name."""
+        return self
 
     def check_references(self, tables: Mapping[str, "Table[Any]"]) -> None:
         for kind, name in self.references().items():

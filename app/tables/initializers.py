@@ -27,6 +27,10 @@ class Initializer(Model):
     def seed_of(self, table: str) -> int:
         return 0
 
+    def seeded(self, table: str) -> Self:
+        """One that gives any table the values that this one gives `table`."""
+        return self
+
 
 _PADDLE_FORMS = {
     "fill_constant": ("constant", "value"),
@@ -67,6 +71,9 @@ class _Random(Initializer):
 
     def seed_of(self, table: str) -> int:
         return xxhash.xxh64_intdigest(table.encode()) if self.seed is None else self.seed
+
+    def seeded(self, table: str) -> Self:
+        return self.model_copy(update={"seed": self.seed_of(table)})
 
 
 @INITIALIZERS.register

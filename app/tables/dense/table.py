@@ -61,6 +61,9 @@ class DenseConfig(TrainableConfig):
     def length(self) -> int:
         return sum(math.prod(entry.shape) for entry in self.shapes or ()) or self.size or 0
 
+    def with_own_seeds(self) -> Self:
+        return self.model_copy(update={"initializer": self.initializer.seeded(self.name)})
+
     def home(self, servers: int) -> int | None:
         return home_of(self.name, servers) if self.optimizer.needs_whole_rows() else None
 

@@ -1,6 +1,6 @@
 """The config of a sparse table."""
 
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, SerializeAsAny, field_validator
 
@@ -32,6 +32,11 @@ class SparseConfig(TrainableConfig):
     @classmethod
     def _null_is_none(cls, eviction: Any) -> Any:
         return {} if eviction is None else eviction
+
+    def with_own_seeds(self) -> Self:
+        admission = self.admission and self.admission.seeded(self.name)
+        own = {"initializer": self.initializer.seeded(self.name), "admission": admission}
+        return self.model_copy(update=own)
 
     def sources(self, share: Share, saved_by: int) -> list[int]:
         ranks = range(saved_by)

@@ -1,7 +1,7 @@
 """When an id gets a row, and when it loses it."""
 
 from abc import abstractmethod
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
 
 import numpy as np
 import xxhash
@@ -24,6 +24,10 @@ class Admission(Model):
     def admits(self, table: str, ids: U64, counts: F64, pushed: F64, draw: int) -> NDArray[Any]:
         """For ids that have now occurred `counts` times, `pushed` of them in this push."""
 
+    def seeded(self, table: str) -> Self:
+        """One that admits to any table what this one admits to `table`."""
+        return self
+
 
 ADMISSIONS: Registry[Admission] = Registry("admission")
 
@@ -43,9 +47,19 @@ class ProbabilityAdmission(Admission):
 
     type: Literal["probability"] = "probability"
     p: float = Field(ge=0, le=1)
+    seed: Annotated[int, Field(ge=0, lt=2**64)] | None = Field(
+        None, description="By default it comes from the table's name."
+    )
+
+    def seed_of(self, table: str) -> int:
+        default = xxhash.xxh64_intdigest(f"{table}/admission".encode())
+        return default if self.seed is None else self.seed
+
+    def seeded(self, table: str) -> Self:
+        return self.model_copy(update={"seed": self.seed_of(table)})
 
     def admits(self, table: str, ids: U64, counts: F64, pushed: F64, draw: int) -> NDArray[Any]:
-        seed = xxhash.xxh64_intdigest(f"{table}/admission".encode())
+        seed = self.seed_of(table)
         occasions = ids + counts.astype(np.uint64).reshape(-1) * np.uint64(0xD1342543DE82EF95)
         numbers = uniforms(np.full(len(occasions), seed, np.uint64), draw, occasions, 1)
         admitted: NDArray[Any] = numbers > (1 - self.p) ** pushed
