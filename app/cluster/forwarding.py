@@ -12,7 +12,8 @@ from paramserver.transport.key_pool import KeyPool
 
 from ..engine import Call, Engine, Execution
 from ..engine.calls import tables_of, to_record, with_location
-from ..engine.catalog import Create, Drop, Patch
+from ..engine.catalog import Create, Drop
+from ..engine.changes import Patch
 from ..engine.engine import SHUTTING_DOWN, Reserve
 from ..engine.validation import Checked
 from ..tables.barrier.operations import Barrier

@@ -1,7 +1,6 @@
-"""The tables of a server, and the operations that create, change and drop them."""
+"""The tables of a server, and the operations that create and drop them."""
 
 import secrets
-from dataclasses import replace
 from typing import Annotated, Any
 
 import orjson
@@ -14,7 +13,7 @@ from ..tables.base import KINDS, Table, TableConfig, TableContext, build
 from ..tables.differences import differences
 from ..tables.model import explain
 from ..tables.operation import NOTHING, CheckContext, Needs, Operation, internal
-from ..tables.plan import Plan, Result
+from ..tables.plan import Plan
 from ..tables.refusals import Refusal, invalid, quoted
 from .limits import over_limit
 from .transactions import Transactions
@@ -160,30 +159,6 @@ class Drop(Operation[Catalog]):
 
 
 @internal
-class Patch(Operation[Table[Any]]):
-    op = "patch"
-    target = Table
-    writes = True
-    batchable = False
-    ordered = True
-    for_every_copy = True
-
-    changes: dict[str, Any]
-
-    def check(self, table: Table[Any], context: CheckContext) -> Needs:
-        table.check_patch(config := self._patched(table))
-        if not context.is_decided:
-            table.check_not_in_use(config)
-        return NOTHING
-
-    def plan(self, table: Table[Any]) -> Plan:
-        return replace(table.reconfigure(self._patched(table)), result=table.describe)
-
-    def _patched(self, table: Table[Any]) -> TableConfig:
-        return parse_config(_merge(table.config.model_dump(mode="json"), self.changes))
-
-
-@internal
 class RecordTransaction(Operation[Catalog]):
     """Set some fields of `Catalog.transactions`."""
 
@@ -197,12 +172,3 @@ class RecordTransaction(Operation[Catalog]):
     def plan(self, catalog: Catalog) -> Plan:
         catalog.transactions = catalog.transactions.updated(self.changes)
         return Plan()
-
-
-def _merge(old: Result, changes: Result) -> Result:
-    merged = dict(old)
-    for key, new in changes.items():
-        both = isinstance(new, dict) and isinstance(old.get(key), dict)
-        same_type = both and new.get("type", old[key].get("type")) == old[key].get("type")
-        merged[key] = _merge(old[key], new) if same_type else new
-    return merged

@@ -13,7 +13,8 @@ from ..tables.operation import CheckedCall, Claims, Growth
 from ..tables.plan import Result
 from ..tables.refusals import Refusal
 from . import address_space
-from .catalog import Catalog, Create, Patch
+from .catalog import Catalog, Create
+from .changes import Patch
 from .idempotency import IdempotencyCache
 from .kept_results import KeptResults
 from .limits import over_limit

@@ -8,7 +8,8 @@ from paramserver.protocol.wire import Message
 
 from ...engine import Call
 from ...engine.calls import with_location
-from ...engine.catalog import Create, Drop, Patch, parse_config
+from ...engine.catalog import Create, Drop, parse_config
+from ...engine.changes import Patch
 from ...tables.refusals import Refusal
 from .. import openapi
 from ..context import RequestContext
