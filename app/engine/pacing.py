@@ -36,7 +36,9 @@ async def write_paced(engine: Engine, pause: AsyncExitStack, cut: Cut, write: Ca
             if not engine.memory.has_room_for_copies(cut.copied_at_once, most):
                 await _wait(cut, writing, lambda: False)
         while not writing.done():
+            start = time.thread_time()
             await asyncio.wait([writing], timeout=_POLL_SECONDS)
+            cut.rest += time.thread_time() - start  # The busier the server, the slower the save.
             if cut.backlog > most:
                 async with engine.writes_paused():
                     await _wait(cut, writing, lambda: cut.backlog <= most)

@@ -1,5 +1,6 @@
 """Tables at one instant, and writing them as a snapshot while they go on changing."""
 
+import time
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from copy import deepcopy
@@ -16,6 +17,8 @@ from . import manifest, snapshots
 from .folder import Folder
 from .manifest import Manifest, PartFile, SavedTable
 
+_LONGEST_REST = 0.05
+
 
 class Cut:
     """Make it while no write runs. Then `write` it from another thread, or else `close` it."""
@@ -28,6 +31,7 @@ class Cut:
         self._views: dict[str, View] = {}
         self._is_closed = False
         self.bytes_written = 0
+        self.rest = 0.0  # seconds to sleep before the next part, so as to leave the CPU to others
         try:
             for name, table in tables.items():
                 since = _since(table, previous.tables.get(name) if previous else None)
@@ -85,6 +89,9 @@ class Cut:
             name = left[0]
             if self.backlog > PART_BYTES:
                 name = max(left, key=lambda each: self._views[each].backlog)
+            else:
+                time.sleep(min(self.rest, _LONGEST_REST))
+            self.rest = 0
             if (part := self._views[name].next_part()) is None:
                 left.remove(name)
             else:

@@ -9,6 +9,7 @@ from typing import Any, Self
 
 from paramserver.protocol.wire import Buffer
 
+from . import files
 from .filesystems import Filesystem, locate
 
 
@@ -57,6 +58,8 @@ class Folder:
                 if self._filesystem.is_local:
                     file.flush()
                     os.fsync(file.fileno())
+                    # The next file is written much faster into these pages than into fresh ones.
+                    files.free_pages(file, file.tell())
 
     def publish(self, name: str, content: bytes) -> None:
         """Write a file that appears whole or not at all, and only after all written before it."""

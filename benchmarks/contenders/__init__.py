@@ -1,1 +1,1 @@
-"""Each module is one parameter server, run as a process that times steps on command."""
+"""Each module is one parameter server, run as a process that times steps or saves."""

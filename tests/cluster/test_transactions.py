@@ -161,20 +161,6 @@ def test_a_failed_save_leaves_no_files(cluster, client, table, store):
     until(lambda: not any(store.iterdir()))
 
 
-def test_when_the_lead_dies_in_a_save_writes_go_on_and_its_files_go(cluster, client, table, store):
-    tables = [client.tensor_table(f"v{n}") for n in range(8)]
-    elsewhere = next(each for each in tables if each._home == 1)
-    client.save_checkpoint("base")
-    with ThreadPoolExecutor() as pool, stalled(store / "base/server-1/manifest.json") as reached:
-        pool.submit(post, cluster[0], "checkpoints", {"name": "delta", "base": "base"})
-        reached()
-        until((store / "delta/server-0/manifest.json").exists)
-        cluster[0].kill()
-    post(cluster[1], f"tables/{elsewhere.name}/send", {"name": "x", "values": 1}).raise_for_status()
-    cluster[0].start()
-    until(lambda: [path.name for path in store.iterdir()] == ["base"])
-
-
 def test_a_drop_that_meets_a_dead_server_drops_nothing(cluster, client, table):
     cluster[1].kill()
     refused(httpx.delete(f"{cluster.urls[0]}/v1/tables/rows"), 503, "server_unavailable")

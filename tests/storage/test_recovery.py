@@ -16,6 +16,7 @@ import pytest
 import paramserver as ps
 from paramserver.app.engine import Call, Service
 from paramserver.app.engine.catalog import Create
+from paramserver.app.engine.save_requests import Save
 from paramserver.app.settings import Settings
 from paramserver.app.storage import FORMAT, Damaged
 from paramserver.app.storage.checkpoints import CheckpointStore
@@ -296,7 +297,7 @@ def test_retry_keys_keep_their_age_across_a_restart(tmp_path, monkeypatch, where
         try:
             await service.engine.execute([Call("rows", create)], RetryKey(f"client{number}", 1))
             if where == "snapshot":
-                await service.checkpoint_manager.save(f"c{number}", None, None, None)
+                await service.checkpoint_manager.save(Save(name=f"c{number}"), None)
                 await service.checkpoint_manager.load(f"c{number}", None)
         finally:
             await service.stop(running)
@@ -345,10 +346,11 @@ def test_a_delta_save_reads_as_few_manifests_however_long_its_chain(tmp_path, mo
     store, counts = CheckpointStore(str(tmp_path), keep=1), []
     for number in range(30):
         reads.clear()
-        store.save(f"c{number}", {}, f"c{number - 1}" if number else None, Settings().share)
+        place = store.begin(f"c{number}", f"c{number - 1}" if number else None, Settings().share)
+        Cut({}, None, False).write(place.folder, base=place.base)
         store.prune()
         counts.append(len(reads))
     assert counts[29] == counts[2] < 5
     shutil.rmtree(tmp_path / "c3")
     with pytest.raises(Damaged, match="c3"):
-        store.save("broken", {}, "c29", Settings().share)
+        store.begin("broken", "c29", Settings().share)

@@ -13,7 +13,7 @@ from ..views import PART_BYTES, Abandoned
 from .records import RowBatch
 from .store import RowStore
 
-_CHUNK_BYTES = 1 << 20  # read at a time, while writes to the store wait
+_CHUNKS_A_PART = 16  # Writes to the store wait while a chunk is read.
 _BATCH_OVERHEAD = 1024
 # One write, such as a shrink, can change every row. Past this backlog, it waits for the reader.
 _LARGEST_BACKLOG = 16 * PART_BYTES
@@ -27,7 +27,7 @@ class RowsView:
         self._swept, self._extent = 0, store.extent
         self._is_copied = np.zeros(store.extent, bool)
         self._copies: deque[RowBatch] = deque()
-        self._chunk = max(1, _CHUNK_BYTES // store.record_size)
+        self._chunk = max(1, PART_BYTES // _CHUNKS_A_PART // store.record_size)
         self._is_closed = False
         self.backlog = 0
         with store.lock:
