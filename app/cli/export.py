@@ -1,8 +1,10 @@
 """`paramserver export`."""
 
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Annotated, Any
 
+import numpy as np
 import typer
 
 import paramserver as ps
@@ -13,6 +15,8 @@ from ..interchange.weights import Choice, Weights
 from .failure import Failure
 from .import_file import REFERENCES
 from .remote import DEFAULT_URL, Token, Url, progress, working
+
+Config = Mapping[str, Any]
 
 _PAGE_VALUES = 1 << 21
 
@@ -25,38 +29,81 @@ def export(
     ] = None,
     url: Url = DEFAULT_URL,
     token: Token = None,
+    checkpoint: Annotated[
+        str | None,
+        typer.Option(metavar="PATH", help="A checkpoint's folder or URL to read, with no server."),
+    ] = None,
 ) -> None:
     """Write a table's ids and weights to a file that any program can read."""
     exports.check_format(file)
     if not file.parent.is_dir():
         raise Failure(f"{file.parent} is not a folder")
+    if since is not None and checkpoint is not None:
+        raise Failure("--since asks a server for its changes, so it cannot go with --checkpoint")
     cursor = None if since is None else _cursor_of(since, file)
-    with ps.Client(url, token=token) as client, spill_file(file.parent) as gathered:
-        source = client.table(table)
-        about: dict[str, Any] = {"config": source.config, "references": _references(client, source)}
-        if isinstance(source, ps.SparseTable):
-            about["cursor"] = _download(source, cursor, gathered)
-            arrays = gathered.arrays()
-        elif isinstance(source, ps.DenseTable) and since is None:
-            arrays = {"values": source.pull()}
+    with spill_file(file.parent) as gathered:
+        if checkpoint is None:
+            with ps.Client(url, token=token) as client:
+                weights = _from_server(client, table, cursor, gathered)
         else:
-            raise Failure(
-                f"{table!r} is a {source.config['kind']} table; export takes a sparse one, "
-                "or a dense one without --since"
-            )
+            weights = _from_checkpoint(checkpoint, table, gathered)
         with working("Writing"):
-            exports.write(file, Weights(arrays, about))
+            exports.write(file, weights, gathered.release)
+        arrays = weights.arrays
         counted = f"{len(arrays['values']):,} {'rows' if 'ids' in arrays else 'values'}"
         deletions = f" and {len(arrays['deleted']):,} deletions" if since else ""
     typer.echo(f"wrote {counted}{deletions} to {file}")
 
 
-def _references(client: ps.Client, table: ps.Table[Any]) -> dict[str, Any]:
+def _from_server(client: ps.Client, table: str, cursor: str | None, gathered: SpillFile) -> Weights:
+    source = client.table(table)
+    about = _about(source.config, lambda name: client.table(name).config)
+    if isinstance(source, ps.SparseTable):
+        about["cursor"] = _download(source, cursor, gathered)
+        return Weights(gathered.arrays(), about)
+    if isinstance(source, ps.DenseTable) and cursor is None:
+        return Weights({"values": source.pull()}, about)
+    raise _wrong_kind(source.config)
+
+
+def _from_checkpoint(location: str, table: str, gathered: SpillFile) -> Weights:
+    from ..storage.weights import SavedWeights
+
+    saved = SavedWeights(location)
+    config = saved.config(table)
+    with progress() as bars:
+        bar = bars.add_task("Reading", total=saved.manifest.tables[table].rows)
+        if config["kind"] == "dense":
+            for start, values in saved.sections(table):
+                gathered.put("values", start, values)
+                bars.advance(bar, len(values))
+        elif config["kind"] in ("sparse", "geo"):
+            gathered.append(ids=np.empty(0, np.uint64), values=np.empty((0, config["dim"]), "f4"))
+            for ids, values in saved.rows(table):
+                gathered.append(ids=ids, values=values)
+                bars.advance(bar, len(ids))
+        else:
+            raise _wrong_kind(config)
+    return Weights(gathered.arrays(), _about(config, saved.config))
+
+
+def _wrong_kind(config: Config) -> Failure:
+    return Failure(
+        f"{config['name']!r} is a {config['kind']} table; export takes a sparse one, "
+        "or a dense one without --since"
+    )
+
+
+def _about(config: Config, config_of: Callable[[str], Config]) -> dict[str, Any]:
+    return {"config": config, "references": _references(config, config_of)}
+
+
+def _references(config: Config, config_of: Callable[[str], Config]) -> dict[str, Config]:
     """The configs of the tables that this one names, and of those that they name."""
-    configs: dict[str, Any] = {}
-    for name in filter(None, map(table.config.get, REFERENCES)):
-        other = client.table(str(name))
-        configs |= {other.name: other.config} | _references(client, other)
+    configs: dict[str, Config] = {}
+    for name in filter(None, map(config.get, REFERENCES)):
+        other = config_of(name)
+        configs |= {name: other} | _references(other, config_of)
     return configs
 
 
@@ -64,7 +111,9 @@ def _cursor_of(earlier: Path, target: Path) -> str:
     weights = imports.read(earlier, Choice(), ps.hash_ids)
     cursor = weights.about.get("cursor")
     if not isinstance(cursor, str):
-        raise Failure(f"{earlier} is not an export of a sparse table, so --since cannot use it")
+        raise Failure(
+            f"{earlier} is not an export of a sparse table from a server, so --since cannot use it"
+        )
     if target.exists() and target.samefile(earlier) and "deleted" not in weights.arrays:
         # Not refused, since a script may keep one file for each round of changes.
         typer.echo(f"Warning: {earlier} held the whole table, and now gets only changes.", err=True)

@@ -68,6 +68,10 @@ class SnapshotSet(NamedTuple):
         ranks = self.config(name).sources(share, servers)
         return {Share(rank, servers): self.chain_of(rank) for rank in ranks}
 
+    def layers(self, name: str, rank: int) -> Sequence[Snapshot]:
+        """The snapshots that hold this rank's part of a table, oldest first."""
+        return _layers(self.chain_of(rank), name)
+
 
 def verify(saved: SnapshotSet, share: Share) -> None:
     """Read every file that loading this share would."""

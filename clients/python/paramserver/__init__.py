@@ -4,6 +4,7 @@ from ._arrays import hash_ids
 from ._client import AnyTable, AsyncClient, Client
 from ._communicators import Communicator, Parameters
 from ._local import local
+from ._offline import Checkpoint, SavedTable, read_checkpoint
 from ._old_pickles import register_old_names as _register_old_names
 from ._tables.barrier import Barrier, Round
 from ._tables.base import Table
@@ -59,6 +60,7 @@ __all__ = [
     "Batch",
     "CertificateError",
     "Changes",
+    "Checkpoint",
     "CheckpointInfo",
     "Client",
     "Communicator",
@@ -82,6 +84,7 @@ __all__ = [
     "Pending",
     "Progress",
     "Round",
+    "SavedTable",
     "ServerInfo",
     "ServerStats",
     "Shape",
@@ -100,6 +103,7 @@ __all__ = [
     "Variable",
     "hash_ids",
     "local",
+    "read_checkpoint",
 ]
 
 _register_old_names()
