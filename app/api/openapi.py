@@ -4,12 +4,13 @@ import json
 from typing import Any
 
 from fastapi import FastAPI
-from pydantic import BaseModel, create_model
+from pydantic import BaseModel, TypeAdapter, create_model
 from pydantic.json_schema import models_json_schema
 
 from paramserver.protocol.wire import JSON, SAFETENSORS
 
 from ..tables.base import KINDS
+from ..tables.model import Name
 from ..tables.operation import OPERATIONS, Operation
 from . import problems
 
@@ -108,6 +109,12 @@ def of_bodiless_write() -> Schema:
 
 def of_patch() -> Schema:
     return _body({"type": "object"}, {"optimizer": {"lr": 0.01}})
+
+
+def of_copy() -> Schema:
+    name = TypeAdapter(Name).json_schema()
+    schema = {"type": "object", "properties": {"name": name}, "required": ["name"]}
+    return _body(schema, {"name": "items_v2", "optimizer": {"type": "adam"}})
 
 
 def of_save(model: type[BaseModel]) -> Schema:

@@ -9,14 +9,14 @@ from paramserver.protocol.wire import Message
 from ..engine.calls import parse_decisions
 from ..engine.save_requests import Named, Save
 from ..engine.transactions import Tag, Transaction
-from ..tables.model import Model
+from ..tables.model import Index, Model
 from ..tables.refusals import Refusal, quoted
 from .service import ClusterService
 
 # These keep the servers in step. Refusing one for a limit on callers could stop the cluster.
 CONTROL = frozenset(
     {"follow", "ping", "identity", "prepare", "stage", "commit", "abort", "open_transaction"}
-    | {"begin_save", "await_save", "end_save"}
+    | {"begin_save", "await_save", "end_save", "hand_over", "await_rewrites"}
 )
 
 
@@ -26,6 +26,11 @@ class _Table(Model):
 
 class _Step(Model):
     id: Tag
+
+
+class _HandOver(_Step):
+    rank: Index
+    number: Index
 
 
 class _Prepare(Transaction):
@@ -112,6 +117,20 @@ async def _prepare(service: ClusterService, message: Message, key: RetryKey | No
 async def _stage(service: ClusterService, message: Message, key: RetryKey | None) -> Message:
     service.check_recovered()
     return await service.participant.stage(_Step.parse(message).id)
+
+
+@_action
+async def _hand_over(service: ClusterService, message: Message, key: RetryKey | None) -> Message:
+    service.check_recovered()
+    return await service.participant.hand_over(**_HandOver.parse(message).model_dump())
+
+
+@_action
+async def _await_rewrites(
+    service: ClusterService, message: Message, key: RetryKey | None
+) -> Message:
+    await service.engine.rewrites.wait_for_all()
+    return {}
 
 
 @_action

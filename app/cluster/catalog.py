@@ -1,4 +1,4 @@
-"""Describing, creating, changing and dropping a table on every server."""
+"""Describing, creating, changing, copying and dropping a table on every server."""
 
 import sys
 from collections import defaultdict
@@ -11,7 +11,9 @@ from paramserver.protocol.wire import Message
 from ..engine import Call, Engine, Execution
 from ..engine.calls import to_record
 from ..engine.catalog import Create, Drop, new_epoch
+from ..engine.changes import Change, Copy
 from ..tables.refusals import Refusal, mixed_state
+from . import handover
 from .coordinator import Coordinator
 from .descriptions import merged
 from .participant import Participant
@@ -31,6 +33,7 @@ class ClusterCatalog:
 
     async def describe_here(self, name: str | None) -> Message:
         await self._participant.until_unlocked([name] if name else [])
+        await self._engine.rewrites.wait_for([name] if name else [], writes=False)
         self._engine.check_ready()
         tables = self._engine.catalog.tables
         wanted = tables if name is None else tables.keys() & {name}
@@ -60,28 +63,44 @@ class ClusterCatalog:
         return merged(self._peers.layout, shares)
 
     async def change(self, call: Call, key: RetryKey) -> Execution:
-        """Create, patch or drop. At the lead, and in order."""
+        """Create, patch, copy or drop. At the lead."""
         name, operation = call
-        if is_repeat := self._engine.idempotency.knows(key):
-            result = (await self._engine.execute([call], key)).results[0]
-        elif isinstance(operation, Create):
-            shares = await self._shares(name)
-            if len(shares) == self._peers.layout.servers:
-                return self._existing(call, shares)
-            result = await self._create(name, operation, shares, key)
-        elif isinstance(operation, Drop):
-            if not (shares := await self._shares(name)):
-                raise self._engine.catalog.not_found(name)
-            result = await self._run(call, shares, key, replaces=True)
-        else:
-            result = await self._run(call, self._peers.everyone, key)
+        async with self._coordinator.in_order():
+            if is_repeat := self._engine.idempotency.knows(key):
+                result = (await self._engine.execute([call], key)).results[0]
+            elif isinstance(operation, Create):
+                shares = await self._shares(name)
+                if len(shares) == self._peers.layout.servers:
+                    return self._existing(call, shares)
+                result = await self._create(name, operation, shares, key)
+            elif isinstance(operation, Drop):
+                if not (shares := await self._shares(name)):
+                    raise self._engine.catalog.not_found(name)
+                result = await self._run(call, shares, key, replaces=True)
+            else:
+                result = await self._patch_or_copy(call, key)
         if isinstance(operation, Drop):
             return Execution([{"dropped": name}], is_repeat)
-        shares = await self._shares(name)
+        # This waits for the servers' rewrites, while other tables' changes go on.
+        shares = await self._shares(operation.name if isinstance(operation, Copy) else name)
         result = {field: own for field, own in result.items() if field != PART_VERSION}
         return Execution(
             [result | (merged(self._peers.layout, shares) if shares else {})], is_repeat
         )
+
+    async def _patch_or_copy(self, call: Call, key: RetryKey) -> Message:
+        engine, (name, change) = self._engine, call
+        assert isinstance(change, Change)
+        engine.dry_run([call], None, sys.maxsize)
+        config = change.config(table := engine.catalog[name])
+        if is_copy := isinstance(change, Copy):
+            await self.describe(name)  # A copy would hide a mixture.
+        also = [name, *table.config.references().values(), *config.references().values()]
+        transaction = self._coordinator.transaction("calls", [config.name], also)
+        parts = {rank: {"ops": to_record([call])} for rank in self._peers.everyone}
+        hands_over = handover.conversion_of(engine, [call]) is not None
+        await self._coordinator.run(transaction, parts, key, hands_over)
+        return {"created": True} if is_copy else {"epoch": table.epoch}
 
     def _existing(self, call: Call, shares: Shares) -> Execution:
         if not self._agree(shares):

@@ -2,6 +2,7 @@
 
 1. Prepare: each server checks its part, logs it, and locks the tables. The lead goes first.
 2. Stage, for a checkpoint: each server reads its share, or makes its cut and starts to write.
+   For a change that moves dense elements: each fetches its own, in `handover.py`.
 3. The lead logs its decision, and resends the commit until all have it. It commits last.
 
 Until the decision, any failure aborts, and so does a restart of the lead. A save has no third
@@ -65,10 +66,15 @@ class Coordinator:
         return Transaction.parse({"id": new_epoch(), "action": action, **own, **fields})
 
     async def run(
-        self, transaction: Transaction, parts: Mapping[int, Message], key: RetryKey | None
+        self,
+        transaction: Transaction,
+        parts: Mapping[int, Message],
+        key: RetryKey | None,
+        hands_over: bool = False,
     ) -> dict[int, Message]:
         """Commit it everywhere. `parts` are the servers' calls, and their replies are returned."""
-        async with self.prepared(transaction.model_copy(update={"key": key and str(key)}), parts):
+        keyed = transaction.model_copy(update={"key": key and str(key)})
+        async with self.prepared(keyed, parts, hands_over):
             await self._own.decide()
         try:
             replies = await self._finish()
@@ -88,7 +94,7 @@ class Coordinator:
 
     @asynccontextmanager
     async def prepared(
-        self, transaction: Transaction, parts: Mapping[int, Message]
+        self, transaction: Transaction, parts: Mapping[int, Message], hands_over: bool = False
     ) -> AsyncIterator[None]:
         """Prepare and stage it everywhere. Unless it is decided inside, it is then aborted."""
         peers, own = self._peers, self._own
@@ -100,13 +106,18 @@ class Coordinator:
             else transaction
             for rank in peers.everyone
         }
-        wait_seconds = None if transaction.action == "calls" else CHECKPOINT_SECONDS
+        is_staged = hands_over or transaction.action != "calls"
+        wait_seconds = CHECKPOINT_SECONDS if is_staged else None
+        if transaction.action != "calls":
+            # Or the lead's writes would be paused for as long as another server's rewrite lasts.
+            anyone: dict[int, Message] = {rank: {} for rank in peers.others}
+            await peers.send("await_rewrites", anyone, wait_seconds=wait_seconds)
         try:
             await own.prepare(each[peers.rank], cluster)
             await self._settle_rounds(transaction)
             messages = {r: {"cluster": cluster, **each[r].model_dump()} for r in peers.others}
             peers.accepted(await peers.send("prepare", messages, wait_seconds=wait_seconds))
-            if transaction.action != "calls":
+            if is_staged:
                 everyone = {rank: {"id": transaction.id} for rank in peers.everyone}
                 answers = await peers.send(
                     "stage", everyone, lambda: own.stage(transaction.id), wait_seconds=wait_seconds

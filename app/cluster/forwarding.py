@@ -13,7 +13,7 @@ from paramserver.transport.key_pool import KeyPool
 from ..engine import Call, Engine, Execution
 from ..engine.calls import tables_of, to_record, with_location
 from ..engine.catalog import Create, Drop
-from ..engine.changes import Patch
+from ..engine.changes import Change
 from ..engine.engine import SHUTTING_DOWN, Reserve
 from ..engine.validation import Checked
 from ..tables.barrier.operations import Barrier
@@ -78,9 +78,10 @@ class Forwarder:
         if not ordered:
             return await self._forward(calls, key, max_values, reserve)
         assert key is not None
+        await self._engine.rewrites.wait_for(list(tables_of(calls)))  # before it holds up others
+        if isinstance(calls[0].operation, Create | Drop | Change):
+            return await self.catalog.change(calls[0], key)
         async with self._coordinator.in_order():
-            if isinstance(calls[0].operation, Create | Drop | Patch):
-                return await self.catalog.change(calls[0], key)
             return await self._forward(calls, key, max_values, reserve)
 
     async def _forward(

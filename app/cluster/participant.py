@@ -22,6 +22,8 @@ from ..engine.saving import CheckpointManager
 from ..engine.transactions import Transaction, Transactions
 from ..engine.validation import locked
 from ..tables.refusals import Refusal, mixed_state
+from ..tables.rewrite import Conversion
+from . import handover
 from .peers import Peers
 from .shares import ShareSaver
 
@@ -66,6 +68,7 @@ class Participant:
         """Refuse it, or promise to commit it and lock its tables."""
         if self.state.open is not None and self.state.open.id != transaction.id:
             await self._ask_lead(self.state.open.id)
+        await self._engine.rewrites.wait_for(transaction.locks)
         async with self._one_step:
             if self.state.last == transaction.id or self._find(transaction.id):
                 return {}
@@ -86,10 +89,17 @@ class Participant:
         return {}
 
     async def stage(self, id: str) -> Message:
-        """Start to write this server's share of a checkpoint, or read all of it."""
+        """Start to write this server's share of a checkpoint, or read all of it.
+
+        For calls, fetch the elements that come to this server.
+        """
         async with self._one_step:
             transaction = self._find(id)
             if transaction is not None and self._staged is not None:
+                return self._staged
+            if transaction is not None and transaction.action == "calls":
+                await handover.take(self._engine, self._peers, id, self._conversion(id).source.name)
+                self._staged = {}
                 return self._staged
             if transaction is None or self._pause is None:
                 raise Refusal("not_ready", "writes went on before the checkpoint began; try again")
@@ -100,6 +110,9 @@ class Participant:
                 self._pause = None
             self._staged = {}
             return self._staged
+
+    async def hand_over(self, id: str, rank: int, number: int) -> Message:
+        return await handover.give(self._engine, self._conversion(id), rank, number)
 
     async def decide(self) -> None:
         """At the lead. From here on, the transaction cannot be aborted."""
@@ -175,6 +188,12 @@ class Participant:
         transaction = self.state.open
         return transaction if transaction is not None and transaction.id == id else None
 
+    def _conversion(self, id: str) -> Conversion:
+        calls = _calls(transaction) if (transaction := self._find(id)) else []
+        if (found := handover.conversion_of(self._engine, calls)) is None:
+            raise Refusal("not_ready", "the change was given up; try again")
+        return found
+
     async def _ask_lead(self, id: str) -> bool:
         """Returns whether it answered. It forgets a commit only when every server has made it."""
         try:
@@ -224,6 +243,8 @@ class Participant:
         end = Call("", RecordTransaction(changes=self._after_commit(transaction)))
         commit = await engine.commit_directly([*calls, end], key)
         engine.memory.forget()
+        if commit.plans[0].rewrite is not None:  # It goes on, and holds up only its own tables.
+            return {"results": [{}]}
         return {"results": (await engine.results(commit))[:-1]}
 
     def _after_commit(self, transaction: Transaction) -> dict[str, Any]:
@@ -239,7 +260,9 @@ class Participant:
             if self._pause is None and to_run is not None and to_run.action == "load":
                 await stack.enter_async_context(self._checkpoint_manager.paused_for_load())
             elif self._pause is None:
-                await stack.enter_async_context(self._engine.writes_paused())
+                is_save = to_run is not None and to_run.action == "save"
+                pause = self._engine.writes_paused(beside_rewrites=not is_save)
+                await stack.enter_async_context(pause)
             yield
 
     async def _resume(self) -> None:

@@ -92,11 +92,9 @@ class Create(Operation[Catalog]):
         existing = catalog.tables.get(self.config.name)
         if existing is None:
             self.config.check_references(catalog.tables)
-            if self.survivor is not None:
-                parse_config(self.survivor["config"]).check_references(catalog.tables)
-            catalog.check_room(self.config)
-            size = self.config.bytes_needed(catalog.context.share)
-            return Needs(growth=size + self.config.overhead())
+            (config := self._to_build()).check_references(catalog.tables)
+            catalog.check_room(config)
+            return Needs(growth=config.bytes_needed(catalog.context.share) + config.overhead())
         now = {name: getattr(existing.config, name) for name in existing.config.run_fields}
         first = differences(existing.created_with, self.config)
         current = differences(existing.created_with.model_copy(update=now), self.config)
@@ -122,10 +120,10 @@ class Create(Operation[Catalog]):
         name = self.config.name
         created = name not in catalog.tables
         if created:
-            catalog.tables[name] = build(self.config, self.epoch, catalog.context)
+            catalog.tables[name] = build(self._to_build(), self.epoch, catalog.context)
         table = catalog.tables[name]
         if created and self.survivor is not None:
-            table.config = parse_config(self.survivor["config"])  # with its PATCHes
+            table.created_with = self.config
             table.rejoin(self.survivor["stats"])
         if self.rejoins and table.epoch != self.epoch:
             table.branch(self.epoch)
@@ -133,6 +131,10 @@ class Create(Operation[Catalog]):
         plan.event = f"was created, of the kind {self.config.kind}" if created else None
         plan.result = lambda: table.describe() | {"created": created}
         return plan
+
+    def _to_build(self) -> TableConfig:
+        """A share that was lost gets the PATCHes that the others have had."""
+        return self.config if self.survivor is None else parse_config(self.survivor["config"])
 
 
 @internal
@@ -171,4 +173,6 @@ class RecordTransaction(Operation[Catalog]):
 
     def plan(self, catalog: Catalog) -> Plan:
         catalog.transactions = catalog.transactions.updated(self.changes)
+        for table in catalog.tables.values() if "open" in self.changes else ():
+            table.received = []
         return Plan()

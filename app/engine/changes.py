@@ -1,18 +1,26 @@
-"""The operations that change a table's config."""
+"""The operations that change a table's config, or copy a table with changes."""
 
+from abc import abstractmethod
 from dataclasses import replace
 from typing import Any
 
-from ..tables.base import Table, TableConfig
-from ..tables.operation import NOTHING, CheckContext, Needs, Operation, internal
+import numpy as np
+from pydantic import Field, InstanceOf
+
+from paramserver.protocol import wire
+
+from ..tables.base import KINDS, Table, TableConfig
+from ..tables.differences import refuse_changes
+from ..tables.model import Name
+from ..tables.operation import CheckContext, Claims, Growth, Needs, Operation, internal
 from ..tables.plan import Plan, Result
-from .catalog import parse_config
+from ..tables.refusals import Refusal, invalid
+from ..tables.rewrite import Conversion, Rewrite
+from ..tables.trainable import Trainable, TrainableConfig
+from .catalog import Catalog, new_epoch, parse_config
 
 
-@internal
-class Patch(Operation[Table[Any]]):
-    op = "patch"
-    target = Table
+class Change(Operation[Any]):
     writes = True
     batchable = False
     ordered = True
@@ -20,17 +28,134 @@ class Patch(Operation[Table[Any]]):
 
     changes: dict[str, Any]
 
+    @abstractmethod
+    def config(self, table: Table[Any]) -> TableConfig:
+        """What it makes of this table's config."""
+
+    @abstractmethod
+    def conversion(self, table: Table[Any]) -> Conversion | None:
+        """None if the table can take the config as it is."""
+
+
+@internal
+class Patch(Change):
+    op = "patch"
+    target = Table
+
+    def config(self, table: Table[Any]) -> TableConfig:
+        _check_kind(table.config, self.changes)
+        config = _changed(table.config, self.changes)
+        fixed = ("name", "dim", "initializer", "namespace")
+        can_copy = isinstance(table, Trainable)
+        remedy = "`copy` the table with that change" if can_copy else "create a new table instead"
+        refuse_changes(table.config, config, fixed, remedy)
+        return config
+
+    def conversion(self, table: Table[Any]) -> Conversion | None:
+        if not isinstance(table, Trainable) or not table.must_rewrite(config := self.config(table)):
+            return None
+        assert isinstance(config, TrainableConfig)
+        table.check_conversion(config)
+        return Conversion(table, config)
+
     def check(self, table: Table[Any], context: CheckContext) -> Needs:
-        table.check_patch(config := self._patched(table))
+        table.check_patch(config := self.config(table))
+        conversion = self.conversion(table)
         if not context.is_decided:
             table.check_not_in_use(config)
-        return NOTHING
+        if conversion is None:
+            return Needs(growth=max(0, config.overhead() - table.config.overhead()))
+        return conversion.needs()
+
+    def growth(self, table: Table[Any], claims: Claims) -> Growth | None:
+        conversion = self.conversion(table)
+        return None if conversion is None else conversion.growth()
 
     def plan(self, table: Table[Any]) -> Plan:
-        return replace(table.reconfigure(self._patched(table)), result=table.describe)
+        if (conversion := self.conversion(table)) is None:
+            return replace(table.reconfigure(self.config(table)), result=table.describe)
+        rewrite = Rewrite(conversion, table.epoch)
+        return Plan(result=rewrite.table.describe, event="was rewritten", rewrite=rewrite)
 
-    def _patched(self, table: Table[Any]) -> TableConfig:
-        return parse_config(_merge(table.config.model_dump(mode="json"), self.changes))
+
+@internal
+class Copy(Change):
+    op = "copy"
+    target = Catalog
+
+    source: str
+    name: Name
+    epoch: str = Field(default_factory=new_epoch, pattern=r"^\w{1,64}$")
+
+    def config(self, table: Table[Any]) -> TableConfig:
+        if not isinstance(table, Trainable):
+            detail = f"a {table.config.kind} table has no weights to copy; create a new one"
+            raise Refusal("unsupported_operation", detail)
+        _check_kind(table.config, self.changes)
+        return _changed(table.config.with_own_seeds(), self.changes | {"name": self.name})
+
+    def conversion(self, table: Table[Any]) -> Conversion:
+        config = self.config(table)
+        assert isinstance(table, Trainable)
+        assert isinstance(config, TrainableConfig)
+        table.check_conversion(config)
+        return Conversion(table, config)
+
+    def check(self, catalog: Catalog, context: CheckContext) -> Needs:
+        conversion = self.conversion(catalog[self.source])
+        if self.name in catalog.tables:
+            detail = f"there is a table {self.name!r} already; use another name, or drop it"
+            raise Refusal("config_conflict", detail, field="name")
+        conversion.config.check_references(catalog.tables)
+        catalog.check_room(conversion.config)
+        return conversion.needs()
+
+    def growth(self, catalog: Catalog, claims: Claims) -> Growth:
+        return self.conversion(catalog[self.source]).growth()
+
+    def plan(self, catalog: Catalog) -> Plan:
+        source = catalog[self.source]
+        rewrite = Rewrite(self.conversion(source), self.epoch)
+        table = rewrite.table
+        # So the source's declaration, with these changes, opens the copy.
+        table.created_with = _changed(source.config, self.changes | {"name": self.name})
+        return Plan(
+            result=lambda: table.describe() | {"created": True},
+            event=f"was copied to {self.name!r}",
+            rewrite=rewrite,
+        )
+
+
+@internal
+class Receive(Operation[Catalog]):
+    """Keep a part that another server has converted, until the open transaction ends."""
+
+    op = "receive"
+    target = Catalog
+    writes = True
+    for_every_copy = True
+
+    source: str
+    part: InstanceOf[np.ndarray]  # a message, as 4-byte words
+
+    def plan(self, catalog: Catalog) -> Plan:
+        catalog[self.source].received.append(wire.decode(self.part.tobytes()))
+        return Plan()
+
+
+def _check_kind(config: TableConfig, changes: Result) -> None:
+    """This comes first, since the other fields would not fit another kind."""
+    if "kind" in changes and KINDS.canonical(changes["kind"]) != config.kind:
+        raise invalid("kind cannot change; create a new table instead")
+
+
+def _changed(config: TableConfig, changes: Result) -> TableConfig:
+    fields = config.model_dump(mode="json")
+    if (
+        "shapes" in changes and "size" in fields
+    ):  # Without shapes, it keeps the size they had.
+        fields["size"] = None if changes["shapes"] else getattr(config, "length", None)
+    return parse_config(_merge(fields, changes))
 
 
 def _merge(old: Result, changes: Result) -> Result:

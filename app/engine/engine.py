@@ -18,11 +18,13 @@ from ..tables.base import Table
 from ..tables.operation import CheckedCall
 from ..tables.plan import THREAD_COST, Plan, Result
 from ..tables.refusals import Refusal
+from ..tables.rewrite import Rewrite
 from .calls import Call, with_location
 from .catalog import Catalog
 from .idempotency import IdempotencyCache, KeyRecord, shape_of
 from .log_writer import LogWriter
 from .memory import Memory
+from .rewrites import Rewrites
 from .scheduler import Scheduler
 from .validation import Checked, Validator
 
@@ -59,7 +61,8 @@ class Engine:
         self.catalog = Catalog(settings, settings.share)
         self.validator = Validator(self.catalog)
         self.idempotency = IdempotencyCache(settings)
-        self.memory = Memory(self.catalog, self.idempotency)
+        self.rewrites = Rewrites(self.catalog.tables)
+        self.memory = Memory(self.catalog, self.idempotency, self.rewrites)
         self.scheduler = Scheduler()
         self.log_writer = LogWriter(settings.fsync == "always")
         self.ready = False
@@ -73,6 +76,7 @@ class Engine:
             raise still_loading()
 
     async def describe(self, name: str) -> Result:
+        await self.rewrites.wait_for([name], writes=False)
         self.check_ready()
         description = self.catalog[name].describe()
         await self.log_writer.written()
@@ -99,9 +103,8 @@ class Engine:
         writes = [call for call in calls if call.operation.writes]
         if all(call.operation.repeatable for call in writes):
             key = None
-        if writes and self._pauses:
-            async with self._write_lock:  # Waiting in line keeps pauses from starving writes.
-                pass
+        if self.rewrites.running or (writes and self._pauses):
+            await self._wait_for_turn(calls, bool(writes))
         checked = self._check(calls, key, max_values)
         if checked is None:
             return await self._repeat(calls, key, max_values, reserve)
@@ -110,11 +113,13 @@ class Engine:
         if not writes or self.memory.surely_fits(checked.writes, key):
             return Execution(await self.results(await self.commit(checked, key)))
         # At the limit every write comes this way, and barriers must still time out.
-        async with self.writes_paused(extend_deadlines=False):
-            checked = await self.check_exactly(calls, key, max_values)
-            commit = checked and await self.commit(checked, key)
-        if not commit:  # A duplicate was committed while this one waited.
-            return await self._repeat(calls, key, max_values, None)
+        commit = None
+        async with self.writes_paused(extend_deadlines=False, beside_rewrites=True):
+            if not self.rewrites.in_way_of(calls):
+                checked = await self.check_exactly(calls, key, max_values)
+                commit = checked and await self.commit(checked, key)
+        if not commit:  # A duplicate was committed while this one waited, or a rewrite began.
+            return await self.execute(calls, key, max_values)
         return Execution(await self.results(commit))
 
     def dry_run(self, calls: Sequence[Call], key: RetryKey | None, max_values: int) -> None:
@@ -145,7 +150,12 @@ class Engine:
         except Exception as error:
             on_fault(error)
             raise
-        commit = Commit(checked.calls, plans, await self.scheduler.submit(plans, on_fault))
+        if plans and isinstance(rewrite := plans[0].rewrite, Rewrite):  # It is never in a batch.
+            done = self.rewrites.submit(rewrite, plans, on_fault)
+            done.add_done_callback(lambda _: self.memory.forget())
+        else:
+            done = await self.scheduler.submit(plans, on_fault)
+        commit = Commit(checked.calls, plans, done)
         if key is not None:
             self._remember(key, KeyRecord(key.number, _shape(writes), commit.done), commit)
         return commit
@@ -171,21 +181,22 @@ class Engine:
         return results
 
     @asynccontextmanager
-    async def writes_paused(self, extend_deadlines: bool = True) -> AsyncIterator[None]:
-        """Make writes wait until the block ends. Reads go on."""
-        self._pauses += 1
-        try:
-            async with self._write_lock:
-                start = time.monotonic()
-                await self.scheduler.drain()
-                await self.log_writer.written()
-                try:
-                    yield
-                finally:
-                    for table in self.catalog.tables.values() if extend_deadlines else ():
-                        table.extend_deadlines(time.monotonic() - start)
-        finally:
-            self._pauses -= 1
+    async def writes_paused(
+        self, extend_deadlines: bool = True, beside_rewrites: bool = False
+    ) -> AsyncIterator[None]:
+        """Make writes wait until the block ends. Reads go on.
+
+        It begins once no rewrite runs, unless the block leaves those tables alone and says so.
+        """
+        async with self._pause(beside_rewrites):
+            start = time.monotonic()
+            await self.scheduler.drain()
+            await self.log_writer.written()
+            try:
+                yield
+            finally:
+                for table in self.catalog.tables.values() if extend_deadlines else ():
+                    table.extend_deadlines(time.monotonic() - start)
 
     async def run_timers(self) -> None:
         """Run the writes that tables ask for as time passes: timeouts, and expiry."""
@@ -201,6 +212,30 @@ class Engine:
         self._stopping = True
         for table in self.catalog.tables.values():
             table.interrupt(SHUTTING_DOWN)
+
+    @asynccontextmanager
+    async def _pause(self, beside_rewrites: bool) -> AsyncIterator[None]:
+        """Rewrites are awaited outside the lock, so that they hold up no other table's writes."""
+        while True:
+            if not beside_rewrites:
+                await self.rewrites.wait_for_all()
+            self._pauses += 1
+            try:
+                async with self._write_lock:
+                    if beside_rewrites or not self.rewrites.running:
+                        yield
+                        return
+            finally:
+                self._pauses -= 1
+
+    async def _wait_for_turn(self, calls: Sequence[Call], writes: bool) -> None:
+        while True:
+            if writes and self._pauses:
+                async with self._write_lock:  # Waiting in line keeps pauses from starving writes.
+                    pass
+            if not (rewrites := self.rewrites.in_way_of(calls)):
+                return
+            await asyncio.wait(rewrites)
 
     def _check(
         self, calls: Sequence[Call], key: RetryKey | None, max_values: int
@@ -236,6 +271,8 @@ class Engine:
 
     async def _run_timed_operations(self) -> None:
         for table in self.catalog.tables.values():
+            if self.rewrites.running and self.rewrites.holding_up([table.name]):
+                continue
             if (operation := table.timed_operation(time.monotonic())) is not None:
                 try:
                     await self.commit_directly([Call(table.name, operation)])

@@ -14,10 +14,11 @@ from ..tables.plan import Result
 from ..tables.refusals import Refusal
 from . import address_space
 from .catalog import Catalog, Create
-from .changes import Patch
+from .changes import Change
 from .idempotency import IdempotencyCache
 from .kept_results import KeptResults
 from .limits import over_limit
+from .rewrites import Rewrites
 
 # Address space that tables may not take. Snapshots and recovery pass their files through it.
 _HEADROOM = 128 << 20
@@ -28,8 +29,9 @@ _POUR_COPIES = 3  # of the held pushes, while they are added up
 class Memory:
     """Assumes that every written id is a new row, and measures exactly only when room runs out."""
 
-    def __init__(self, catalog: Catalog, idempotency: IdempotencyCache) -> None:
+    def __init__(self, catalog: Catalog, idempotency: IdempotencyCache, rewrites: Rewrites) -> None:
         self._catalog = catalog
+        self._rewrites = rewrites
         self._results = KeptResults(idempotency)
         self._spare = 0
         self._spare_addresses: int | None = 0  # None while the system sets no limit
@@ -41,9 +43,11 @@ class Memory:
         return self._kept() + self.held()
 
     def held(self) -> int:
-        return sum(table.bytes_held() for table in self._catalog.tables.values())
+        return sum(table.bytes_held() for table in self._settled())
 
     def surely_fits(self, writes: Sequence[CheckedCall], key: RetryKey | None) -> bool:
+        if writes[0].needs.rewrites:  # Its size is known only once earlier writes have ended.
+            return False
         most = sum([call.needs.growth for call in writes])
         if most > self._spare or (self._spare == 0 and self._results_growth(writes, key)):
             return False
@@ -57,13 +61,13 @@ class Memory:
 
     def refusal(self, writes: Sequence[CheckedCall], key: RetryKey | None) -> Refusal | None:
         """Measure, and look the ids up. No write may be running."""
-        limits, tables = self._catalog.limits, self._catalog.tables.values()
+        limits, tables = self._catalog.limits, self._settled()
         promised = sum(table.bytes_promised() for table in tables)
         kept, held = self._kept() + promised, self.held()
         self._spare = max(0, limits.max_memory - kept - held)
         self._full_at = (self._full_at or kept) if kept > limits.max_memory else None
         # Pours and evictions cannot be refused, so their address space stays free.
-        owed = _POUR_COPIES * held + _MAPPED_A_BYTE * promised
+        owed = _POUR_COPIES * held + _MAPPED_A_BYTE * promised + self._rewriting()
         if (room := address_space.room()) is None:
             self._spare_addresses = None
         else:
@@ -139,12 +143,20 @@ class Memory:
         self._results.recount()
 
     def _kept(self) -> int:
-        tables = self._catalog.tables.values()
-        return sum(table.nbytes() + table.overhead() for table in tables) + self._results.nbytes
+        tables = sum(table.nbytes() + table.overhead() for table in self._settled())
+        return tables + self._rewriting() + self._results.nbytes
+
+    def _settled(self) -> list[Table[Any]]:
+        """All tables but those that rewrites are filling."""
+        filling = [rewrite.table for rewrite in self._rewrites.running]
+        return [table for table in self._catalog.tables.values() if table not in filling]
+
+    def _rewriting(self) -> int:
+        return sum(rewrite.nbytes for rewrite in self._rewrites.running)
 
     def _results_growth(self, writes: Sequence[CheckedCall], key: RetryKey | None) -> int:
         tables = sum([len(call.group) if call.group else 1 for call in writes])
-        counted = tables > 1 or isinstance(writes[0].operation, Create | Patch)
+        counted = tables > 1 or isinstance(writes[0].operation, Create | Change)
         return self._results.growth(key, tables) if key and counted else 0
 
 

@@ -20,7 +20,7 @@ _LONGEST_STALL = 30.0
 
 async def pause_for_cut(engine: Engine) -> AsyncExitStack:
     """Pause writes until the stack is closed."""
-    # A long write, such as a rewrite of a table, should hold up the save and not other writes.
+    # A long write, such as a shrink, should hold up the save and not other writes.
     await engine.scheduler.drain()
     pause = AsyncExitStack()
     await pause.enter_async_context(engine.writes_paused())
@@ -40,7 +40,7 @@ async def write_paced(engine: Engine, pause: AsyncExitStack, cut: Cut, write: Ca
             await asyncio.wait([writing], timeout=_POLL_SECONDS)
             cut.rest += time.thread_time() - start  # The busier the server, the slower the save.
             if cut.backlog > most:
-                async with engine.writes_paused():
+                async with engine.writes_paused(beside_rewrites=True):
                     await _wait(cut, writing, lambda: cut.backlog <= most)
     finally:
         cut.close()

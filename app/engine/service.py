@@ -99,6 +99,7 @@ class Service:
         """Recover inside. First it starts every thread that writes, syncs and snapshots need."""
         try:
             self.engine.scheduler.start()
+            self.engine.rewrites.start()
             snapshots.threads()
             blocking = started_pool(min(32, usable_cpus() + 4), "storage")
             asyncio.get_running_loop().set_default_executor(blocking)

@@ -55,7 +55,7 @@ class SnapshotSet(NamedTuple):
     top: Snapshot
     chain_of: Callable[[int], Sequence[Snapshot]]  # a rank's snapshot, then those that it builds on
 
-    def config(self, name: str, field: str = "created_with") -> TableConfig:
+    def config(self, name: str, field: str = "config") -> TableConfig:
         try:
             return KINDS.choose(getattr(self.top.manifest.tables[name], field))
         except ValueError as error:
@@ -126,7 +126,8 @@ def _filled(
     context: TableContext,
 ) -> Table[Any]:
     table = build(saved.config(name), saved.top.manifest.tables[name].state["epoch"], context)
-    table.config = saved.config(name, "config")
+    table.created_with = saved.config(name, "created_with")
+    table.prepare_load(next(iter(sources.values()))[0].manifest.tables[name].state)
     for origin, chain in sources.items():
         layers = _layers(chain, name)
         rows = [snapshot.manifest.tables[name].rows for snapshot in layers]

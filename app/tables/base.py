@@ -11,7 +11,6 @@ import xxhash
 
 from paramserver.protocol.layout import LEAD, Share
 
-from .differences import refuse_changes
 from .model import Model, Name
 from .operation import Operation
 from .plan import Plan, Result
@@ -108,6 +107,8 @@ class Table(Generic[ConfigT]):
         self.tables, self.share = context
         # For each epoch that this one was loaded from, the last version that they share.
         self.ancestry: dict[str, int] = {}
+        # In a cluster: the parts that other servers have sent for the open transaction's rewrite.
+        self.received: list[Result] = []
 
     @classmethod
     def bytes_to_load(
@@ -175,6 +176,9 @@ class Table(Generic[ConfigT]):
         """
         return View()
 
+    def prepare_load(self, state: Result) -> None:
+        """Take what the layout depends on besides the config, before any `load`."""
+
     def preview(self, parts: Iterator[Result]) -> None:
         """Look at the deltas before `load`, so that it can skip the rows they delete."""
 
@@ -204,7 +208,7 @@ class Table(Generic[ConfigT]):
 
     def check_patch(self, config: ConfigT) -> None:
         """Refuse a new config unless the live table can take it."""
-        refuse_changes(self.config, config, allowed=())
+        config.check_references(self.tables)
 
     def check_not_in_use(self, config: ConfigT) -> None:
         """Refuse a new config that would change what a running job relies on."""

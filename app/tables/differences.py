@@ -20,8 +20,7 @@ def differences(old: Any, new: Any, path: str = "") -> list[tuple[str, Any, Any]
     ]
 
 
-def refuse_changes(old: Model, new: Model, allowed: Sequence[str]) -> None:
+def refuse_changes(old: Model, new: Model, fixed: Sequence[str], remedy: str) -> None:
     for path, _, _ in differences(old, new):
-        if not any(f"{path}.".startswith(f"{field}.") for field in allowed):
-            remedy = f"only {', '.join(allowed)} can" if allowed else "create a new table instead"
-            raise invalid(f"{path} cannot change on a live table; {remedy}")
+        if (field := path.partition(".")[0]) in fixed:
+            raise invalid(f"{field} cannot change; {remedy}")

@@ -8,7 +8,6 @@ from pydantic import Field, SerializeAsAny
 from paramserver.protocol.arrays import MAX_MAGNITUDE
 
 from .base import Table, TableConfig, kind
-from .differences import refuse_changes
 from .model import Index, Name
 from .operation import Operation, public
 from .plan import Plan, Result
@@ -52,9 +51,6 @@ class GlobalStepTable(Table[GlobalStepConfig]):
             table.version += 1
             table.add(1)
         return Plan()
-
-    def check_patch(self, config: GlobalStepConfig) -> None:
-        refuse_changes(self.config, config, allowed=["schedule"])
 
     def state(self, with_open_round: bool) -> Result:
         return super().state(with_open_round) | {"step": self.step}

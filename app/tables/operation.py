@@ -37,6 +37,7 @@ class Needs(NamedTuple):
     scratch: int = 0  # bytes that it needs only while it runs
     is_repeat: bool = False  # for a `repeatable` write: it has been made already
     instead: "Operation[Any] | None" = None  # to run in its place, such as for a smaller page
+    rewrites: bool = False  # Its plan has a `rewrite`, so every earlier write must have ended.
 
 
 NOTHING = Needs()

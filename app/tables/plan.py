@@ -3,7 +3,7 @@
 import asyncio
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 from .refusals import Refusal
 
@@ -26,6 +26,10 @@ class ShardTask(NamedTuple):
     run: Callable[[], object]
 
 
+class LongWork(Protocol):
+    def run(self) -> None: ...
+
+
 @dataclass(slots=True)
 class Plan:
     """The work that an operation leaves to do once it is committed. It cannot be refused."""
@@ -38,6 +42,7 @@ class Plan:
     event: str | None = None  # for the server's log, after the table's name
     # For a call that waits on other callers: its result, or why there will be none.
     release: "asyncio.Future[Result | Refusal] | None" = None
+    rewrite: LongWork | None = None  # the `Rewrite` that makes a whole table, beside the queue
 
     @classmethod
     def of_all(cls, plans: Sequence["Plan"]) -> "Plan":

@@ -37,14 +37,16 @@ class Registry(Generic[M]):
         self.classes[name] = cls
         return cls
 
+    def canonical(self, name: object) -> object:
+        return self._aliases.get(name, name) if isinstance(name, str) else name
+
     def choose(self, fields: object) -> M:
         """Validate `fields` with the class they name."""
         if isinstance(fields, str) and self._from_text:
             fields = self._from_text(fields)
         if not isinstance(fields, dict):
             raise ValueError(f'give an object such as {{"{self.tag}": "{min(self.classes)}"}}')
-        name = fields.get(self.tag)
-        name = self._aliases.get(name, name) if isinstance(name, str) else name
+        name = self.canonical(fields.get(self.tag))
         if not isinstance(name, str) or name not in self.classes:
             fault = f"unknown {self.noun} {quoted(name)}" if name else f"`{self.tag}` is missing"
             raise ValueError(f"{fault}; the known ones are {', '.join(sorted(self.classes))}")

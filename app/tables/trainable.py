@@ -2,22 +2,24 @@
 
 from abc import abstractmethod
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import partial
+from itertools import chain
 from typing import Annotated, Any, Generic, Literal, NamedTuple, Self, TypeVar
 
 from pydantic import Field, SerializeAsAny, model_validator
 
+from paramserver.protocol.layout import Share
+
 from .activity import Activity
 from .barrier import BarrierTable
 from .base import Table, TableConfig, TableContext
-from .differences import refuse_changes
 from .global_step import GlobalStepTable
 from .initializers import INITIALIZERS, Initializer
 from .model import Name
 from .optimizers import OPTIMIZERS, Optimizer
 from .plan import Plan, Result, Shard, ShardTask
-from .refusals import Refusal, invalid
+from .refusals import Refusal
 
 AnyInitializer = Annotated[SerializeAsAny[Initializer], INITIALIZERS.validator()]
 AnyOptimizer = Annotated[SerializeAsAny[Optimizer], OPTIMIZERS.validator()]
@@ -177,21 +179,38 @@ class Trainable(Table[ConfigT]):
         pushers = PUSHER_OVERHEAD * len(self.held_pushes)
         return pushers + sum([shard.held_bytes for shard in self.shards])
 
-    def live_fields(self) -> list[str]:
-        return ["optimizer", *self.config.run_fields]
+    def check_conversion(self, config: ConfigT) -> None:
+        """Refuse a config that its contents cannot be converted to."""
 
-    def check_patch(self, config: ConfigT) -> None:
-        refuse_changes(self.config, config, allowed=self.live_fields())
-        config.check_references(self.tables)
-        old, new = self.config.optimizer, config.optimizer
-        if old.type != new.type or old.slots() != new.slots():
-            raise invalid(
-                "optimizer: this changes the optimizer's type or the state it keeps; "
-                "create a new table instead"
-            )
+    def must_rewrite(self, config: ConfigT) -> bool:
+        """Whether this config needs the contents in another layout."""
+        old, new = (
+            (c.optimizer.type, c.optimizer.slots(), c.shards) for c in (self.config, config)
+        )
+        return old != new
+
+    def changes_owners(self, config: ConfigT) -> bool:
+        """Whether, with this config, some of the contents may belong on other servers."""
+        return False
+
+    @abstractmethod
+    def bytes_as(self, config: ConfigT) -> int:
+        """The memory that its contents take once converted."""
+
+    @abstractmethod
+    def converted(self, config: ConfigT, share: Share, with_open_round: bool) -> Iterator[Result]:
+        """What it has of that share of a table with this config, as parts for `fill`."""
+
+    @abstractmethod
+    def succeed(self, source: Self, state: Result) -> None:
+        """Before a `fill`: take this state, which is the source's, as far as it applies."""
+
+    def fill(self, *parts: Iterable[Result]) -> None:
+        for part in chain(*parts):
+            self.load(dict(part), self.share)
 
     def check_not_in_use(self, config: ConfigT) -> None:
-        if not self._changes_mode(config):
+        if not self.changes_mode(config):
             return
         barrier = self.tables.get(self.config.barrier or "")
         if isinstance(barrier, BarrierTable) and barrier.is_in_use:
@@ -200,10 +219,10 @@ class Trainable(Table[ConfigT]):
             raise Refusal("table_in_use", "it holds pushes; `pour` them before changing its mode")
 
     def reconfigure(self, config: ConfigT) -> Plan:
-        workers = list(self.held_pushes) if self._changes_mode(config) else []
+        workers = list(self.held_pushes) if self.changes_mode(config) else []
         return Plan.of_all([*map(self.discard_pushes, workers), super().reconfigure(config)])
 
-    def _changes_mode(self, config: ConfigT) -> bool:
+    def changes_mode(self, config: ConfigT) -> bool:
         return any(
             getattr(config, name) != getattr(self.config, name) for name in config.run_fields
         )

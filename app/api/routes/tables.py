@@ -1,6 +1,7 @@
-"""Routes that create, list, describe, change and drop tables."""
+"""Routes that create, list, describe, change, copy and drop tables."""
 
 from collections.abc import Callable
+from functools import partial
 
 from fastapi import FastAPI, Request, Response
 
@@ -9,7 +10,7 @@ from paramserver.protocol.wire import Message
 from ...engine import Call
 from ...engine.calls import with_location
 from ...engine.catalog import Create, Drop, parse_config
-from ...engine.changes import Patch
+from ...engine.changes import Copy, Patch
 from ...tables.refusals import Refusal
 from .. import openapi
 from ..context import RequestContext
@@ -25,6 +26,14 @@ def _parse_create(message: Message) -> list[Call]:
             with_location(refusal, name, "create") if isinstance(name, str) else refusal
         ) from None
     return [Call(config.name, Create.model_construct(config=config))]
+
+
+def _parse_copy(source: str, changes: Message) -> list[Call]:
+    named = {"name": changes.pop("name")} if "name" in changes else {}
+    try:
+        return [Call(source, Copy.parse({"source": source, "changes": changes, **named}))]
+    except Refusal as refusal:
+        raise with_location(refusal, source, "copy") from None
 
 
 def add_routes(app: FastAPI, handler: OperationHandler) -> None:
@@ -50,8 +59,15 @@ def add_routes(app: FastAPI, handler: OperationHandler) -> None:
 
     @app.patch("/v1/tables/{name}", tags=["tables"], openapi_extra=openapi.of_patch())
     async def patch_table(request: Request, name: str) -> Response:
-        """Change what is safe to change on a live table. Its state is kept."""
+        """Change any field but name, kind, dim and initializer. The weights are kept."""
         return await run(request, lambda changes: [Call(name, Patch(changes=changes))])
+
+    @app.post(
+        "/v1/tables/{name}/copy", tags=["tables"], status_code=201, openapi_extra=openapi.of_copy()
+    )
+    async def copy_table(request: Request, name: str) -> Response:
+        """Make a table with this one's rows and state. Give its `name`, and any changes."""
+        return await run(request, partial(_parse_copy, name))
 
     @app.delete("/v1/tables/{name}", tags=["tables"], openapi_extra=openapi.of_bodiless_write())
     async def drop_table(request: Request, name: str) -> Response:

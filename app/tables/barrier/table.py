@@ -9,7 +9,6 @@ from collections.abc import Sequence
 from typing import Any
 
 from ..base import Table, TableContext, kind
-from ..differences import refuse_changes
 from ..model import Index, Model, Number
 from ..operation import Operation, internal
 from ..plan import Plan, Result
@@ -225,7 +224,28 @@ class BarrierTable(Table[BarrierConfig]):
                 release.set_result(refusal)
 
     def check_patch(self, config: BarrierConfig) -> None:
-        refuse_changes(self.config, config, allowed=["timeout", "on_timeout", "min_workers"])
+        poured = [table.name for table in self.dependents() if "mode" in dict(table.config)]
+        if config.staleness and poured:
+            detail = f"staleness: with one it pours nothing, and it must pour {', '.join(poured)}"
+            raise Refusal("table_in_use", f"{detail}; first make those async")
+
+    def check_not_in_use(self, config: BarrierConfig) -> None:
+        if self._changes_rounds(config) and self.is_in_use:
+            raise self.in_use("its `workers` and `staleness` must stay")
+
+    def reconfigure(self, config: BarrierConfig) -> Plan:
+        """Every copy does this for itself, since a PATCH reaches all between the same decisions."""
+        plans = []
+        if self._changes_rounds(config):
+            plans = self._discard_pushes(list(self.members))
+            self.members = dict.fromkeys(range(config.workers), self.round)
+            self.run, self._heard_at, self.absences = None, None, Absences()
+            self._find_awaited()
+            self.interrupt(Refusal("run_ended", f"barrier {self.name!r} was changed; call `join`"))
+        return Plan.of_all([*plans, super().reconfigure(config)])
+
+    def _changes_rounds(self, config: BarrierConfig) -> bool:
+        return (config.workers, config.staleness) != (self.config.workers, self.config.staleness)
 
     def state(self, with_open_round: bool) -> Result:
         members = [[w, at if with_open_round else self.round] for w, at in self.members.items()]

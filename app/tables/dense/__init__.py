@@ -1,6 +1,7 @@
 """Dense tables: one flat vector of weights."""
 
 from . import operations  # noqa: F401 (importing them registers them)
-from .table import DenseConfig, DenseTable
+from .config import DenseConfig
+from .table import DenseTable
 
 __all__ = ["DenseConfig", "DenseTable"]

@@ -32,7 +32,6 @@ class DenseShard(TrainableShard[Held]):
     def __init__(self, start: int, stop: int, optimizer: Optimizer) -> None:
         super().__init__()
         self.start, self.stop = start, stop
-        self._bound = optimizer.bound
         # By worker: the weights to set when the round closes, and NaN for those to leave.
         self.held_sets: dict[int, F32] = {}
         self._views: list[DenseView] = []
@@ -43,12 +42,12 @@ class DenseShard(TrainableShard[Held]):
             for name, slot in self.slots.items()
         }
 
-    def reset(self, table: str, initializer: Initializer) -> None:
+    def reset(self, table: str, initializer: Initializer, optimizer: Optimizer) -> None:
         self.take_held([])
         for first in range(self.start, self.stop, BLOCK_VALUES):
             positions = np.arange(first, min(first + BLOCK_VALUES, self.stop), dtype=np.uint64)
             seeds = np.full_like(positions, initializer.seed_of(table))
-            self.write(first, self._bound(initializer.rows(seeds, positions, 1)).reshape(-1))
+            self.write(first, optimizer.bound(initializer.rows(seeds, positions, 1)).reshape(-1))
         for name, slot in self.slots.items():
             self.state[name].fill(slot.initial)
 
@@ -155,7 +154,7 @@ class DenseShard(TrainableShard[Held]):
             optimizer.step(self.weights[:, span], grads[None, span], state, factor)
 
     def view(self) -> DenseView:
-        view = DenseView(self._parts())
+        view = DenseView(self.parts())
         self._views = [*(each for each in self._views if not each.is_closed), view]
         return view
 
@@ -164,7 +163,8 @@ class DenseShard(TrainableShard[Held]):
         while self._views:
             self._views.pop().preserve()
 
-    def _parts(self) -> Iterator[Result]:
+    def parts(self) -> Iterator[Result]:
+        """They hold slices of its own arrays."""
         step = PART_BYTES // (4 * (1 + len(self.slots)))
         for first in range(0, self.stop - self.start, step):
             span = slice(first, first + step)
@@ -185,8 +185,7 @@ class DenseShard(TrainableShard[Held]):
 
     def load(self, part: Result) -> None:
         if part["part"] == "held":
-            if part["start"] == self.start:
-                self._keep(part["worker"], Held(part["grads"], part["counts"]))
+            self._load_held(part["worker"], part["start"], Held(part["grads"], part["counts"]))
             return
         if part["part"] == "held_set":
             if self.overlaps(part["start"], len(part["values"])):
@@ -195,10 +194,25 @@ class DenseShard(TrainableShard[Held]):
         mine, theirs = self._overlap(part["start"], len(part["values"]))
         self.weights[0, mine] = part["values"][theirs]
         for name, array in self.state.items():
+            if (state := part.get(f"state_{name}")) is None:  # A rewrite has just added it.
+                continue
             if self.slots[name].per_row:
-                array[0] = part[f"state_{name}"]
+                array[0] = state
             else:
-                array[0, mine] = part[f"state_{name}"][theirs]
+                array[0, mine] = state[theirs]
+
+    def _load_held(self, worker: int, start: int, held: Held) -> None:
+        """After a rewrite, a worker's sum may come in pieces."""
+        size = self.stop - self.start
+        if (start, len(held.sums)) == (self.start, size):
+            self._keep(worker, held)
+            return
+        if worker not in self.held:
+            self._keep(worker, Held(np.zeros(size, np.float32), np.zeros(size, np.int32)))
+        if self.overlaps(start, len(held.sums)):
+            mine, theirs = self._overlap(start, len(held.sums))
+            for own, given in zip(self.held[worker], held, strict=True):
+                own[mine] = np.broadcast_to(given, len(held.sums))[theirs]  # type: ignore[index]
 
     def _overlap(self, start: int, count: int) -> tuple[slice, slice]:
         low = max(start, self.start)

@@ -1,99 +1,23 @@
-"""The dense table and its config."""
+"""The dense table."""
 
 import math
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
-from itertools import pairwise
-from typing import Annotated, Any, Literal, NamedTuple, Self
+from itertools import chain, pairwise
+from typing import Self
 
-from pydantic import Field, model_validator
-
-from paramserver.protocol.layout import Share, home_of, overlap
+from paramserver.protocol.layout import Share
 
 from ..activity import mean_square
 from ..base import TableContext, kind
-from ..initializers import Constant
-from ..model import Count, Model
 from ..plan import Plan, Result, ShardTask
 from ..refusals import invalid, quoted
-from ..trainable import AnyInitializer, Pour, Trainable, TrainableConfig
+from ..trainable import Pour, Trainable
 from ..views import View
+from . import conversion
+from .config import SMALLEST_SHARD, DenseConfig, Entry
 from .shard import DenseShard
-
-_SMALLEST_SHARD = 65_536
-_SHARD_OVERHEAD, _ENTRY_OVERHEAD = 2048, 2048
-
-
-class Shape(Model):
-    name: str = Field(min_length=1, max_length=256)
-    shape: list[Count] = Field(max_length=16)
-
-
-class DenseConfig(TrainableConfig):
-    kind: Literal["dense"] = "dense"
-    size: Count | None = None
-    shapes: Annotated[list[Shape], Field(min_length=1)] | None = None
-    initializer: AnyInitializer = Constant()
-    examples = {
-        "tower": {"size": 3, "optimizer": {"type": "adam"}},
-        "held": {"size": 3, "optimizer": {"type": "sgd"}, "mode": "sync"},
-    }
-
-    @model_validator(mode="before")
-    @classmethod
-    def _without_accessor(cls, fields: Any) -> Any:
-        """Paddle's configs name one for every table. A dense table always merges by sum."""
-        if isinstance(fields, dict) and fields.get("accessor") in ("CommMergeAccessor", "default"):
-            return {name: value for name, value in fields.items() if name != "accessor"}
-        return fields
-
-    @model_validator(mode="after")
-    def _has_one_size(self) -> Self:
-        if self.size is None and self.shapes is None:
-            raise ValueError("give either `size` or `shapes`")
-        if self.size not in (None, self.length):
-            raise ValueError(f"size is {self.size} but shapes hold {self.length}; give only one")
-        if self.shapes and len({entry.name for entry in self.shapes}) < len(self.shapes):
-            raise ValueError("shapes: two entries have the same name")
-        return self
-
-    @property
-    def length(self) -> int:
-        return sum(math.prod(entry.shape) for entry in self.shapes or ()) or self.size or 0
-
-    def with_own_seeds(self) -> Self:
-        return self.model_copy(update={"initializer": self.initializer.seeded(self.name)})
-
-    def home(self, servers: int) -> int | None:
-        return home_of(self.name, servers) if self.optimizer.needs_whole_rows() else None
-
-    def section(self, share: Share) -> range:
-        home = self.home(share.servers)
-        if home is None:
-            return share.section(self.length)
-        return range(self.length if home == share.rank else 0)
-
-    def sources(self, share: Share, saved_by: int) -> list[int]:
-        sections = (self.section(Share(rank, saved_by)) for rank in range(saved_by))
-        found = [rank for rank, saved in enumerate(sections) if overlap(saved, self.section(share))]
-        return found or super().sources(share, saved_by)
-
-    def bytes_needed(self, share: Share) -> int:
-        section = self.section(share)
-        size = section.stop - section.start  # which may be too large for len()
-        return 4 * (size + sum(slot.width(size) for slot in self.optimizer.slots().values()))
-
-    def overhead(self) -> int:
-        # By `size`, since adding up the shapes would be slow.
-        shards = 1 + min(self.shards, (self.size or 2**63) // _SMALLEST_SHARD)
-        entries = len(self.shapes or ())
-        return super().overhead() + _SHARD_OVERHEAD * shards + _ENTRY_OVERHEAD * entries
-
-
-class Entry(NamedTuple):
-    start: int
-    size: int
-    shape: tuple[int, ...]
 
 
 @kind(DenseConfig)
@@ -106,14 +30,10 @@ class DenseTable(Trainable[DenseConfig]):
         self._nbytes = config.bytes_needed(self.share)
         self.section = section = config.section(self.share)
         most = 1 if config.optimizer.needs_whole_rows() else config.shards
-        count = min(most, math.ceil(len(section) / _SMALLEST_SHARD))
+        count = min(most, math.ceil(len(section) / SMALLEST_SHARD))
         bounds = [section.start + len(section) * n // max(count, 1) for n in range(count + 1)]
         self.shards = [DenseShard(*span, config.optimizer) for span in pairwise(bounds)]
-        self.entries: dict[str, Entry] = {}
-        start = 0
-        for entry in config.shapes or ():
-            self.entries[entry.name] = Entry(start, math.prod(entry.shape), tuple(entry.shape))
-            start += self.entries[entry.name].size
+        self.entries = config.entries()
 
     def entry(self, name: str | None) -> Entry:
         """Where the entry of `shapes` with this name lies, or without a name the whole table."""
@@ -142,20 +62,62 @@ class DenseTable(Trainable[DenseConfig]):
         return self._nbytes
 
     def reset(self) -> Plan:
-        initializer = self.config.initializer
-        tasks = [
-            ShardTask([shard], partial(shard.reset, self.name, initializer))
-            for shard in self.shards
-        ]
+        start = self.name, self.config.initializer, self.config.optimizer
+        tasks = [ShardTask([shard], partial(shard.reset, *start)) for shard in self.shards]
         return Plan(tasks, cost=4 * len(self.section))
 
     def view(self, since: int | None, with_open_round: bool) -> View:
         held = [part for shard in self.shards if with_open_round for part in shard.held_parts()]
+        if with_open_round:
+            held += [part | {"received": True} for part in self.received]
         return View(held, [shard.view() for shard in self.shards], copied_at_once=self._nbytes)
 
     def load(self, part: Result, origin: Share) -> None:
+        if part.pop("received", False):
+            self.received.append(part)
+        elif part["part"] == "attributes":
+            self.version, self.set_so_far = max(self.version, part["version"]), part["offered"]
+            self.held_pushes = Counter(dict(part["held_pushes"]))
+            self.held_rates = dict(part["held_rates"])
+        else:
+            for shard in self.shards:
+                shard.load(part)
+
+    def check_conversion(self, config: DenseConfig) -> None:
+        conversion.moves(self.config, config)
+
+    def must_rewrite(self, config: DenseConfig) -> bool:
+        is_reshaped = (config.length, config.shapes) != (self.size, self.config.shapes)
+        return is_reshaped or super().must_rewrite(config)
+
+    def changes_owners(self, config: DenseConfig) -> bool:
+        old, servers = self.config, self.share.servers
+        places = [(each.home(servers), each.length, each.shapes) for each in (old, config)]
+        return servers > 1 and places[0] != places[1]
+
+    def bytes_as(self, config: DenseConfig) -> int:
+        # What comes from other servers is kept apart until the change is decided.
+        return config.bytes_needed(self.share) * (1 + self.changes_owners(config))
+
+    def converted(
+        self, config: DenseConfig, share: Share, with_open_round: bool
+    ) -> Iterator[Result]:
+        runs, section = conversion.moves(self.config, config), config.section(share)
+        kept = config.optimizer.slots_kept_from(self.config.optimizer)
+        is_home = self.config.home(share.servers) == self.share.rank
+        if is_home and share != self.share and config.home(share.servers) in (None, share.rank):
+            yield {"part": "attributes", **self.state(with_open_round)}  # Placeholders lack them.
         for shard in self.shards:
-            shard.load(part)
+            for part in chain(shard.parts(), shard.held_parts() if with_open_round else ()):
+                yield from conversion.pieces(part, runs, section, kept)
+
+    def succeed(self, source: Self, state: Result) -> None:
+        self.restore(state if self.is_here else state | {"held_pushes": [], "held_rates": []})
+
+    def fill(self, *parts: Iterable[Result]) -> None:
+        for task in self.reset().tasks:
+            task.run()
+        super().fill(*parts)
 
     def stats(self) -> Result:
         return super().stats() | {"rows": len(self.section)}

@@ -52,6 +52,15 @@ class Optimizer(Model):
         """The state that the rule keeps with these options."""
         return {}
 
+    def slots_kept_from(self, old: "Optimizer") -> dict[str, Slot]:
+        """The slots whose state stays when this takes the place of `old`."""
+        before = old.slots() if old.type == self.type else {}
+        return {
+            name: slot
+            for name, slot in self.slots().items()
+            if name in before and before[name].per_row == slot.per_row
+        }
+
     def needs_whole_rows(self) -> bool:
         """Whether a weight's update depends on the rest of its row."""
         return any(slot.per_row and slot != STEP_COUNT for slot in self.slots().values())

@@ -86,7 +86,7 @@ class Scan(Paged):
 
     def check_cursor(self, table: SparseTable) -> None:
         if self.cursor is not None and self.read_cursor(table, 2)[0] != table.row_order:
-            raise stale("the server restarted")
+            raise stale("the server restarted, or a PATCH rewrote the rows")
 
     def plan(self, table: SparseTable) -> Plan:
         first_shard, first_row = self._start

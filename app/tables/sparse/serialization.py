@@ -72,14 +72,14 @@ def load(
                 pending.remove(rows[origin.owns(pending.ids(rows))])
         return
     if origin != share:
-        part = _select(part, share.owns(part["ids"]))
+        part = select(part, share.owns(part["ids"]))
     if kind == "rows" and doomed is not None:  # Their records would stay, though free.
-        part = _select(part, doomed.spares(part["ids"], part["stamps"]))
+        part = select(part, doomed.spares(part["ids"], part["stamps"]))
     segments = partition(part["ids"], [(0, len(part["ids"]), len(shards))])
     for shard, (ids, places) in zip(shards, segments.each(), strict=True):
         if len(ids) == 0:
             continue
-        own = part if len(ids) == len(part["ids"]) else _select(part, places)
+        own = part if len(ids) == len(part["ids"]) else select(part, places)
         if kind == "deleted":
             _load_deletions(shard, ids, own["stamps"])
         elif kind == "held":
@@ -129,7 +129,7 @@ def _load_deletions(shard: SparseShard, ids: U64, stamps: Any) -> None:
         shard.deletions.add(stamp, deleted.copy(), room=2**62)
 
 
-def _select(part: Result, places: Any) -> Result:
+def select(part: Result, places: Any) -> Result:
     return {
         name: value[places] if isinstance(value, np.ndarray) else value
         for name, value in part.items()

@@ -69,7 +69,7 @@ class SparseShard(TrainableShard[list[Gradients]]):
 
     def most_row_bytes(self) -> int:
         lists = 8 + recency.BYTES_A_ROW + deletions.BYTES_AN_ID
-        counted = self._pending_bytes() if self._config.max_pending() else 0
+        counted = self.pending_bytes() if self._config.max_pending() else 0
         return self.rows.record_size + _INDEX_BYTES + lists + counted
 
     def growth(self, config: SparseConfig, claimed: int, new: int) -> Growth:
@@ -79,7 +79,7 @@ class SparseShard(TrainableShard[list[Gradients]]):
         counted = 0
         if config.max_pending():
             free = self.pending.rows.extent - len(self.pending.rows)
-            counted = self._pending_bytes() * max(0, new - max(0, free - claimed))
+            counted = self.pending_bytes() * max(0, new - max(0, free - claimed))
         if not lengthens and not counted:
             return Growth(upkeep=size)
         return Growth(new=size + counted, mapped=self.next_mapping() + 2 * (size + counted))
@@ -167,7 +167,7 @@ class SparseShard(TrainableShard[list[Gradients]]):
             self.rows.remove(rows)
         return len(rows)
 
-    def _pending_bytes(self) -> int:
+    def pending_bytes(self) -> int:
         return self.pending.rows.record_size + _INDEX_BYTES + recency.BYTES_A_ROW
 
     def _share_of(self, total: int) -> int:

@@ -2,7 +2,7 @@
 
 import secrets
 import sys
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any, Self
 
@@ -15,12 +15,11 @@ from ..arrays import I64, U64
 from ..base import SavedCounts, TableContext, kind
 from ..operation import Claims, Growth, Operation, internal
 from ..plan import Plan, Result, ShardTask
-from ..refusals import invalid
 from ..rows.recency import SCRATCH_A_ROW
 from ..rows.segments import distinct, partition
 from ..trainable import HELD_OVERHEAD, PUSHER_OVERHEAD, Pour, Trainable
 from ..views import View
-from . import serialization
+from . import conversion, serialization
 from .config import SparseConfig
 from .shard import SparseShard
 from .shard_group import ShardGroup
@@ -38,8 +37,7 @@ class SparseTable(Trainable[SparseConfig]):
     def __init__(self, config: SparseConfig, epoch: str, context: TableContext) -> None:
         super().__init__(config, epoch, context)
         self.dim = config.dim
-        count, (rank, servers) = config.shard_count(), self.share
-        self.shards = [SparseShard(config, rank * count + n, servers * count) for n in range(count)]
+        self._divide(config.shard_count())
         self.row_bytes = self.shards[0].most_row_bytes()
         self._deleted_later: serialization.DeletedLater | None = None  # while it is being loaded
         # Rows lie in another order after a restart, and this tells a cursor so.
@@ -49,6 +47,12 @@ class SparseTable(Trainable[SparseConfig]):
         # Seconds that the table has been served. It stands still while the server is down.
         self.clock = 0.0
         self._last_tick: float | None = None
+        self._rewritten = 0  # the version at which its rows got their present layout
+        self._rows_coming = 0  # while a rewrite fills it
+
+    def _divide(self, count: int) -> None:
+        config, (rank, servers) = self.config, self.share
+        self.shards = [SparseShard(config, rank * count + n, servers * count) for n in range(count)]
 
     @classmethod
     def bytes_to_load(
@@ -120,23 +124,39 @@ class SparseTable(Trainable[SparseConfig]):
         seconds, self._last_tick = now - self._last_tick, now
         return Tick(seconds=min(seconds, _longest_tick(ttl)))
 
-    def live_fields(self) -> list[str]:
-        thresholds = ["threshold", "p", "max_pending"]
-        return [
-            *super().live_fields(),
-            "eviction",
-            *(f"admission.{field}" for field in thresholds),
-            "accessor.admit_threshold",
-            "accessor.delete_threshold",
-        ]
+    def must_rewrite(self, config: SparseConfig) -> bool:
+        old, new = (
+            (Usage(each).columns, each.accessor.retention(), each.padding_id)
+            for each in (self.config, config)
+        )
+        return old != new or super().must_rewrite(config)
 
-    def check_patch(self, config: SparseConfig) -> None:
-        super().check_patch(config)
-        if Usage(config).columns != Usage(self.config).columns:
-            raise invalid(
-                "eviction: ttl_seconds and max_unseen can change, but not be added or removed, "
-                "since each row keeps a field for them; create a new table instead"
-            )
+    def bytes_as(self, config: SparseConfig) -> int:
+        empty, count = SparseShard(config, 0, 1), config.shard_count()
+        pending = sum(len(shard.pending.rows) for shard in self.shards)
+        rows = count * empty.nbytes(config, -(-self.row_count() // count))
+        return rows + (pending * empty.pending_bytes() if config.max_pending() else 0)
+
+    def converted(
+        self, config: SparseConfig, share: Share, with_open_round: bool
+    ) -> Iterator[Result]:
+        if config.name == self.name:
+            yield conversion.deleted(self.shards, config, self.version)
+        yield from conversion.parts(self.shards, self.write_context(), config, with_open_round)
+
+    def succeed(self, source: Self, state: Result) -> None:
+        saved, is_copy = state["shards"], source.name != self.name
+        floor = state["version"] if is_copy else max(shard["floor"] for shard in saved)
+        shards = [{"evicted": 0, "forgotten": 0, "floor": floor} for _ in self.shards]
+        for number, shard in enumerate(() if is_copy else saved):
+            for count in ("evicted", "forgotten"):
+                shards[number % len(shards)][count] += shard[count]
+        self.restore(state | {"shards": shards, "rewritten": state["version"]})
+        self._rows_coming = source.row_count()
+
+    def fill(self, *parts: Iterable[Result]) -> None:
+        super().fill(*parts)
+        self._rows_coming = 0
 
     def state(self, with_open_round: bool) -> Result:
         shards = [
@@ -144,6 +164,8 @@ class SparseTable(Trainable[SparseConfig]):
             for s in self.shards
         ]
         own = {"shrinks": self.shrinks, "clock": self.clock, "shards": shards}
+        if self._rewritten:
+            own["rewritten"] = self._rewritten
         if self.config.max_pending():  # which tells beforehand whether a load fits
             own["pending"] = sum(len(shard.pending.rows) for shard in self.shards)
         return super().state(with_open_round) | own
@@ -151,6 +173,7 @@ class SparseTable(Trainable[SparseConfig]):
     def restore(self, state: Result) -> None:
         super().restore(state)
         self.shrinks, self.clock, self._deleted_later = state["shrinks"], state["clock"], None
+        self._rewritten = state.get("rewritten", 0)
         for shard, saved in zip(self.shards, state["shards"], strict=True):
             shard.evicted, shard.pending.forgotten = saved["evicted"], saved["forgotten"]
             shard.deletions.forget_until(saved["floor"])
@@ -170,6 +193,11 @@ class SparseTable(Trainable[SparseConfig]):
     def view(self, since: int | None, with_open_round: bool) -> View:
         return serialization.view(self.shards, since, with_open_round)
 
+    def prepare_load(self, state: Result) -> None:
+        # A PATCH of a bound leaves the shards as they are, though a new table would have others.
+        if len(state["shards"]) != len(self.shards):
+            self._divide(len(state["shards"]))
+
     def preview(self, parts: Iterator[Result]) -> None:
         self._deleted_later = serialization.DeletedLater.among(parts)
 
@@ -177,7 +205,7 @@ class SparseTable(Trainable[SparseConfig]):
         serialization.load(self.shards, part, origin, self.share, self._deleted_later)
 
     def knows_changes_since(self, version: int) -> bool:
-        return all(shard.deletions.floor <= version for shard in self.shards)
+        return max(self._rewritten, *(shard.deletions.floor for shard in self.shards)) <= version
 
     def mean_square(self, shard: SparseShard) -> float | None:
         store = shard.rows
@@ -218,7 +246,7 @@ class SparseTable(Trainable[SparseConfig]):
         return Growth.total([*parts, Growth(held=held * self.held_overhead)])
 
     def row_count(self) -> int:
-        return sum([len(shard.rows) for shard in self.shards])
+        return self._rows_coming or sum([len(shard.rows) for shard in self.shards])
 
     def stats(self) -> Result:
         return super().stats() | {
