@@ -151,9 +151,7 @@ def _check_kind(config: TableConfig, changes: Result) -> None:
 
 def _changed(config: TableConfig, changes: Result) -> TableConfig:
     fields = config.model_dump(mode="json")
-    if (
-        "shapes" in changes and "size" in fields
-    ):  # Without shapes, it keeps the size they had.
+    if "shapes" in changes and "size" in fields:  # Without shapes, it keeps the size they had.
         fields["size"] = None if changes["shapes"] else getattr(config, "length", None)
     return parse_config(_merge(fields, changes))
 

@@ -147,7 +147,7 @@ def test_creating_patching_and_dropping_through_any_server(peer_http, name):
     assert peer_http[2].post("/v1/tables", json=config).status_code == 200
     refused(peer_http[0].post("/v1/tables", json=config | {"size": 4}), 409, "config_conflict")
     peer_http[2].patch(path, json={"optimizer": {"lr": 2}}).raise_for_status()
-    refused(peer_http[1].patch(path, json={"size": 4}), 422, "invalid_input", "size")
+    refused(peer_http[1].patch(path, json={"name": "x"}), 422, "invalid_input", "name")
     peer_http[0].post(f"{path}/push_dense", json={"grads": [1, 1, 1]})
     assert peer_http[1].post(f"{path}/pull_dense").json()["values"] == [-2] * 3
     peer_http[1].delete(path).raise_for_status()

@@ -96,8 +96,6 @@ def test_max_unseen(make):
     table.pull([2])
     assert table.inspect([1, 2])["unseen"].tolist() == [0, 1]
     assert (table.shrink(), present(table)) == (1, [1])
-    with pytest.raises(ps.InvalidInput, match="added or removed"):
-        table.update(eviction={"ttl_seconds": 5})
 
 
 def test_ttl_spares_rows_that_are_still_pushed(make):

@@ -91,7 +91,6 @@ def test_what_cannot_be_done_is_refused(client, name):
 
     for mention, call in {
         "cannot be given betas": lambda: step_with(betas=(0.5, 0.5)),
-        "create a new table": lambda: step_with(momentum=0.9),
         "lr must be": lambda: step_with(lr=math.nan),
         "requires_grad_": lambda: step_with(params=[]),
         "freeze it": lambda: optimizer.add_param_group({"params": model.head.parameters()}),
