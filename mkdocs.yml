@@ -19,6 +19,7 @@ nav:
           - torch.md
           - python.md
           - tables.md
+          - changing-tables.md
           - training.md
           - typescript.md
           - Examples: repository/examples/README.md

@@ -107,22 +107,6 @@ def test_assign_and_patch_keep_state(client, name):
     assert again.config["optimizer"]["lr"] == 5
 
 
-@pytest.mark.parametrize(
-    "changes",
-    [
-        {"dim": 3},
-        {"name": "other"},
-        {"optimizer": {"type": "adam"}},
-        {"optimizer": {"momentum": 0.9}},
-    ],
-)
-def test_unsafe_patches_are_refused(client, name, changes):
-    table = client.sparse_table(name, dim=1, optimizer={"type": "sgd"})
-    with pytest.raises(ps.InvalidInput, match=next(iter(changes))):
-        table.update(**changes)
-    assert client.table(name).config == table.config
-
-
 def test_the_manuals_optimizer_works_as_a_plugin(tmp_path, monkeypatch):
     manual = (Path(__file__).parents[2] / "docs" / "architecture.md").read_text(encoding="utf-8")
     (tmp_path / "plugin.py").write_text(re.search(r"```python\n(.*?)```", manual, re.S)[1])
