@@ -89,6 +89,8 @@ def _create_and_fill(
         create, config["size"] = client.dense_table, len(values)
 
     notes: list[str] = []
+    if config.pop("frozen", False):
+        notes.append("The exported table was frozen, and this one is not.")
     references = weights.about.get("references", {})
 
     def prepared(config: dict[str, Any]) -> dict[str, Any]:

@@ -1,7 +1,7 @@
 """The base of everything that callers send."""
 
 import re
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, ClassVar, Self
 
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationError, model_validator
 from pydantic.json_schema import WithJsonSchema
@@ -39,6 +39,13 @@ class Model(BaseModel):
     """Immutable and strict: no unknown field, and no string taken for a number."""
 
     model_config = ConfigDict(extra="forbid", frozen=True, strict=True, allow_inf_nan=False)
+    newer_fields: ClassVar[tuple[str, ...]] = ()  # those that release 0.1.0 would refuse
+
+    def to_send(self) -> dict[str, Any]:
+        """As JSON for another server. In a rolling upgrade, that may not know the newer fields."""
+        fields = self.__pydantic_fields__
+        unused = {name for name in self.newer_fields if getattr(self, name) == fields[name].default}
+        return self.model_dump(mode="json", exclude=unused)
 
     @classmethod
     def parse(cls, fields: object) -> Self:

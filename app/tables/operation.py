@@ -104,7 +104,7 @@ class Operation(Model, Generic[TargetT]):
     def fields(self) -> Result:
         """What `parse` makes this operation from again. Arrays are not copied."""
         return {
-            name: value.model_dump(mode="json") if isinstance(value, Model) else value
+            name: value.to_send() if isinstance(value, Model) else value
             for name, value in self.__dict__.items()
             if value is not None
         }

@@ -19,6 +19,7 @@ STATUSES = {
     "upload_stalled": 408,
     "config_conflict": 409,
     "table_in_use": 409,
+    "frozen": 409,
     "stale_round": 409,
     "future_round": 409,
     "not_member": 409,

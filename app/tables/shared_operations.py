@@ -24,6 +24,10 @@ class Clear(Operation[Trainable[Any]]):
     for_every_copy = True
     ordered = True
 
+    def check(self, table: Trainable[Any], context: CheckContext) -> Needs:
+        table.check_not_frozen()
+        return NOTHING
+
     def plan(self, table: Trainable[Any]) -> Plan:
         table.next_epoch()
         table.set_so_far = 0
@@ -44,6 +48,7 @@ class Pour(Operation[Trainable[Any]]):
     example_table = "held"
 
     def check(self, table: Trainable[Any], context: CheckContext) -> Needs:
+        table.check_not_frozen()
         if table.config.mode != "sync":
             raise Refusal("unsupported_operation", "an async table holds no pushes to pour")
         if table.config.barrier:

@@ -37,7 +37,9 @@ class TrainableConfig(TableConfig):
     reduce: Literal["mean", "sum", "mean_per_id"] = "mean"
     global_step: Name | None = Field(None, description="The table whose factor multiplies lr.")
     shards: int = Field(2, ge=1, le=256, description="Parts that can be worked on at once.")
+    frozen: bool = Field(False, description="Refuse every write to the weights.")
     run_fields = ("mode", "barrier", "reduce")
+    newer_fields = ("frozen",)
 
     @model_validator(mode="after")
     def _sync_options_need_sync(self) -> Self:
@@ -133,6 +135,11 @@ class Trainable(Table[ConfigT]):
         assert isinstance(schedule, GlobalStepTable)
         return schedule.factor
 
+    def check_not_frozen(self) -> None:
+        if self.config.frozen:
+            remedy = "to write to it, PATCH it with frozen = false, or write to a copy"
+            raise Refusal("frozen", f"it is frozen; {remedy}")
+
     def accepts_set(self, if_unset: bool, start: int, count: int) -> bool:
         """Whether to apply a set. With `if_unset`, each part is applied once, in order."""
         if if_unset and self.set_so_far != start:
@@ -210,6 +217,9 @@ class Trainable(Table[ConfigT]):
             self.load(dict(part), self.share)
 
     def check_not_in_use(self, config: ConfigT) -> None:
+        if config.frozen and self.held_pushes:
+            remedy = "let the round close, or end the run" if self.config.barrier else "`pour` them"
+            raise Refusal("table_in_use", f"it holds pushes; before freezing it, {remedy}")
         if not self.changes_mode(config):
             return
         barrier = self.tables.get(self.config.barrier or "")

@@ -126,6 +126,7 @@ class PushDense(Push, _OfEntry):
         return self
 
     def check(self, table: DenseTable, context: CheckContext) -> Needs:
+        table.check_not_frozen()
         if self.start is not None:
             self.check_range(self.start, self.grads.size, table)
         elif self.rows is None:
@@ -246,6 +247,7 @@ class PushDenseParam(SetIfUnset, _OfEntry):
         return self
 
     def check(self, table: DenseTable, context: CheckContext) -> Needs:
+        table.check_not_frozen()
         if self.start is None:
             self.check_shape("values", self.values, table)
         else:

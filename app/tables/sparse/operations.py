@@ -123,6 +123,7 @@ class PushSparse(Push, OnTables, _OnIds):
         for alike in groups:
             first = alike.tables[0]
             try:
+                first.check_not_frozen()
                 self._check_tallies(first)
                 self.check_round(first, context)
             except Refusal as refusal:
@@ -221,6 +222,7 @@ class PushSparseParam(SetIfUnset, _OnIds):
         return self
 
     def check(self, table: SparseTable, context: CheckContext) -> Needs:
+        table.check_not_frozen()
         _check_width("values", self.values, table)
         self._slots(table)
         self.check_owner(table, context)
@@ -268,6 +270,7 @@ class Delete(_OnIds):
     example = {"ids": [7]}
 
     def check(self, table: SparseTable, context: CheckContext) -> Needs:
+        table.check_not_frozen()  # A purge must get past this.
         self.check_owner(table, context)
         return Needs(scratch=len(self.ids) * _SCRATCH_AN_ID)
 
@@ -291,6 +294,10 @@ class Shrink(Operation[SparseTable]):
     target = SparseTable
     writes = True
     reply = {"deleted": int}
+
+    def check(self, table: SparseTable, context: CheckContext) -> Needs:
+        table.check_not_frozen()
+        return Needs()
 
     def plan(self, table: SparseTable) -> Plan:
         counts: list[int] = []

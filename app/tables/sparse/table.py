@@ -27,7 +27,7 @@ from .usage import Usage, WriteContext
 
 _TICK_SLACK = 0.1
 _SAMPLED_VALUES = 8192
-_ALIKE = {"dim", "optimizer", "mode", "barrier", "reduce", "global_step", "shards"}
+_ALIKE = {"dim", "optimizer", "mode", "barrier", "reduce", "global_step", "shards", "frozen"}
 
 
 @kind(SparseConfig)
@@ -115,7 +115,8 @@ class SparseTable(Trainable[SparseConfig]):
 
     def timed_operation(self, now: float) -> Operation[Any] | None:
         ttl = self.config.eviction.ttl_seconds
-        if ttl is None:
+        if ttl is None or self.config.frozen:
+            self._last_tick = None
             return None
         if self._last_tick is None or self.row_count() == 0:
             self._last_tick = now

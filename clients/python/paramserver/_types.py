@@ -84,6 +84,7 @@ class TrainableConfig(TableConfig):
     reduce: Literal["mean", "sum", "mean_per_id"]
     global_step: str | None
     shards: int
+    frozen: bool
 
 
 class Shape(TypedDict):

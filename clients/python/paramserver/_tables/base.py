@@ -286,6 +286,7 @@ async def _try_split(session: Session[Any], calls: TableOperations) -> SplitRequ
         sum([len(op.group) or 1 for _, op in calls]) <= limits["max_batch_ops"]
         and all(op.splitter for _, op in calls)
         and all(can_split(op.fields) for _, op in calls)
+        and not any(op.writes and table.config.get("frozen") for table, op in calls)
         and sum(table._reply_size(op) for table, op in calls) <= limits["max_reply_size"]
     ):
         return None
