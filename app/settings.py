@@ -26,6 +26,7 @@ from . import resources
 MAX_SERVERS = 1024
 Size = Annotated[ByteSize, Field(ge=1024)]
 
+_SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86_400}
 _MIB = 1 << 20
 # The interpreter, its libraries and its threads.
 BASE_MEMORY = 256 * _MIB
@@ -91,9 +92,24 @@ class Storage(BaseModel):
     snapshot_after: Size = _flag("1GiB", "Replace the log by a snapshot at this size.")
     checkpoint_dir: str | None = _flag(None, "A directory or an fsspec URL; else in --data-dir.")
     keep_checkpoints: int | None = _flag(None, "Keep only so many, and their bases.", ge=1)
+    checkpoint_every: float | None = _flag(
+        None, "Save a checkpoint this often: 30s, 10m, 1h, 1d.", ge=0.01, le=366 * 86_400
+    )
+    full_every: int | None = _flag(
+        None, "Make every nth of those whole, not a delta; else 24, or fewer to suit pruning.", ge=1
+    )
     restore: Annotated[str, Field(pattern=r"^\w[\w.-]*$")] | None = _flag(
         None, "Start from this checkpoint if the data directory is empty."
     )
+
+    @field_validator("checkpoint_every", mode="before")
+    @classmethod
+    def _in_seconds(cls, duration: Any) -> Any:
+        if not isinstance(duration, str):
+            return duration
+        if not (match := re.fullmatch(r"([0-9]+(?:\.[0-9]+)?)([smhd]?)", duration)):
+            raise ValueError("give a number and a unit, such as 30s, 10m, 1h or 1d")
+        return float(match[1]) * _SECONDS[match[2] or "s"]
 
     @field_validator("data_dir")
     @classmethod
@@ -219,9 +235,13 @@ class Settings(BaseSettings, Access, Storage, Cluster, Limits, Logging):
     def _flags_have_their_directories(self) -> Self:
         if self.fsync == "always" and self.data_dir is None:
             raise ValueError("--fsync needs --data-dir, without which nothing is logged")
+        place = "that all servers share" if self.share.servers > 1 else "or --data-dir"
         if (self.restore or self.keep_checkpoints) and self.checkpoint_location is None:
-            place = "that all servers share" if self.share.servers > 1 else "or --data-dir"
             raise ValueError(f"--restore and --keep-checkpoints need a --checkpoint-dir {place}")
+        if self.checkpoint_every and self.checkpoint_location is None:
+            raise ValueError(f"--checkpoint-every needs a --checkpoint-dir {place}")
+        if self.full_every and not (self.checkpoint_every or self.keep_checkpoints):
+            raise ValueError("--full-every needs --checkpoint-every or --keep-checkpoints")
         self.max_json_size = min(self.max_json_size, self.max_body_size)
         return self
 

@@ -66,6 +66,11 @@ class Metrics:
         log, age = engine.log_writer.log, self._service.checkpoint_manager.seconds_since_save()
         yield CounterMetricFamily("paramserver_received_bytes", "In bodies.", self._received)
         yield CounterMetricFamily("paramserver_sent_bytes", "In bodies.", self._sent)
+        if timer := self._service.timer:
+            about = "Attempts of --checkpoint-every that failed."
+            yield CounterMetricFamily(
+                "paramserver_checkpoint_timer_failures", about, timer.failures
+            )
         for name, about, value in [
             ("ready", "1 once it has recovered.", engine.ready),
             ("requests_under_way", "Against --max-requests.", limiter.requests),
@@ -75,6 +80,7 @@ class Metrics:
             ("max_memory_bytes", "--max-memory.", limiter.limits.max_memory),
             ("log_bytes", "Since the last snapshot.", log.size if log else None),
             ("checkpoint_age_seconds", "Of the newest.", age),
+            ("checkpoint_timer_failing", "1 if its last try failed.", bool(timer.error) if timer else None),
         ]:
             if value is not None:
                 yield GaugeMetricFamily(f"paramserver_{name}", about, value)

@@ -117,6 +117,10 @@ def of_copy() -> Schema:
     return _body(schema, {"name": "items_v2", "optimizer": {"type": "adam"}})
 
 
+def of_body(model: type[BaseModel], example: Schema) -> Schema:
+    return _body(model.model_json_schema(), example)
+
+
 def of_save(model: type[BaseModel]) -> Schema:
     return _body(model.model_json_schema(), {"name": "epoch-3", "meta": {"line": 120_000}})
 

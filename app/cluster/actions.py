@@ -7,7 +7,7 @@ from paramserver.protocol.keys import RetryKey
 from paramserver.protocol.wire import Message
 
 from ..engine.calls import parse_decisions
-from ..engine.save_requests import Named, Save
+from ..engine.save_requests import LoadOptions, Named, Save
 from ..engine.transactions import Tag, Transaction
 from ..tables.model import Index, Model
 from ..tables.refusals import Refusal, quoted
@@ -41,8 +41,8 @@ class _BeginSave(Save):
     id: Tag
 
 
-class _Checkpoint(Save):
-    call: Literal["save", "load", "verify", "delete"]
+class _Checkpoint(Save, LoadOptions):
+    call: Literal["save", "load", "pin", "verify", "delete"]
 
 
 Action = Callable[[ClusterService, Message, RetryKey | None], Awaitable[Message]]
@@ -77,14 +77,24 @@ async def _ping(service: ClusterService, message: Message, key: RetryKey | None)
 async def _checkpoint(service: ClusterService, message: Message, key: RetryKey | None) -> Message:
     service.engine.check_ready()
     fields, checkpoints = _Checkpoint.parse(message), service.checkpoints
+    given = fields.model_dump(exclude={"call", "name"}, exclude_unset=True)
     match fields.call:
         case "save":
-            return await checkpoints.save(Save.parse(fields.model_dump(exclude={"call"})), key)
+            return await checkpoints.save(Save.parse(given | {"name": fields.name}), key)
         case "load":
-            return await checkpoints.load(fields.name, key)
+            return await checkpoints.load(fields.name, LoadOptions.parse(given), key)
+        case "pin":
+            return await checkpoints.pin(fields.name, fields.pin)
         case "delete":
             return await checkpoints.delete(fields.name, key)
     return await checkpoints.verify(fields.name)
+
+
+@_action
+async def _checkpointing(
+    service: ClusterService, message: Message, key: RetryKey | None
+) -> Message:
+    return service.checkpointing_here()
 
 
 @_action

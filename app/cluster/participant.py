@@ -19,6 +19,7 @@ from ..engine.catalog import RecordTransaction
 from ..engine.idempotency import parse_key
 from ..engine.loading import Load
 from ..engine.saving import CheckpointManager
+from ..engine.storage_calls import in_thread
 from ..engine.transactions import Transaction, Transactions
 from ..engine.validation import locked
 from ..tables.refusals import Refusal, mixed_state
@@ -219,7 +220,9 @@ class Participant:
 
     async def _stage_load(self, transaction: Transaction) -> Load:
         name, key = transaction.checkpoint, _key(transaction)
-        load = await self._checkpoint_manager.open_load(name, transaction.id, key)
+        saved = await in_thread(self._checkpoint_manager.store.open, name)
+        saved = saved._replace(names=transaction.names, weights_only=transaction.weights_only)
+        load = self._checkpoint_manager.new_load(name, saved, transaction.id, key)
         await load.stage(self.state.updated(self._after_commit(transaction)))
         self._load = load
         return load

@@ -7,10 +7,10 @@ from paramserver.protocol.keys import RetryKey
 from paramserver.protocol.wire import Message
 from paramserver.transport.sender import CHECKPOINT_SECONDS
 
-from ..engine.save_requests import Save
+from ..engine.loading import load_result
+from ..engine.save_requests import LoadOptions, Save
 from ..engine.saving import CheckpointManager
 from ..engine.storage_calls import in_thread
-from ..storage.checkpoints import summary
 from ..storage.manifest import Manifest
 from .coordinator import Coordinator
 from .peers import Peers
@@ -32,22 +32,37 @@ class ClusterCheckpointManager:
 
     async def save(self, save: Save, key: RetryKey | None) -> Message:
         if not self._peers.is_lead:
-            return await self._relay("save", key, **save.model_dump())
+            return await self._relay("save", key, **save.model_dump(exclude_defaults=True))
         async with self._one_at_a_time:
             return await self._own.save(save, key, self._save_shares)
 
-    async def load(self, name: str, key: RetryKey | None, restoring: bool = False) -> Message:
+    async def load(
+        self, name: str, options: LoadOptions, key: RetryKey | None, restoring: bool = False
+    ) -> Message:
         if not self._peers.is_lead:
-            return await self._relay("load", key, name=name)
+            return await self._relay(
+                "load", key, name=name, **options.model_dump(exclude_defaults=True)
+            )
         async with self._one_at_a_time, self._coordinator.in_order():
             if replayed := self._own.loaded_before(name, key):
                 return replayed
-            saved = (await in_thread(self._own.store.open, name)).top.manifest
+            saved = self._own.choose(await in_thread(self._own.store.open, name), options)
             transaction = self._coordinator.transaction(
-                "load", saved.tables, checkpoint=name, restoring=restoring, replaces=True
+                "load",
+                set(saved.chosen.values()),
+                checkpoint=name,
+                names=saved.names,
+                weights_only=saved.weights_only,
+                restoring=restoring,
+                replaces=True,
             )
             await self._coordinator.run(transaction, {}, key)
-        return summary(name, saved)
+        return load_result(name, saved)
+
+    async def pin(self, name: str, pinned: bool) -> Message:
+        if not self._peers.is_lead:
+            return await self._relay("pin", None, name=name, pin=pinned)
+        return await self._own.pin(name, pinned)
 
     async def verify(self, name: str) -> Message:
         if not self._peers.is_lead:

@@ -6,9 +6,11 @@ from collections.abc import Awaitable, Callable, Coroutine
 from typing import Any
 
 from paramserver.protocol.layout import Layout
+from paramserver.protocol.wire import Message
 
 from ..engine import Service
 from ..engine.engine import still_loading
+from ..engine.save_requests import LoadOptions
 from ..settings import Settings
 from ..tables.refusals import Refusal
 from . import identity
@@ -54,6 +56,17 @@ class ClusterService(Service):
         if not self._recovered:
             raise still_loading()
 
+    async def checkpointing(self) -> Message:
+        """Of the servers that answer."""
+        others: dict[int, Message] = {rank: {} for rank in self.peers.others}
+        answers = await self.peers.send("checkpointing", others, wait_seconds=1)
+        answers[self.peers.rank] = self.checkpointing_here()
+        replies = [reply for _, reply in sorted(answers.items()) if isinstance(reply, dict)]
+        return {
+            "running": [each for reply in replies for each in reply["running"]],
+            "timer": next((reply["timer"] for reply in replies if reply["timer"]), None),
+        }
+
     def release_waiters(self) -> None:
         super().release_waiters()
         self.executor.stopping.set()
@@ -74,7 +87,9 @@ class ClusterService(Service):
                 logger.warning("--restore is ignored, since server 0 restored nothing")
             return
         try:
-            await _once_all_are_up(lambda: self.checkpoints.load(name, None, restoring=True))
+            await _once_all_are_up(
+                lambda: self.checkpoints.load(name, LoadOptions(), None, restoring=True)
+            )
         except Refusal as refusal:
             if not refusal.facts.get("written"):
                 raise

@@ -20,7 +20,7 @@ _POLL_SECONDS = 0.25
 @dataclass
 class _Share:
     id: str
-    name: str
+    save: Save
     place: Destination
     writing: asyncio.Task[Manifest] | None = None
 
@@ -43,13 +43,13 @@ class ShareSaver:
             await self.end(self.id)
         async with self._one_step:
             if self._share is None:
-                self._share = _Share(id, save.name, await self._checkpoint_manager.open_save(save))
+                self._share = _Share(id, save, await self._checkpoint_manager.open_save(save))
         return {}
 
     def cut(self, id: str, pause: AsyncExitStack) -> None:
         """Start to save the tables as they are in this pause. It takes the pause over."""
         share = self._find(id)
-        save = self._checkpoint_manager.save_share(share.place, pause.pop_all())
+        save = self._checkpoint_manager.save_share(share.save, share.place, pause.pop_all())
         share.writing = asyncio.create_task(save)
 
     async def written(self, id: str) -> Message:
@@ -71,7 +71,7 @@ class ShareSaver:
                 await asyncio.gather(share.writing, return_exceptions=True)
             with suppress(Refusal):
                 discard = self._checkpoint_manager.store.discard
-                await in_thread(discard, share.name, self._peers.rank)
+                await in_thread(discard, share.save.name, self._peers.rank)
         return {}
 
     async def poll_lead(self) -> None:

@@ -11,16 +11,22 @@ from ..storage import snapshots
 from ..storage.checkpoints import summary
 from ..storage.log import Log
 from ..storage.snapshots import SnapshotSet
-from ..tables.base import Table
+from ..tables.base import Table, TableConfig
+from ..tables.plan import Result
 from ..tables.refusals import Refusal
 from .engine import Engine
 from .idempotency import KeyRecord, shape_of
 from .persistence import Persistence
+from .progress import Progress, Stage, UnderWay
 from .storage_calls import in_thread, storage_errors
 from .transactions import Transactions
 
 # Up to this size, the tables being replaced stay in memory until their successors are complete.
 _SMALL_ENOUGH_TO_KEEP = 128 << 20
+
+
+def load_result(name: str, saved: SnapshotSet) -> Result:
+    return summary(name, saved.top.manifest) | {"tables": sorted(saved.chosen.values())}
 
 
 class Load:
@@ -34,11 +40,13 @@ class Load:
         saved: SnapshotSet,
         epoch: str,
         key: RetryKey | None,
+        under_way: UnderWay,
     ) -> None:
         """Servers that are given the same `epoch` agree on each table's."""
         self._engine, self._persistence = engine, persistence
         self._saved, self._epoch, self._key = saved, epoch, key
-        self.result = summary(name, saved.top.manifest)
+        self._under_way, self._progress = under_way, Progress("load", name)
+        self.result = load_result(name, saved)
         self._shape = shape_of("load", name)
         self._tables: dict[str, Table[Any]] | None = None
         self._log: Log | None = None
@@ -47,12 +55,16 @@ class Load:
     async def stage(self, afterwards: Transactions) -> None:
         """Do all that can fail for want of memory, disk or sound files."""
         self._afterwards = afterwards
+        with self._under_way.showing(self._progress):
+            await self._stage()
+
+    async def _stage(self) -> None:
         # This reads the shares' manifests, which must not happen on the event loop.
         await in_thread(snapshots.bytes_needed, self._saved, self._engine.share)
         self._check_fit()
         if sum(table.stats()["bytes"] for table in self._old()) > _SMALL_ENOUGH_TO_KEEP:
             # There may be no memory for both, so make sure of the files, then free the old first.
-            await in_thread(snapshots.verify, self._saved, self._engine.share)
+            await in_thread(snapshots.verify, await self._counted("verifying"), self._engine.share)
             if self._persistence is None:  # Nothing could bring them back.
                 return
             self._free_old()
@@ -67,7 +79,8 @@ class Load:
         try:
             if self._tables is None:
                 self._free_old()
-                await self._build()
+                with self._under_way.showing(self._progress):
+                    await self._build()
             if self._persistence is not None and self._log is not None:
                 with storage_errors():
                     await self._persistence.advance(self._log)
@@ -99,19 +112,25 @@ class Load:
 
     def _old(self) -> list[Table[Any]]:
         live = self._engine.catalog.tables
-        return [live[name] for name in self._saved.top.manifest.tables if name in live]
+        return [live[name] for name in self._saved.chosen.values() if name in live]
 
     def _free_old(self) -> None:
         self._engine.ready, self._old_are_freed = False, True
         for name in [table.name for table in self._old()]:
             _retire(self._engine.catalog.tables.pop(name))
 
+    async def _counted(self, stage: Stage) -> SnapshotSet:
+        return await self._progress.counting(stage, self._saved, self._engine.share)
+
     async def _build(self) -> None:
-        engine, key = self._engine, self._key
-        tables = await in_thread(snapshots.load, self._saved, engine.catalog.context)
-        for table in tables.values():
-            table.branch(xxhash.xxh64_hexdigest(f"{self._epoch}/{table.name}".encode()))
+        engine, key, saved = self._engine, self._key, await self._counted("reading")
+        tables = await in_thread(snapshots.load, saved, engine.catalog.context)
+        for old, new in saved.chosen.items():
+            tables[new].branch(xxhash.xxh64_hexdigest(f"{self._epoch}/{new}".encode()))
+            if saved.weights_only or new != old:  # It is not what any checkpoint has by its name.
+                tables[new].next_epoch()
         if self._persistence is not None:
+            self._progress.enter("copying")
             is_new = key and not engine.idempotency.knows(key)
             keys = [[*key, self._shape, [self.result], time.time()]] if key and is_new else []
             # The checkpoint may be deleted later, so the data directory needs its own copy.
@@ -123,15 +142,28 @@ class Load:
     def _check_fit(self) -> None:
         with storage_errors():
             self._engine.memory.check_load(self._saved)
-        live, saved = self._engine.catalog.tables, self._saved.top.manifest.tables
-        for table in [table for name, table in live.items() if name not in saved]:
-            for kind, name in table.config.references().items():
-                config = saved[name].config if name in saved else {"kind": kind}
-                if config["kind"] != kind or (
-                    config.get("staleness") and "mode" in dict(table.config)
+            loaded = {c.name: c for c in map(self._saved.loaded_config, self._saved.chosen)}
+        configs = {name: table.config for name, table in self._engine.catalog.tables.items()}
+        configs |= loaded
+        for config in configs.values():
+            for kind, name in config.references().items():
+                if (config.name in loaded) == (name in loaded) or _suits(
+                    configs.get(name), kind, config
                 ):
-                    detail = f"table {table.name!r} needs {name!r} as it is now; drop that first"
-                    raise Refusal("table_in_use", detail)
+                    continue
+                if name in loaded:
+                    detail = f"table {config.name!r} needs {name!r} as it is now; drop that first"
+                else:
+                    detail = (
+                        f"table {config.name!r} cannot share {name!r} as it is now; `rename` that"
+                    )
+                raise Refusal("table_in_use", detail)
+
+
+def _suits(named: TableConfig | None, kind: str, config: TableConfig) -> bool:
+    if named is None or named.kind != kind:
+        return False
+    return not (dict(named).get("staleness") and "mode" in dict(config))
 
 
 def _retire(table: Table[Any]) -> None:

@@ -114,9 +114,9 @@ class Memory:
 
     def check_load(self, checkpoint: SnapshotSet) -> None:
         """Refuse a checkpoint whose tables would not fit beside those that it leaves alone."""
-        catalog, saved = self._catalog, checkpoint.top.manifest.tables
+        catalog, saved = self._catalog, set(checkpoint.chosen.values())
         needed = snapshots.bytes_needed(checkpoint, catalog.context.share)
-        overhead = sum(checkpoint.config(name).overhead() for name in saved)
+        overhead = sum(checkpoint.config(name).overhead() for name in checkpoint.chosen)
         staying = sum(table.nbytes() for name, table in catalog.tables.items() if name not in saved)
         # Earlier releases counted no overhead, and what they saved at the limit must load.
         overhead = max(0, overhead - catalog.limits.held_reserve)

@@ -13,8 +13,10 @@ from ..storage import snapshots
 from ..storage.checkpoints import CheckpointStore, Destination, summary
 from ..storage.cuts import Cut
 from ..storage.manifest import Manifest
+from ..storage.snapshots import SnapshotSet
 from ..tables.plan import Result
 from ..tables.refusals import Refusal
+from . import selection
 from .calls import Call
 from .catalog import RecordTransaction, new_epoch
 from .engine import Engine
@@ -22,7 +24,8 @@ from .idempotency import KeyRecord, shape_of
 from .loading import Load
 from .pacing import pause_for_cut, write_paced
 from .persistence import Persistence
-from .save_requests import Save
+from .progress import Progress, UnderWay
+from .save_requests import LoadOptions, Save
 from .storage_calls import in_thread, storage_errors
 
 logger = logging.getLogger("paramserver")
@@ -43,6 +46,7 @@ class CheckpointManager:
         self._persistence = persistence
         self._one_at_a_time = asyncio.Lock()
         self._newest: datetime | None = None
+        self.under_way = UnderWay()
 
     @property
     def store(self) -> CheckpointStore:
@@ -79,10 +83,26 @@ class CheckpointManager:
     async def listing(self) -> list[Result]:
         return [] if self._optional_store is None else await in_thread(self.store.listing)
 
-    async def verify(self, name: str) -> Result:
+    async def holding(self, table: str) -> list[str]:
+        """The checkpoints that may hold rows of this table: also damaged and unfinished ones."""
+        if self._optional_store is None:
+            return []
+        # A save that has its cut may have written no file yet.
+        begun = [each["name"] for each in self.under_way.describe() if each["action"] == "save"]
+        begun += self._engine.catalog.transactions.saves
+        return sorted({*begun, *await in_thread(self.store.holding, table)})
+
+    async def pin(self, name: str, pinned: bool) -> Result:
         async with self._one_at_a_time:
-            saved = await in_thread(self.store.open, name)
-            await in_thread(snapshots.verify, saved, self._engine.share)
+            return await in_thread(self.store.pin, name, pinned)
+
+    async def verify(self, name: str) -> Result:
+        share = self._engine.share
+        async with self._one_at_a_time:
+            with self.under_way.showing(Progress("verify", name)) as progress:
+                saved = await in_thread(self.store.open, name)
+                saved = await progress.counting("verifying", saved, share)
+                await in_thread(snapshots.verify, saved, share)
         return summary(name, saved.top.manifest)
 
     async def save(
@@ -100,12 +120,13 @@ class CheckpointManager:
                     return summary(name, existing.manifest) | _REPLAYED
                 detail = f"there is a checkpoint {name!r} already; use another name, or delete it"
                 raise Refusal("checkpoint_exists", detail)
+            if save.base is not None and not await in_thread(self.store.may_build_on, save.base):
+                save = save.model_copy(update={"base": None})
+            header = {"meta": save.meta, "selection": save.tables, "pinned": save.pin}
             await self._record_saves(sorted({*self._engine.catalog.transactions.saves, name}))
             try:
                 # The key goes in the manifest, so that it is remembered exactly if this succeeds.
-                saved = await (write or self._save_alone)(
-                    save, meta=save.meta, key=key and str(key)
-                )
+                saved = await (write or self._save_alone)(save, key=key and str(key), **header)
             finally:
                 await self._discard_unfinished()
             self._newest = datetime.fromisoformat(saved.created)
@@ -121,7 +142,7 @@ class CheckpointManager:
         return await in_thread(self.store.begin, save.name, save.base, self._engine.share)
 
     async def save_share(
-        self, place: Destination, pause: AsyncExitStack, **header: Any
+        self, save: Save, place: Destination, pause: AsyncExitStack, **header: Any
     ) -> Manifest:
         """Save this server's tables as they are in this pause of writes, which it ends."""
         engine, loop = self._engine, asyncio.get_running_loop()
@@ -132,8 +153,10 @@ class CheckpointManager:
             return cut.write(place.folder, base=place.base, **header)
 
         async with pause:
-            cut = Cut(engine.catalog.tables, place.previous, with_open_round=False)
-            with storage_errors():
+            tables = selection.to_save(save.tables, engine.catalog.tables)
+            cut = Cut(tables, place.previous, with_open_round=False)
+            with storage_errors(), self.under_way.showing(Progress("save", save.name)) as progress:
+                progress.enter("writing", cut.nbytes, lambda: cut.bytes_written)
                 return await write_paced(engine, pause, cut, write)
 
     @asynccontextmanager
@@ -163,16 +186,22 @@ class CheckpointManager:
             return record.results[0] | _REPLAYED
         return None
 
-    async def open_load(self, name: str, epoch: str, key: RetryKey | None) -> Load:
-        saved = await in_thread(self.store.open, name)
-        return Load(self._engine, self._persistence, name, saved, epoch, key)
+    def choose(self, saved: SnapshotSet, options: LoadOptions) -> SnapshotSet:
+        """What to load of it. No table may be created or changed between this and the load."""
+        with storage_errors():
+            names = selection.to_load(options, saved, self._engine.catalog.tables)
+        return saved._replace(names=names, weights_only=options.weights_only)
 
-    async def load(self, name: str, key: RetryKey | None) -> Result:
+    def new_load(self, name: str, saved: SnapshotSet, epoch: str, key: RetryKey | None) -> Load:
+        return Load(self._engine, self._persistence, name, saved, epoch, key, self.under_way)
+
+    async def load(self, name: str, options: LoadOptions, key: RetryKey | None) -> Result:
         async with self._one_at_a_time:
             if replayed := self.loaded_before(name, key):
                 return replayed
-            load = await self.open_load(name, new_epoch(), key)
+            saved = await in_thread(self.store.open, name)
             async with self.paused_for_load():
+                load = self.new_load(name, self.choose(saved, options), new_epoch(), key)
                 await load.stage(self._engine.catalog.transactions)
                 await load.commit()
         await self.after_load(name)
@@ -185,7 +214,7 @@ class CheckpointManager:
 
     async def _save_alone(self, save: Save, **header: Any) -> Manifest:
         place = await self.open_save(save)
-        return await self.save_share(place, await pause_for_cut(self._engine), **header)
+        return await self.save_share(save, place, await pause_for_cut(self._engine), **header)
 
     async def _note_newest(self) -> None:
         with suppress(Refusal):

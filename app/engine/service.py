@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from typing import Any, Protocol
 
 from paramserver.protocol.keys import RetryKey
+from paramserver.protocol.layout import LEAD
 
 from ..resources import usable_cpus
 from ..settings import Settings
@@ -20,8 +21,9 @@ from . import address_space
 from .calls import Call
 from .engine import Engine, Execution, Reserve
 from .persistence import Persistence
-from .save_requests import Save
+from .save_requests import LoadOptions, Save
 from .saving import CheckpointManager
+from .timer import CheckpointTimer
 
 logger = logging.getLogger("paramserver")
 
@@ -39,7 +41,8 @@ class Executor(Protocol):
 class Checkpoints(Protocol):
     async def listing(self) -> list[Result]: ...
     async def save(self, save: Save, key: RetryKey | None) -> Result: ...
-    async def load(self, name: str, key: RetryKey | None) -> Result: ...
+    async def load(self, name: str, options: LoadOptions, key: RetryKey | None) -> Result: ...
+    async def pin(self, name: str, pinned: bool) -> Result: ...
     async def verify(self, name: str) -> Result: ...
     async def delete(self, name: str, key: RetryKey | None) -> Result: ...
 
@@ -53,8 +56,11 @@ class Service:
         if settings.data_dir is not None:
             directory = DataDir(settings.data_dir, settings.share)
             self._persistence = Persistence(self.engine, directory, settings.snapshot_after)
-        location = settings.checkpoint_location
-        store = CheckpointStore(location, settings.keep_checkpoints) if location else None
+        location, keep = settings.checkpoint_location, settings.keep_checkpoints
+        store = CheckpointStore(location, keep, settings.full_every) if location else None
+        self.timer = None
+        if settings.checkpoint_every is not None and settings.share.rank == LEAD:
+            self.timer = CheckpointTimer(settings.checkpoint_every, settings.full_every)
         self.checkpoint_manager = CheckpointManager(self.engine, store, self._persistence)
         self.executor: Executor = self.engine
         self.checkpoints: Checkpoints = self.checkpoint_manager
@@ -79,6 +85,15 @@ class Service:
         self.engine.ready = True
         self.started.set()
         await asyncio.gather(*self._background())
+
+    async def checkpointing(self) -> Result:
+        """The saves and loads that are under way, and how the timer is doing."""
+        return self.checkpointing_here()
+
+    def checkpointing_here(self) -> Result:
+        rank, running = self.engine.share.rank, self.checkpoint_manager.under_way.describe()
+        timer = self.timer and self.timer.describe()
+        return {"running": [each | {"rank": rank} for each in running], "timer": timer}
 
     def release_waiters(self) -> None:
         """Refuse the callers that could wait for ever, so that the server can stop."""
@@ -112,12 +127,14 @@ class Service:
         return None
 
     async def _restore(self, name: str) -> None:
-        await self.checkpoint_manager.load(name, None)
+        await self.checkpoint_manager.load(name, LoadOptions(), None)
 
     def _background(self) -> list[Coroutine[Any, Any, None]]:
         work = [self.engine.run_timers(), self.checkpoint_manager.start()]
         if self._location_is_untried:
             work.append(self.checkpoint_manager.try_location(must_work=False))
+        if self.timer:
+            work.append(self.timer.run(self.checkpoints, self.engine.catalog))
         if self._persistence:
             work += [self._persistence.sync_periodically(), self._persistence.snapshot_when_due()]
         return work

@@ -21,6 +21,8 @@ class Transaction(Model):
     calls: str = ""  # a message with `ops`, in base64
     checkpoint: str = ""
     base: str | None = None
+    names: dict[str, str] | None = None  # that a load gives the tables, by the saved ones
+    weights_only: bool = False
     restoring: bool = False  # whether the load is refused if a table has been written
 
 

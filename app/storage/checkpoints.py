@@ -2,6 +2,7 @@
 
 import functools
 import re
+from collections import Counter
 from itertools import takewhile
 from typing import Any, NamedTuple
 
@@ -23,10 +24,14 @@ class Destination(NamedTuple):
 
 
 class CheckpointStore:
-    def __init__(self, location: str, keep: int | None = None) -> None:
+    def __init__(
+        self, location: str, keep: int | None = None, full_every: int | None = None
+    ) -> None:
         self._root = Folder.at(location)
         self._keep = keep
-        # Checkpoints never change, and without this each save would read every manifest again.
+        # A chain is pruned only as a whole, so an endless one would keep everything.
+        self._longest_chain = keep and (full_every or keep + 1)
+        # Checkpoints hardly change, and without this each save would read every manifest again.
         self._summaries: dict[str, dict[str, Any]] = {}
 
     def find(self, name: str) -> Snapshot | None:
@@ -63,6 +68,13 @@ class CheckpointStore:
     def open(self, name: str) -> SnapshotSet:
         chain = self.chain(name)
         return SnapshotSet(chain[0], functools.cache(functools.partial(_chain_of, chain)))
+
+    def may_build_on(self, base: str) -> bool:
+        """False if one more delta would make its chain too long."""
+        if self._longest_chain is None:
+            return True
+        self._base(base)
+        return chain_length(base, self._listing()) < self._longest_chain
 
     def begin(self, name: str, base: str | None, share: Share) -> Destination:
         """For one server's tables. In a cluster, they count once `publish` has listed them all."""
@@ -124,8 +136,27 @@ class CheckpointStore:
             raise Refusal("checkpoint_in_use", detail)
         self._remove(name)
 
+    def pin(self, name: str, pinned: bool) -> dict[str, Any]:
+        if (snapshot := self.find(name)) is None:
+            raise _not_found(name)
+        changed = snapshot.manifest.model_copy(update={"pinned": pinned})
+        if pinned != snapshot.manifest.pinned:
+            self._summaries.pop(name, None)
+            snapshot.folder.publish(manifest.NAME, changed.to_bytes())
+        return summary(name, changed)
+
+    def holding(self, table: str) -> list[str]:
+        """Those that may have its rows, among them the damaged and the unfinished."""
+        # First, so that a save which ends meanwhile is seen as one or the other.
+        names, entries = self._names(), {entry["name"]: entry for entry in self.listing()}
+        unfinished = [n for n in names if n not in entries and _has_files(self._root / n)]
+        return [n for n, e in entries.items() if "error" in e or table in e["tables"]] + unfinished
+
     def prune(self) -> None:
-        """Delete all but the latest few and those that they build on. Damaged ones stay."""
+        """Delete all but the latest few of each selection of tables, the pinned, and their bases.
+
+        Damaged ones stay.
+        """
         if self._keep is not None and self._surplus(self._listing()):
             for name in self._surplus(self.listing()):
                 self._remove(name)
@@ -133,21 +164,21 @@ class CheckpointStore:
     def listing(self) -> list[dict[str, Any]]:
         """Oldest first, as they are now."""
         self._summaries = {}
-        return self._listing()
+        return self._listing(afresh=True)  # Another thread may cache one from before a `pin`.
 
-    def _listing(self) -> list[dict[str, Any]]:
-        """Reads only the manifests that it has not seen."""
+    def _listing(self, afresh: bool = False) -> list[dict[str, Any]]:
+        """Unless `afresh`, it reads only the manifests that it has not seen."""
         entries = []
         for name in self._names():
             try:
-                if entry := self._summary(name):
+                if entry := self._summary(name, afresh):
                     entries.append(entry)
             except Damaged as error:
                 entries.append({"name": name, "error": str(error)})
         return sorted(entries, key=lambda entry: entry.get("created", ""))
 
-    def _summary(self, name: str) -> dict[str, Any] | None:
-        if (known := self._summaries.get(name)) is not None:
+    def _summary(self, name: str, afresh: bool = False) -> dict[str, Any] | None:
+        if not afresh and (known := self._summaries.get(name)) is not None:
             return known
         snapshot = self.find(name)
         return snapshot and summary(name, snapshot.manifest)
@@ -164,9 +195,11 @@ class CheckpointStore:
     def _surplus(self, listing: list[dict[str, Any]]) -> list[str]:
         assert self._keep is not None
         needed, surplus = set(), []
-        sound = [entry for entry in listing if "error" not in entry]
-        for age, entry in enumerate(reversed(sound)):
-            if age < self._keep or entry["name"] in needed:
+        counts: Counter[frozenset[str]] = Counter()
+        for entry in reversed([entry for entry in listing if "error" not in entry]):
+            selection = frozenset(entry["selection"] or ())
+            counts[selection] += not entry["pinned"]
+            if entry["pinned"] or counts[selection] <= self._keep or entry["name"] in needed:
                 needed.add(entry["base"])
             else:
                 surplus.append(entry["name"])
@@ -195,7 +228,18 @@ def summary(name: str, saved: Manifest) -> dict[str, Any]:
         "tables": sorted(saved.tables),
         "bytes": saved.size,
         "servers": saved.servers,
+        "selection": saved.selection,
+        "pinned": saved.pinned,
     }
+
+
+def chain_length(name: str, listing: list[dict[str, Any]]) -> int:
+    """How many checkpoints a load of this one reads."""
+    bases, length = {entry["name"]: entry.get("base") for entry in listing}, 0
+    link: str | None = name
+    while link in bases:
+        link, length = bases.pop(link), length + 1
+    return length
 
 
 def _find(folder: Folder) -> Snapshot | None:
@@ -227,11 +271,18 @@ def _share_of(top: Snapshot, rank: int) -> Snapshot:
     return snapshot
 
 
+def _shares(folder: Folder) -> list[Folder]:
+    return [folder / name for name in folder.names() if re.fullmatch(_SHARE.format("[0-9]+"), name)]
+
+
+def _has_files(folder: Folder) -> bool:
+    return any(map(snapshots.has_files, [folder, *_shares(folder)]))
+
+
 def _remove(folder: Folder) -> None:
     snapshots.remove(folder)
-    for name in folder.names():
-        if re.fullmatch(_SHARE.format("[0-9]+"), name):
-            snapshots.remove(folder / name)
+    for share in _shares(folder):
+        snapshots.remove(share)
     folder.remove([])
 
 

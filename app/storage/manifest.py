@@ -49,6 +49,8 @@ class Manifest(BaseModel):
     created: str
     base: BaseReference | None = None
     meta: Any = None
+    selection: list[str] | None = None  # the `tables` of the request, unless it saved them all
+    pinned: bool = False
     key: str | None = None  # the retry key of the request that saved it
     retries: list[list[Any]] = []
     transactions: dict[str, Any] = {}

@@ -7,12 +7,14 @@ from concurrent.futures import Future, ThreadPoolExecutor, wait
 from functools import cache, partial
 from typing import Any, NamedTuple, TypeVar
 
+import numpy as np
 import xxhash
 
 from paramserver.protocol import wire
 from paramserver.protocol.layout import Share
 
 from ..tables.base import KINDS, TABLE_CLASSES, SavedCounts, Table, TableConfig, TableContext, build
+from ..tables.trainable import TrainableConfig
 from ..threads import started_pool
 from . import Damaged, manifest
 from .folder import Folder
@@ -54,6 +56,21 @@ class SnapshotSet(NamedTuple):
 
     top: Snapshot
     chain_of: Callable[[int], Sequence[Snapshot]]  # a rank's snapshot, then those that it builds on
+    # For a load of some tables, or under other names. Elsewhere, tables go by their saved names.
+    names: Mapping[str, str] | None = None
+    weights_only: bool = False
+    on_read: Callable[[int], None] = lambda size: None
+
+    @property
+    def chosen(self) -> Mapping[str, str]:
+        """The name that each table to be loaded gets, by its saved name."""
+        return {n: n for n in self.top.manifest.tables} if self.names is None else self.names
+
+    def loaded_config(self, name: str) -> TableConfig:
+        """A table that is renamed must give unknown ids the values that it gave them before."""
+        config, names = self.config(name), self.names or {}
+        is_renamed = names.get(name, name) != name
+        return (config.with_own_seeds() if is_renamed else config).renamed(names)
 
     def config(self, name: str, field: str = "config") -> TableConfig:
         try:
@@ -75,20 +92,32 @@ class SnapshotSet(NamedTuple):
 
 def verify(saved: SnapshotSet, share: Share) -> None:
     """Read every file that loading this share would."""
-    for name in saved.top.manifest.tables:
+    for name in saved.chosen:
         for chain in saved.sources(name, share).values():
-            deque(_contents(chain, name), maxlen=0)
+            for content in _contents(chain, name):
+                saved.on_read(len(content))
+
+
+def bytes_to_read(saved: SnapshotSet, share: Share) -> int:
+    """The size of those files."""
+    return sum(
+        file.size
+        for name in saved.chosen
+        for chain in saved.sources(name, share).values()
+        for snapshot in _layers(chain, name)
+        for file in snapshot.manifest.tables[name].files
+    )
 
 
 def bytes_needed(saved: SnapshotSet, share: Share) -> int:
     """The least memory that this share takes once loaded. It reads manifests only."""
     total = 0
-    for name in saved.top.manifest.tables:
+    for name in saved.chosen:
         summaries = {}
         for origin, chain in saved.sources(name, share).items():
             entry = chain[0].manifest.tables[name]
             summaries[origin] = SavedCounts(entry.rows, entry.bytes, entry.state)
-        config = saved.config(name)
+        config = saved.loaded_config(name)
         total += TABLE_CLASSES[config.kind].bytes_to_load(config, share, summaries)
     return total
 
@@ -96,9 +125,9 @@ def bytes_needed(saved: SnapshotSet, share: Share) -> int:
 def load(saved: SnapshotSet, context: TableContext) -> dict[str, Table[Any]]:
     """This server's share of the saved tables. They find each other through `context`."""
     tables = {}
-    for name in saved.top.manifest.tables:
+    for name, new_name in saved.chosen.items():
         sources = saved.sources(name, context.share)
-        table = tables[name] = _filled(saved, name, sources, context)
+        table = tables[new_name] = _filled(saved, name, sources, context)
         states = [chain[0].manifest.tables[name].state for chain in sources.values()]
         if saved.top.manifest.servers == context.share.servers:
             # Copies, such as a global step's, start again from the lead's, but keep their stamps.
@@ -125,8 +154,9 @@ def _filled(
     sources: Mapping[Share, Sequence[Snapshot]],
     context: TableContext,
 ) -> Table[Any]:
-    table = build(saved.config(name), saved.top.manifest.tables[name].state["epoch"], context)
-    table.created_with = saved.config(name, "created_with")
+    config = saved.loaded_config(name)
+    table = build(config, saved.top.manifest.tables[name].state["epoch"], context)
+    table.created_with = saved.config(name, "created_with").renamed(saved.names or {})
     table.prepare_load(next(iter(sources.values()))[0].manifest.tables[name].state)
     for origin, chain in sources.items():
         layers = _layers(chain, name)
@@ -135,8 +165,20 @@ def _filled(
         deltas = layers[1:] if max(rows) > rows[-1] else []
         table.preview(map(wire.decode, _files(deltas, name)))
         for content in _contents(chain, name):
-            table.load(wire.decode(content), origin)
+            part = wire.decode(content)
+            table.load(_with_fresh_state(part, config) if saved.weights_only else part, origin)
+            saved.on_read(len(content))
     return table
+
+
+def _with_fresh_state(part: wire.Message, config: TableConfig) -> wire.Message:
+    slots = config.optimizer.slots() if isinstance(config, TrainableConfig) else {}
+    first = {f"state_{name}": slot.initial for name, slot in slots.items()}
+    return part | {name: np.full_like(part[name], first[name]) for name in first.keys() & part}
+
+
+def has_files(folder: Folder) -> bool:
+    return any(map(_OUR_FILES.fullmatch, folder.names()))
 
 
 def remove(folder: Folder) -> None:

@@ -1,5 +1,6 @@
 """The dashboard, in a real browser."""
 
+import os
 import re
 import subprocess
 import threading
@@ -322,3 +323,30 @@ def test_an_empty_server_offers_a_first_step_that_works(page, empty):
         create = http.get("/openapi.json").json()["paths"]["/v1/tables"]["post"]
         example = create["requestBody"]["content"]["application/json"]["examples"]["items"]
         assert http.post("/v1/tables", json=example["value"]).status_code == 200
+
+
+def test_a_failing_timer_and_a_long_load(page, tmp_path):
+    flags = {"checkpoint_dir": tmp_path, "checkpoint_every": "0.2s", "keep_checkpoints": 1}
+    with Server(**flags) as server, ps.Client(server.url) as client, ThreadPoolExecutor() as pool:
+        client.dense_table("tower", size=4, optimizer=SUM)
+        client.save_checkpoint("first", tables=["tow*"], pin=True)
+        page.goto(server.url)
+        expect(cell(page, "first pinned", "Tables")).to_have_text("tow*")
+        failing = page.locator(".notice", has_text="Timed checkpoints are failing")
+        with server.full_disk():
+            expect(failing).to_contain_text("make room")
+        expect(failing).to_have_count(0)
+
+        (part,) = (tmp_path / "first").glob("*.safetensors")
+        content = part.read_bytes()
+        part.unlink()
+        os.mkfifo(part)  # The server reads it only when this test writes it.
+        load = pool.submit(client.load_checkpoint, "first")
+        loading = page.locator(".notice", has_text="Checkpoint first is being loaded")
+        try:
+            expect(loading.locator("progress")).to_have_attribute("max", str(len(content)))
+            expect(page.locator("#checkpoints")).to_contain_text("Loading first")
+        finally:
+            part.write_bytes(content)
+        load.result()
+        expect(loading).to_have_count(0)

@@ -109,6 +109,7 @@ def test_the_chart_gives_pods_that_form_a_cluster(kubernetes, monkeypatch):
     # No pod is admitted that runs as root, or keeps any privilege.
     kubernetes("kubectl", "label", "ns", "jobs", "pod-security.kubernetes.io/enforce=restricted")
     values = "--set=servers=3,image.repository=localhost/ps,checkpoints.existingClaim=shared"
+    values += ",checkpoints.every=10m,checkpoints.fullEvery=6,checkpoints.keep=12"
     kubernetes("helm", "lint", "--strict", CHART, values)
     release = ["ctr", CHART, "-n", "jobs", values]
     assert kubernetes("helm", "install", *release).stderr == ""
@@ -126,6 +127,8 @@ def test_the_chart_gives_pods_that_form_a_cluster(kubernetes, monkeypatch):
         settings = settings_from(variables, monkeypatch)
         assert settings.peers == [f"http://{name}.jobs.svc.cluster.local:8000" for name in names]
         assert (settings.share, settings.checkpoint_location) == ((rank, 3), "/checkpoints")
+        timer = settings.checkpoint_every, settings.full_every, settings.keep_checkpoints
+        assert timer == (600, 6, 12)
         assert len(settings.token.get_secret_value()) == 32
     assert len(get("persistentvolumeclaims")["items"]) == 3
 

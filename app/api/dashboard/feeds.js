@@ -12,6 +12,12 @@ export const checkpoints = new Feed(async () => (await api("checkpoints")).check
   patienceMs: 15_000,
 });
 
+// Apart from `live`, which fails while a large checkpoint is being loaded.
+export const checkpointing = new Feed(() => api("checkpointing"), {
+  everyMs: 1500,
+  patienceMs: 4000,
+});
+
 async function readLive(before) {
   const [info, listing] = await Promise.all([api("info"), api("tables")]);
   const tables = listing.tables.map(({ config, stats }) => {

@@ -11,7 +11,7 @@ import { firstStepPanel, signInPanel } from "./panels/start.js";
 import { tablesPanel } from "./panels/tables.js";
 import { refresh, show, view } from "./view.js";
 
-const { live, checkpoints } = feeds;
+const { live, checkpoints, checkpointing } = feeds;
 
 function page() {
   const content = () => html`${outages(feeds)}${problems(feeds)}${live.value ? panels() : nothing}`;
@@ -34,7 +34,7 @@ function panels() {
   return html`<main class=${live.failure ? "stale" : ""}>
     ${tables.length ? tablesPanel(tables) : firstStepPanel()}
     ${chosen ? [hotIdsPanel(chosen), lookUpPanel(chosen)] : nothing} ${barriersPanel(live)}
-    ${serversPanel(live.value)} ${checkpointsPanel(checkpoints)}
+    ${serversPanel(live.value)} ${checkpointsPanel(checkpoints, checkpointing)}
   </main>`;
 }
 
@@ -57,6 +57,13 @@ function poll() {
     refresh();
   });
   checkpoints.poll(refresh);
+  let wasRunning = false;
+  checkpointing.poll(() => {
+    const isRunning = !!checkpointing.value?.running.length;
+    if (wasRunning && !isRunning) checkpoints.poll(refresh);
+    wasRunning = isRunning;
+    refresh();
+  });
 }
 
 show(page);

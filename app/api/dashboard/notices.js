@@ -3,10 +3,11 @@
 import { html } from "./elements.js";
 import { duration, list, plural, time, timeBefore, times, workers } from "./format.js";
 import { droppedTogether, isStuck } from "./panels/barriers.js";
+import { progressBar, slowest } from "./panels/checkpoints.js";
 
 /** These say that the page is out of date, so they stay in view however far it is scrolled. */
-const OUTAGES = [serverFailure, checkpointFailure];
-const PROBLEMS = [emptyServers, stuckBarriers, droppedWorkers, activityFailure];
+const OUTAGES = [loading, serverFailure, checkpointFailure];
+const PROBLEMS = [emptyServers, timerFailure, stuckBarriers, droppedWorkers, activityFailure];
 const MOST_OF_A_KIND = 3;
 
 export const outages = (feeds) => notices("outages", OUTAGES, feeds);
@@ -27,6 +28,13 @@ function notices(id, finders, feeds) {
 function lastUpdate({ updated }) {
   if (!updated) return "Trying again.";
   return `Last updated at ${time(updated)}, ${duration((new Date() - updated) / 1000)} ago.`;
+}
+
+function loading({ checkpointing }) {
+  const work = slowest(checkpointing);
+  if (work?.action !== "load") return [];
+  const title = `Checkpoint ${work.name} is being loaded, and writes wait.`;
+  return [{ title, text: progressBar(work), level: "warning" }];
 }
 
 function serverFailure({ live }) {
@@ -50,6 +58,13 @@ function emptyServers({ live }) {
       text: `${url} came back without ${list(names, 3)}. Load a checkpoint, or create the tables again to start that share afresh.`,
     };
   });
+}
+
+function timerFailure({ checkpointing }) {
+  const timer = checkpointing.value?.timer;
+  if (!timer?.error) return [];
+  const text = `The latest attempt: ${timer.error.replace(/\.$/, "")}. It has failed ${times(timer.failures)} since the server started, and keeps trying.`;
+  return [{ title: "Timed checkpoints are failing.", text }];
 }
 
 function stuckBarriers({ live }) {

@@ -1,4 +1,4 @@
-"""Routes that save, list, verify, load and delete checkpoints. None takes a path."""
+"""Routes that save, list, verify, load, pin and delete checkpoints. None takes a path."""
 
 from typing import Any
 
@@ -8,7 +8,7 @@ from fastapi import FastAPI, Request, Response
 from paramserver.protocol.keys import RetryKey
 from paramserver.protocol.wire import JSON, Message
 
-from ...engine.save_requests import Named, Save
+from ...engine.save_requests import LoadOptions, Named, Pin, Save
 from .. import openapi
 from ..context import RequestContext
 from ..handler import OperationHandler, retry_key
@@ -27,7 +27,7 @@ def add_routes(app: FastAPI, handler: OperationHandler) -> None:
 
     @app.post("/v1/checkpoints", tags=tags, status_code=201, openapi_extra=openapi.of_save(Save))
     async def save_checkpoint(request: Request) -> Response:
-        """Save every table. It holds them as they are now, while training goes on."""
+        """Save every table, or some. It holds them as they are now, while training goes on."""
         save = Save.parse(await handler.read_message(RequestContext.of(request)))
         _, key = accept(request, save.name)
         return reply(await checkpoint_manager.save(save, key), 201)
@@ -37,10 +37,27 @@ def add_routes(app: FastAPI, handler: OperationHandler) -> None:
         """Every checkpoint, oldest first. One whose manifest is damaged has an `error`."""
         return reply({"checkpoints": await checkpoint_manager.listing()})
 
-    @app.post("/v1/checkpoints/{name}/load", tags=tags, openapi_extra=openapi.of_bodiless_write())
+    @app.get("/v1/checkpointing", tags=tags)
+    async def checkpointing() -> Response:
+        """How far each server has got with a save, load or verify, and whether the timer works."""
+        return reply(await handler.service.checkpointing())
+
+    @app.post(
+        "/v1/checkpoints/{name}/load", tags=tags, openapi_extra=openapi.of_body(LoadOptions, {})
+    )
     async def load_checkpoint(request: Request, name: str) -> Response:
         """Verify it, then replace the saved tables with their saved state. Gives its `meta`."""
-        return reply(await checkpoint_manager.load(*accept(request, name)))
+        options = LoadOptions.parse(await handler.read_message(RequestContext.of(request)))
+        name, key = accept(request, name)
+        return reply(await checkpoint_manager.load(name, options, key))
+
+    @app.patch(
+        "/v1/checkpoints/{name}", tags=tags, openapi_extra=openapi.of_body(Pin, {"pin": True})
+    )
+    async def pin_checkpoint(request: Request, name: str) -> Response:
+        """Keep `--keep-checkpoints` from deleting it, or allow that again."""
+        pin = Pin.parse(await handler.read_message(RequestContext.of(request))).pin
+        return reply(await checkpoint_manager.pin(accept(request, name)[0], pin))
 
     @app.post("/v1/checkpoints/{name}/verify", tags=tags)
     async def verify_checkpoint(request: Request, name: str) -> Response:

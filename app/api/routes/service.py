@@ -40,7 +40,14 @@ def add_routes(app: FastAPI, engine: Engine, settings: Settings, metrics: Metric
             "kinds": sorted(KINDS.classes),
             "optimizers": sorted(OPTIMIZERS.classes),
             # What a client may not assume of an older server.
-            "features": ["groups", "held_sets", "lr_scale", "reads_after_barrier", "skip"],
+            "features": [
+                "load_options",
+                "groups",
+                "held_sets",
+                "lr_scale",
+                "reads_after_barrier",
+                "skip",
+            ],
         }
 
     @app.get("/metrics", tags=["service"], response_class=PlainTextResponse)

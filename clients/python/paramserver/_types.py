@@ -48,7 +48,8 @@ class CheckpointInfo(TypedDict):
     """A saved checkpoint.
 
     `created` is a time in ISO 8601. `base` is the checkpoint that this one adds changes to, if any.
-    `servers` is how many servers saved it; any number can load it.
+    `servers` is how many servers saved it; any number can load it. `selection` is the `tables` that
+    the save was given, if any. Older servers send neither that nor `pinned`.
     """
 
     name: str
@@ -58,6 +59,39 @@ class CheckpointInfo(TypedDict):
     tables: list[str]
     bytes: int
     servers: int
+    selection: NotRequired[list[str] | None]
+    pinned: NotRequired[bool]
+
+
+class CheckpointProgress(TypedDict):
+    """How far the server of this `rank` has got with a save, a load or a verify.
+
+    The bytes are those of the `stage`. `bytes_total` is None if it is unknown. For a save it is the
+    tables' memory, so a save ends before it gets there, and a delta long before.
+    """
+
+    action: str
+    name: str
+    rank: int
+    stage: str
+    bytes_done: int
+    bytes_total: int | None
+    seconds: float
+
+
+class CheckpointTimer(TypedDict):
+    """How `--checkpoint-every` is doing. `error` says why its latest attempt failed, if it did."""
+
+    every_seconds: float
+    failures: int
+    error: str | None
+
+
+class Checkpointing(TypedDict):
+    """What `Client.checkpointing` returns."""
+
+    running: list[CheckpointProgress]
+    timer: CheckpointTimer | None
 
 
 class DamagedCheckpoint(TypedDict):

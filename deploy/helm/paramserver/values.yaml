@@ -33,6 +33,10 @@ data:
 checkpoints:
   url: ""
   existingClaim: ""
+  # Save on a timer, such as "1h": as deltas, with every nth one whole. Keep only the latest few.
+  every: ""
+  fullEvery: null
+  keep: null
 
 # Start from this checkpoint if the data volumes are empty.
 restore: ""

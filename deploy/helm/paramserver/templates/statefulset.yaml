@@ -9,6 +9,11 @@
 {{- if and .Values.checkpoints.url .Values.checkpoints.existingClaim }}
 {{- fail "give either checkpoints.url or checkpoints.existingClaim" }}
 {{- end }}
+{{- with .Values.checkpoints }}
+{{- if and (or .every .keep) (not (or .url .existingClaim)) (gt (int $.Values.servers) 1) }}
+{{- fail "checkpoints.every and checkpoints.keep need checkpoints.url or checkpoints.existingClaim" }}
+{{- end }}
+{{- end }}
 apiVersion: apps/v1
 kind: StatefulSet
 metadata:
@@ -72,6 +77,15 @@ spec:
             - {name: PARAMSERVER_DATA_DIR, value: /data/server}
             - name: PARAMSERVER_CHECKPOINT_DIR
               value: {{ .Values.checkpoints.existingClaim | empty | ternary .Values.checkpoints.url "/checkpoints" | quote }}
+            {{- with .Values.checkpoints.every }}
+            - {name: PARAMSERVER_CHECKPOINT_EVERY, value: {{ quote . }}}
+            {{- end }}
+            {{- with .Values.checkpoints.fullEvery }}
+            - {name: PARAMSERVER_FULL_EVERY, value: {{ int . | quote }}}
+            {{- end }}
+            {{- with .Values.checkpoints.keep }}
+            - {name: PARAMSERVER_KEEP_CHECKPOINTS, value: {{ int . | quote }}}
+            {{- end }}
             - {name: PARAMSERVER_RESTORE, value: {{ .Values.restore | quote }}}
             {{- if $tls.existingSecret }}
             - {name: PARAMSERVER_TLS_CERT, value: /tls/tls.crt}
