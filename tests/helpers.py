@@ -1,3 +1,4 @@
+import fcntl
 import hashlib
 import importlib.util
 import json
@@ -265,6 +266,18 @@ class Cluster:
         for server in self.servers:
             if server.process:
                 server.kill()
+
+
+@contextmanager
+def held_back(path):
+    """Another process that opens this file waits, as for a slow store."""
+    previous = signal.signal(signal.SIGIO, signal.SIG_IGN)  # which tells of each such process
+    try:
+        with path.open("r+b") as file:
+            fcntl.fcntl(file, fcntl.F_SETLEASE, fcntl.F_WRLCK)
+            yield
+    finally:
+        signal.signal(signal.SIGIO, previous)
 
 
 def digest(array):

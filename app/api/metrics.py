@@ -80,7 +80,11 @@ class Metrics:
             ("max_memory_bytes", "--max-memory.", limiter.limits.max_memory),
             ("log_bytes", "Since the last snapshot.", log.size if log else None),
             ("checkpoint_age_seconds", "Of the newest.", age),
-            ("checkpoint_timer_failing", "1 if its last try failed.", bool(timer.error) if timer else None),
+            (
+                "checkpoint_timer_failing",
+                "1 if its last try failed.",
+                bool(timer.error) if timer else None,
+            ),
         ]:
             if value is not None:
                 yield GaugeMetricFamily(f"paramserver_{name}", about, value)

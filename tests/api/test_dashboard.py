@@ -1,6 +1,5 @@
 """The dashboard, in a real browser."""
 
-import os
 import re
 import subprocess
 import threading
@@ -13,7 +12,7 @@ import pytest
 
 import paramserver as ps
 
-from ..helpers import SUM, ZEROS, Cluster, Server, needs_module, needs_program
+from ..helpers import SUM, ZEROS, Cluster, Server, held_back, needs_module, needs_program
 
 expect = needs_module("playwright.sync_api").expect
 
@@ -338,15 +337,10 @@ def test_a_failing_timer_and_a_long_load(page, tmp_path):
         expect(failing).to_have_count(0)
 
         (part,) = (tmp_path / "first").glob("*.safetensors")
-        content = part.read_bytes()
-        part.unlink()
-        os.mkfifo(part)  # The server reads it only when this test writes it.
-        load = pool.submit(client.load_checkpoint, "first")
         loading = page.locator(".notice", has_text="Checkpoint first is being loaded")
-        try:
-            expect(loading.locator("progress")).to_have_attribute("max", str(len(content)))
+        with held_back(part):
+            load = pool.submit(client.load_checkpoint, "first")
+            expect(loading.locator("progress")).to_have_attribute("max", str(part.stat().st_size))
             expect(page.locator("#checkpoints")).to_contain_text("Loading first")
-        finally:
-            part.write_bytes(content)
         load.result()
         expect(loading).to_have_count(0)

@@ -9,7 +9,7 @@ import paramserver as ps
 from paramserver.protocol.layout import home_of
 
 from .. import scenario
-from ..helpers import SUM, ZEROS, Cluster, Server, contents, lossy, refused, run
+from ..helpers import SUM, ZEROS, Cluster, Server, contents, refused, run
 
 pytestmark = pytest.mark.filterwarnings("ignore::paramserver.EpochWarning")
 
@@ -116,7 +116,9 @@ def test_renamed_tables_train_on_to_the_same_bits_as_the_originals(client, serve
     for old, new in rename.items():
         assert after[new] | {"config": None} == after[old] | {"config": None}, old
     unknown = [10**9, 10**9 + 1]
-    assert_array_equal(client.table(rename["rows"]).pull(unknown), client.table("rows").pull(unknown))
+    assert_array_equal(
+        client.table(rename["rows"]).pull(unknown), client.table("rows").pull(unknown)
+    )
 
 
 def test_a_renamed_table_opens_with_the_config_that_its_original_was_declared_with(client):
@@ -129,7 +131,10 @@ def test_a_renamed_table_opens_with_the_config_that_its_original_was_declared_wi
 
 def test_weights_only_starts_the_optimizer_afresh_and_deltas_know_it(client):
     config = {"optimizer": {"type": "adam", "lr": 0.1}, "initializer": ZEROS}
-    rows, tower = client.sparse_table("rows", dim=2, **config), client.dense_table("tower", size=2, **config)
+    rows, tower = (
+        client.sparse_table("rows", dim=2, **config),
+        client.dense_table("tower", size=2, **config),
+    )
     rows.push([1], [[1, 1]])
     tower.push([1, 1])
     client.save_checkpoint("first")
@@ -186,7 +191,10 @@ def test_a_load_whose_reply_is_lost_counts_once(client):
     client.save_checkpoint("first")
 
     def load():
-        url, body = f"{client.url}/v1/checkpoints/first/load", {"tables": ["a"], "rename": {"a": "z"}}
+        url, body = (
+            f"{client.url}/v1/checkpoints/first/load",
+            {"tables": ["a"], "rename": {"a": "z"}},
+        )
         return httpx.post(url, json=body, headers={"Idempotency-Key": "loader:1"}).json()
 
     assert load()["tables"] == ["z"]

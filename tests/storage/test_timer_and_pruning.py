@@ -1,6 +1,5 @@
 """Checkpoints that are saved and deleted by the server itself, and watching it do so."""
 
-import os
 import shutil
 from concurrent.futures import ThreadPoolExecutor
 
@@ -12,7 +11,7 @@ import paramserver as ps
 from paramserver.app.settings import Settings
 from paramserver.app.storage.checkpoints import CheckpointStore
 
-from ..helpers import SUM, ZEROS, Cluster, Server, until
+from ..helpers import SUM, ZEROS, Cluster, Server, held_back, until
 
 pytestmark = pytest.mark.filterwarnings("ignore::paramserver.EpochWarning")
 
@@ -45,7 +44,7 @@ def test_an_endless_chain_of_deltas_is_cut_and_pruned(tmp_path):
 
 
 def test_pruning_spares_pins_their_bases_and_other_teams(tmp_path):
-    flags = {"checkpoint_dir": tmp_path, "keep_checkpoints": 1}
+    flags = {"data_dir": tmp_path, "keep_checkpoints": 1}
     with Server(**flags) as server, ps.Client(server.url) as client:
         for name in ("ads", "feed"):
             client.sparse_table(name, **COUNTER)
@@ -71,7 +70,12 @@ def test_the_checkpoints_that_may_hold_a_table(tmp_path):
     with ps.local(checkpoint_dir=tmp_path) as client:
         for name in ("a", "b"):
             client.sparse_table(name, **COUNTER).push([1], [[1]])
-        for name, tables in [("with", ["a"]), ("without", ["b"]), ("damaged", ["b"]), ("cut", None)]:
+        for name, tables in [
+            ("with", ["a"]),
+            ("without", ["b"]),
+            ("damaged", ["b"]),
+            ("cut", None),
+        ]:
             client.save_checkpoint(name, tables=tables)
     (tmp_path / "damaged" / "manifest.json").write_text("{")
     (tmp_path / "cut" / "manifest.json").unlink()
@@ -141,9 +145,7 @@ def test_a_load_and_a_verify_show_how_far_they_are(tmp_path):
             client.dense_table(name, size=size, optimizer=SUM)
         total = client.save_checkpoint("first")["bytes"]
         last = max((tmp_path / "first").glob("*.safetensors"))
-        content = last.read_bytes()
-        last.unlink()
-        os.mkfifo(last)  # The server reads it only when this test writes it.
+        before_it = total - last.stat().st_size
 
         def running():
             return [
@@ -155,11 +157,9 @@ def test_a_load_and_a_verify_show_how_far_they_are(tmp_path):
             (client.verify_checkpoint, "verify", "verifying"),
             (client.load_checkpoint, "load", "reading"),
         ]:
-            job, expected = pool.submit(call, "first"), [(*doing, total - len(content), total)]
-            try:
-                until(lambda expected=expected: running() == expected, 10)
-            finally:
-                last.write_bytes(content)
+            with held_back(last):
+                job = pool.submit(call, "first")
+                until(lambda doing=doing: running() == [(*doing, before_it, total)], 10)
             job.result()
             assert running() == []
 
