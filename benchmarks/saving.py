@@ -5,7 +5,6 @@ import json
 import shutil
 import subprocess
 import sys
-from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from . import report
@@ -22,8 +21,8 @@ _HEADINGS = ["", "Longest write, ms", "Without a save", "Throughput", "Memory gr
 
 def measure(module: str, variant: str, rows: int, rounds: int) -> list[list[str]]:
     with TemporaryDirectory() as folder:
-        command = [python_for(module), "-m", f"benchmarks.contenders.{module}"]
-        arguments = [variant, str(rows), str(rounds), Path(folder)]
+        command = [str(python_for(module)), "-m", f"benchmarks.contenders.{module}"]
+        arguments = [variant, str(rows), str(rounds), folder]
         output = subprocess.check_output([*command, *arguments], cwd=ROOT, text=True)
     return [_cells(json.loads(line)) for line in output.splitlines()]
 

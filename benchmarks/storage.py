@@ -74,21 +74,14 @@ def checkpoints(folder: Path, rows: int) -> None:
         size, before = table.stats()["bytes"], resident()
         print(f"a table of {rows:,} rows, {size / 1e9:.2f} GB")
 
-        def push() -> float:
-            return timed(table.push, [0], np.ones((1, DIM)))
-
-        def pull() -> float:
-            return timed(table.pull, [0])
-
         for name in "abc":
             (folder / "plain").unlink(missing_ok=True)
             plain = timed(plain_write, folder / "plain", rows * _RECORD_SIZE)
-            with sampling(resident) as memory, sampling(push) as pushes, sampling(pull) as pulls:
+            with sampling(resident) as memory:
                 seconds = timed(client.save_checkpoint, name)
             print(
                 f"save {seconds:.1f} s, {seconds / plain:.2f} times a plain write; extra memory "
-                f"{(max(memory) - before) / size:.1%}; longest push {max(pushes):.1f} s, "
-                f"longest pull {1e3 * max(pulls):.0f} ms"
+                f"{(max(memory) - before) / size:.1%}"
             )
             if name != "c":
                 client.delete_checkpoint(name)

@@ -70,7 +70,7 @@ async def _describe(service: ClusterService, message: Message, key: RetryKey | N
 @_action
 async def _ping(service: ClusterService, message: Message, key: RetryKey | None) -> Message:
     service.engine.check_ready()
-    return {}
+    return {"waits_for_store": service.engine.waits_for_store}
 
 
 @_action

@@ -9,6 +9,7 @@ from paramserver.protocol.keys import RetryKey
 from paramserver.protocol.splitting import Split, SplitRequest, TableLayout, split
 from paramserver.protocol.wire import Message
 from paramserver.transport.key_pool import KeyPool
+from paramserver.transport.sender import CHECKPOINT_SECONDS
 
 from ..engine import Call, Engine, Execution
 from ..engine.calls import tables_of, to_record, with_location
@@ -19,7 +20,7 @@ from ..engine.validation import Checked
 from ..tables.barrier.operations import Barrier
 from ..tables.operation import Operation
 from ..tables.pushes import SetIfUnset
-from ..tables.refusals import Refusal
+from ..tables.refusals import Refusal, invalid
 from ..tables.shared_operations import Clear
 from .catalog import ClusterCatalog
 from .coordinator import Coordinator
@@ -93,6 +94,10 @@ class Forwarder:
         reserve(checked.values)
         request = await compute(lambda: self._split(checked), cost)
         clears = any(isinstance(call.operation, Clear) for call in calls)
+        if any(call.operation.purges for call in calls):
+            if clears:
+                raise invalid("a purge cannot share a batch with a `clear`; send them apart")
+            WAIT_SECONDS.set(CHECKPOINT_SECONDS)
         is_unsure = len(calls) > 1 and any(call.operation.checked_by_owners for call in calls)
         if clears or (request.writers and is_unsure):
             await self._parts.dry_run(request.messages, key, max_values)

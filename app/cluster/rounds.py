@@ -49,7 +49,10 @@ class RoundBroadcaster:
                     barrier.restart_clock()
             if any(barrier.waited_seconds() > _WATCH_SECONDS for barrier in self._barriers()):
                 try:
-                    await self._peers.ask_others("ping", {}, _PING_SECONDS)
+                    replies = await self._peers.ask_others("ping", {}, _PING_SECONDS)
+                    if any(reply.get("waits_for_store") for reply in replies):
+                        for barrier in self._barriers():
+                            barrier.restart_clock()
                 except Refusal as refusal:
                     for barrier in self._barriers():
                         barrier.interrupt(refusal)  # They call again, and the clock starts afresh.

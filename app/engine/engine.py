@@ -5,7 +5,7 @@ import itertools
 import logging
 import sys
 import time
-from collections.abc import AsyncIterator, Callable, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Sequence
 from contextlib import asynccontextmanager
 from functools import partial
 from typing import NamedTuple
@@ -56,6 +56,8 @@ class Commit(NamedTuple):
 
 
 class Engine:
+    purge: Callable[[Collection[str]], Awaitable[dict[str, list[str]]]]  # set by its service
+
     def __init__(self, settings: Settings) -> None:
         self.share, self.limits = settings.share, settings
         self.catalog = Catalog(settings, settings.share)
@@ -66,6 +68,7 @@ class Engine:
         self.scheduler = Scheduler()
         self.log_writer = LogWriter(settings.fsync == "always")
         self.ready = False
+        self.waits_for_store = False  # whether a save is holding writes back
         self._stopping = False
         self._write_lock = asyncio.Lock()
         self._pauses = 0  # under way, or waiting their turn
@@ -100,6 +103,19 @@ class Engine:
         `max_values` bounds what they may read for their replies. `reserve` is told how many values
         that will be, and may refuse.
         """
+        execution = await self._execute(calls, key, max_values, reserve)
+        if purged := {call.table for call in calls if call.operation.purges}:
+            holding = await self.purge(purged)
+            results = [
+                result | {"checkpoints": holding[call.table]} if call.operation.purges else result
+                for call, result in zip(calls, execution.results, strict=True)
+            ]
+            return execution._replace(results=results)
+        return execution
+
+    async def _execute(
+        self, calls: Sequence[Call], key: RetryKey | None, max_values: int, reserve: Reserve | None
+    ) -> Execution:
         writes = [call for call in calls if call.operation.writes]
         if all(call.operation.repeatable for call in writes):
             key = None

@@ -34,14 +34,14 @@ async def write_paced(engine: Engine, pause: AsyncExitStack, cut: Cut, write: Ca
     try:
         async with pause:
             if not engine.memory.has_room_for_copies(cut.copied_at_once, most):
-                await _wait(cut, writing, lambda: False)
+                await _wait(engine, cut, writing, lambda: False)
         while not writing.done():
             start = time.thread_time()
             await asyncio.wait([writing], timeout=_POLL_SECONDS)
             cut.rest += time.thread_time() - start  # The busier the server, the slower the save.
             if cut.backlog > most:
                 async with engine.writes_paused(beside_rewrites=True):
-                    await _wait(cut, writing, lambda: cut.backlog <= most)
+                    await _wait(engine, cut, writing, lambda: cut.backlog <= most)
     finally:
         cut.close()
         await asyncio.wait([writing])  # No file may appear after a failed save has been removed.
@@ -49,12 +49,18 @@ async def write_paced(engine: Engine, pause: AsyncExitStack, cut: Cut, write: Ca
     return writing.result()
 
 
-async def _wait(cut: Cut, writing: "asyncio.Future[T]", is_over: Callable[[], bool]) -> None:
+async def _wait(
+    engine: Engine, cut: Cut, writing: "asyncio.Future[T]", is_over: Callable[[], bool]
+) -> None:
     written, since = cut.bytes_written, time.monotonic()
-    while not writing.done() and not is_over():
-        await asyncio.wait([writing], timeout=_POLL_SECONDS)
-        if cut.bytes_written > written:
-            written, since = cut.bytes_written, time.monotonic()
-        elif time.monotonic() - since > _LONGEST_STALL:
-            cut.close()
-            return
+    engine.waits_for_store = True
+    try:
+        while not writing.done() and not is_over():
+            await asyncio.wait([writing], timeout=_POLL_SECONDS)
+            if cut.bytes_written > written:
+                written, since = cut.bytes_written, time.monotonic()
+            elif time.monotonic() - since > _LONGEST_STALL:
+                cut.close()
+                return
+    finally:
+        engine.waits_for_store = False

@@ -22,7 +22,7 @@ from .calls import from_record
 from .catalog import RecordTransaction
 from .engine import SHUTTING_DOWN, Engine
 from .pacing import pause_for_cut, write_paced
-from .storage_calls import is_disk_full
+from .storage_calls import in_thread
 from .transactions import Transactions
 
 logger = logging.getLogger("paramserver")
@@ -43,6 +43,8 @@ class Persistence:
         self._one_at_a_time = asyncio.Lock()
         self._cut: Cut | None = None  # of the snapshot under way
         self._waiting = 0  # those for which it gives way
+        self._cuts = 0  # made since the start
+        self._history_starts_at = 0  # the cut before which the files in use hold nothing
 
     @property
     def is_new(self) -> bool:
@@ -94,7 +96,9 @@ class Persistence:
                 continue
             start = time.monotonic()
             try:
-                await self.snapshot()
+                async with self._one_at_a_time:
+                    await self._try_snapshot()
+                await self.sweep()
                 logger.info("wrote a snapshot in %.1f s", time.monotonic() - start)
             except Refusal as refusal:
                 logger.warning(
@@ -103,18 +107,13 @@ class Persistence:
                 # Each attempt slows writes, so wait much longer than it took.
                 await asyncio.sleep(_RETRY_SECONDS + 10 * (time.monotonic() - start))
 
-    async def snapshot(self) -> None:
-        """Write the tables as they are now, and remove the generation before."""
+    async def erase_history(self) -> None:
+        """Return once no file holds what has been deleted so far. Callers share snapshots."""
+        now = self._cuts
         async with self._one_at_a_time:
-            try:
-                await self._snapshot()
-            except (OSError, Abandoned) as error:
-                full = isinstance(error, OSError) and is_disk_full(error)
-                detail = str(error) or "it was given up"
-                raise Refusal("disk_full" if full else "storage_unavailable", detail) from None
-            finally:
-                self._cut = None
-        await self.sweep()
+            while self._history_starts_at <= now:
+                await self._try_snapshot()
+        await in_thread(self._directory.sweep, surely=True)
 
     @asynccontextmanager
     async def without_snapshots(self) -> AsyncIterator[None]:
@@ -156,6 +155,15 @@ class Persistence:
         await self._engine.log_writer.switch(None)
         self._directory.close()
 
+    async def _try_snapshot(self) -> None:
+        try:
+            await self._snapshot()
+        except (OSError, Abandoned) as error:
+            detail = getattr(error, "strerror", None) or "the snapshot was given up"
+            raise Refusal("storage_unavailable", detail) from None
+        finally:
+            self._cut = None
+
     async def _snapshot(self) -> None:
         engine, directory, writer = self._engine, self._directory, self._engine.log_writer
         if writer.log is None:
@@ -184,10 +192,13 @@ class Persistence:
                 "log_start": 0 if is_first_try else log.size,
             }
             cut = self._cut = Cut(engine.catalog.tables, None, with_open_round=True)
+            self._cuts += 1
             await write_paced(engine, pause, cut, partial(directory.write, cut, log, **header))
         await writer.sync()
         await asyncio.to_thread(directory.advance, log)
         await writer.switch(log)
+        if is_first_try:  # Otherwise its log starts before its cut.
+            self._history_starts_at = self._cuts
 
     async def _note_size(self) -> None:
         writer = self._engine.log_writer

@@ -4,6 +4,7 @@ import asyncio
 import logging
 from collections.abc import Coroutine, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from typing import Any, Protocol
 
 from paramserver.protocol.keys import RetryKey
@@ -22,6 +23,7 @@ from .calls import Call
 from .engine import Engine, Execution, Reserve
 from .persistence import Persistence
 from .save_requests import LoadOptions, Save
+from .purging import purge
 from .saving import CheckpointManager
 from .timer import CheckpointTimer
 
@@ -62,6 +64,7 @@ class Service:
         if settings.checkpoint_every is not None and settings.share.rank == LEAD:
             self.timer = CheckpointTimer(settings.checkpoint_every, settings.full_every)
         self.checkpoint_manager = CheckpointManager(self.engine, store, self._persistence)
+        self.engine.purge = partial(purge, self._persistence, self.checkpoint_manager)
         self.executor: Executor = self.engine
         self.checkpoints: Checkpoints = self.checkpoint_manager
         self.started = asyncio.Event()

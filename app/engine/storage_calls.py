@@ -15,10 +15,6 @@ T = TypeVar("T")
 logger = logging.getLogger("paramserver")
 
 
-def is_disk_full(error: OSError) -> bool:
-    return error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
-
-
 @contextmanager
 def storage_errors() -> Iterator[None]:
     try:
@@ -31,7 +27,7 @@ def storage_errors() -> Iterator[None]:
     except Damaged as error:
         raise Refusal("damaged_checkpoint", f"{error}. Use another checkpoint") from None
     except Exception as error:  # Each kind of bucket has errors of its own.
-        if isinstance(error, OSError) and is_disk_full(error):
+        if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
             raise Refusal("disk_full", f"{error.strerror}; make room, and try again") from None
         logger.warning("checkpoint storage failed: %r", error)
         detail = f"checkpoint storage failed ({type(error).__name__}); the server's log says more"

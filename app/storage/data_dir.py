@@ -175,12 +175,16 @@ class DataDir:
     def close(self) -> None:
         self._lock.release()
 
-    def sweep(self) -> None:
+    def sweep(self, surely: bool = False) -> None:
         """Remove earlier generations. The next one may be being written meanwhile."""
         for path in self.path.iterdir():
             match = _GENERATION.fullmatch(path.name)
             if match and int(match[1]) < self.generation:
                 shutil.rmtree(path, ignore_errors=True)
+                if surely and path.exists():
+                    raise OSError(f"{path} cannot be removed")
+        if surely:
+            self._folder.sync()
 
     def discard_unfinished(self) -> None:
         """Remove what a crash in a snapshot left. No snapshot may be under way."""

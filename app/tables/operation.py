@@ -84,6 +84,11 @@ class Operation(Model, Generic[TargetT]):
     checked_by_owners: ClassVar[bool] = False  # They may refuse it when the whole has passed.
     for_every_copy: ClassVar[bool] = False  # It goes to an undivided table's placeholders too.
 
+    @property
+    def purges(self) -> bool:
+        """Whether it is answered only once what it deleted is in no file of the data directory."""
+        return False
+
     def table_names(self) -> Sequence[str] | None:
         """For an operation on a group of tables. It is sent to the first, and checks the rest."""
         return None

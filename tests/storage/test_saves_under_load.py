@@ -121,10 +121,33 @@ def test_writes_wait_for_a_slow_store_but_not_for_a_dead_one(tmp_path, store_com
         if store_comes_back:
             saving.result().raise_for_status()
             client.load_checkpoint("slow")
-            assert (table.pull(batches.ravel()) == 1).all()
+            assert (client.table("rows").pull(batches.ravel()) == 1).all()
         else:
             assert saving.result().json()["code"] == "storage_unavailable"
             assert not any((tmp_path / "saved").iterdir())
+
+
+def test_a_worker_that_another_servers_store_holds_back_is_not_late(tmp_path):
+    cluster = Cluster(2, checkpoint_dir=tmp_path / "saved")
+    with_held_store(cluster[1], tmp_path)
+    with (
+        cluster,
+        ps.Client(cluster.urls[0], worker=0) as quick,
+        ps.Client(cluster.urls[0], worker=1) as slow,
+        ThreadPoolExecutor() as pool,
+    ):
+        table = slow.sparse_table("rows", **COUNTER | {"dim": 256})
+        ids, ones = np.arange(ROWS), np.ones((ROWS, 256), np.float32)
+        table.push(ids, ones)
+        barriers = [client.barrier("round", workers=2, timeout=1.5) for client in (quick, slow)]
+        with held(tmp_path) as reached:
+            pool.submit(save, quick.url, "slow")
+            reached()
+            table.push(ids, ones)  # which fills the backlog
+            rounds = [pool.submit(barrier.wait) for barrier in barriers[:1]]
+            assert not wait(rounds, 3).done
+        barriers[1].wait()
+        assert rounds[0].result().workers == [0, 1]
 
 
 def test_when_the_lead_dies_in_a_save_the_others_go_on_and_its_files_go(tmp_path):

@@ -266,8 +266,18 @@ class Delete(_OnIds):
     op = "delete"
     splitter = split_delete
     writes = True
-    reply = {"deleted": int}
+    reply = {"deleted": int, "checkpoints": list[str] | None}
     example = {"ids": [7]}
+
+    purge: bool | None = Field(
+        None,
+        description="Wait until the rows are in no file of the data directory, and name the "
+        "`checkpoints` that may still hold them.",
+    )
+
+    @property
+    def purges(self) -> bool:
+        return bool(self.purge)
 
     def check(self, table: SparseTable, context: CheckContext) -> Needs:
         table.check_not_frozen()  # A purge must get past this.

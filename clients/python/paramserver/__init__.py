@@ -11,7 +11,7 @@ from ._tables.base import Table
 from ._tables.batch import Batch, Pending
 from ._tables.dense import DenseTable
 from ._tables.global_step import GlobalStep, Progress
-from ._tables.sparse import Changes, Page, SparseTable
+from ._tables.sparse import Changes, Deleted, Page, SparseTable
 from ._tables.tensor import TensorTable, Variable
 from ._types import (
     Activity,
@@ -72,6 +72,7 @@ __all__ = [
     "Communicator",
     "Conflict",
     "DamagedCheckpoint",
+    "Deleted",
     "DenseConfig",
     "DenseStats",
     "DenseTable",

@@ -10,5 +10,5 @@ export interface Call<T> {
 
 /** What a table needs from its client. */
 export interface Runner {
-  run<T>(call: Call<T>): Promise<T>;
+  run<T>(call: Call<T>, extraSeconds?: number): Promise<T>;
 }

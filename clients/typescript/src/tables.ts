@@ -64,6 +64,16 @@ export class SparseTable extends Table {
     return this.client.run(this.call("push_sparse_param", fields, (result) => result.applied));
   }
 
+  /** Remove rows. With `purge` they leave the data directory too, but not the `checkpoints`. */
+  async delete(
+    ids: Ids,
+    options: { purge?: boolean } = {},
+  ): Promise<{ deleted: number; checkpoints?: string[] }> {
+    const read = ({ deleted, checkpoints }: Message) => ({ deleted, checkpoints });
+    const call = this.call("delete", { ids: asIds(ids), ...options }, read);
+    return this.client.run(call, options.purge ? 86_400 : 0);
+  }
+
   /** What was written or deleted since the cursor, or without one every row. */
   changes(cursor?: string, limit?: number): Promise<Changes> {
     return this.client.run(this.call("changes", { cursor, limit }, (result) => result as Changes));

@@ -265,12 +265,12 @@ async def send_batch(session: Session[Any], calls: TableOperations) -> list[Any]
 async def _send_entries(session: Session[Any], calls: TableOperations) -> list[Any]:
     for table, op in calls:
         await table._before_send(op)
+    wait = max([table._wait_seconds(op) for table, op in calls], default=0.0)
     if session.layout and (split_request := await _try_split(session, calls)):
-        reply = await session.request_split(split_request)
+        reply = await session.request_split(split_request, wait)
     else:
         writes = any(op.writes for _, op in calls)
         ops = [{"table": table.name, "op": op.name, **op.fields} for table, op in calls]
-        wait = calls[0][0]._wait_seconds(calls[0][1])  # Only the first can be a barrier call.
         reply = await session.request(
             "POST", "/v1/batch", {"ops": ops}, writes=writes, binary=True, extra_seconds=wait
         )

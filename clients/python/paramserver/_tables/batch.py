@@ -12,7 +12,7 @@ from .base import Operation, Table, send_batch
 from .dense import DenseTable
 from .global_step import GlobalStep, Progress
 from .options import DensePushOptions, SparsePullOptions, SparsePushOptions
-from .sparse import SparseTable
+from .sparse import Deleted, SparseTable
 
 T = TypeVar("T")
 
@@ -126,13 +126,15 @@ class Batch(Closing[Mode]):
         """
         return self._add(table, table._assign(*args, **options))
 
-    def delete(self, table: SparseTable[Mode], ids: ArrayLike) -> Pending[int]:
-        """Queue the removal of rows from a sparse table.
+    def delete(
+        self, table: SparseTable[Mode], ids: ArrayLike, *, purge: bool = False
+    ) -> Pending[Deleted]:
+        """Queue the removal of rows from a sparse table. Purges in a batch share one snapshot.
 
         Returns:
             The number of rows that were removed, once the batch has been sent.
         """
-        return self._add(table, table._delete(ids))
+        return self._add(table, table._delete(ids, purge))
 
     def advance(self, table: GlobalStep[Mode], steps: int = 1) -> Pending[Progress]:
         """Queue an addition to a global step, so that it counts together with the pushes.

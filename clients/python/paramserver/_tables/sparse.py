@@ -21,6 +21,7 @@ from ..protocol.splitting.sparse import (
     split_push_sparse_param,
 )
 from ..protocol.wire import Message
+from ..transport.sender import CHECKPOINT_SECONDS
 from .base import Operation, TrainableTable, lr_field, no_result, without_none
 from .options import Combiner
 
@@ -55,6 +56,22 @@ class Changes(NamedTuple):
     deleted: Ids
     cursor: str
     more: bool
+
+
+class Deleted(int):
+    """How many rows `delete` removed.
+
+    Attributes:
+        checkpoints: After a purge, the names of those that may still hold the rows. Otherwise None.
+    """
+
+    checkpoints: list[str] | None = None
+
+
+def _deleted(reply: Message) -> Deleted:
+    count = Deleted(reply["deleted"])
+    count.checkpoints = reply.get("checkpoints")
+    return count
 
 
 class SparseTable(TrainableTable[Mode]):
@@ -193,13 +210,18 @@ class SparseTable(TrainableTable[Mode]):
         return await self._assign_in_parts(replace(op, fields=part) for part in parts)
 
     @call
-    async def delete(self, ids: ArrayLike) -> int:
+    async def delete(self, ids: ArrayLike, *, purge: bool = False) -> Deleted:
         """Remove rows with their optimizer state. Ids without a row are ignored.
+
+        Args:
+            ids: Whose rows to remove.
+            purge: Return only once the rows are in no file of the servers' data directories,
+                checkpoints aside. Each server writes a snapshot for that, while training goes on.
 
         Returns:
             The number of rows that were removed.
         """
-        return await self._run(self._delete(ids))
+        return await self._run(self._delete(ids, purge))
 
     @call
     async def scan(self, cursor: str | None = None, limit: int | None = None) -> Page:
@@ -342,10 +364,12 @@ class SparseTable(TrainableTable[Mode]):
             "push_sparse_param", fields, itemgetter("applied"), True, split_push_sparse_param
         )
 
-    def _delete(self, ids: ArrayLike) -> Operation[int]:
-        return Operation(
-            "delete", {"ids": as_ids(ids).reshape(-1)}, itemgetter("deleted"), True, split_delete
-        )
+    def _delete(self, ids: ArrayLike, purge: bool) -> Operation[Deleted]:
+        fields = without_none(ids=as_ids(ids).reshape(-1), purge=bool(purge) or None)
+        return Operation("delete", fields, _deleted, True, split_delete)
+
+    def _wait_seconds(self, op: Operation[Any]) -> float:
+        return CHECKPOINT_SECONDS if "purge" in op.fields else 0.0
 
     def _bags(
         self,

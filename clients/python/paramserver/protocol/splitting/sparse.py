@@ -92,7 +92,15 @@ def split_push_sparse_param(fields: Message, table: TableLayout) -> Split:
 
 
 def split_delete(fields: Message, table: TableLayout) -> Split:
-    return Split(_by_id(fields, _positions(fields, table)), summing("deleted"))
+    def join(replies: ByRank) -> Message:
+        reply = summing("deleted")(replies)
+        if fields.get("purge"):
+            reply["checkpoints"] = sorted(
+                {n for own in replies.values() for n in own["checkpoints"]}
+            )
+        return reply
+
+    return Split(_by_id(fields, _positions(fields, table)), join)
 
 
 def split_inspect(fields: Message, table: TableLayout) -> Split:
