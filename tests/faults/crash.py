@@ -1,4 +1,6 @@
-"""Kills a server at seeded moments while four clients push, then checks every row.
+"""Kills a server at seeded moments, then checks every row and every checkpoint.
+
+Meanwhile four clients push, and a fifth saves checkpoints and has the tables rewritten.
 
 The test suite runs a few kills. For more: python -m tests.faults.crash --kills 200
 """
@@ -23,7 +25,8 @@ from ..helpers import SUM, ZEROS, Server, until
 
 CLIENTS, ROWS, DIM = 4, 20_000, 32
 CONFIG = {"dim": DIM, "optimizer": SUM, "initializer": ZEROS}
-MOMENTS = ["random", "snapshot", "recovery", "append", "round"]
+MOMENTS = ["random", "snapshot", "recovery", "append", "round", "checkpoint", "rewrite"]
+STILL = np.arange(200_000)  # a table that nobody trains, so that saves and rewrites take a while
 
 
 def push_until_told(url, worker, seed, stop):
@@ -34,6 +37,7 @@ def push_until_told(url, worker, seed, stop):
         client.barrier("round", workers=CLIENTS) as barrier,
     ):
         direct = client.sparse_table("direct", **CONFIG)
+        twin = client.sparse_table("twin", **CONFIG)
         held = client.sparse_table("held", mode="sync", barrier="round", reduce="sum", **CONFIG)
         while not stop.exists():
             for _ in range(3):
@@ -42,11 +46,46 @@ def push_until_told(url, worker, seed, stop):
                 grads = np.repeat(amounts[:, None], DIM, axis=1)
                 with client.batch() as batch:
                     batch.push(direct, ids, grads)
+                    batch.push(twin, ids, grads)
                     batch.push(held, ids, grads)
                 np.add.at(sums, ids, amounts)
                 pushes += 1
             barrier.wait()
     return sums, pushes
+
+
+def operate_until_told(url, folder, stop):
+    """Saves and rewrites in turn. Gives how many of each were acknowledged."""
+    with ps.Client(url, timeout=300, connect_timeout=300) as client:
+        direct, still, count = client.table("direct"), client.table("still"), 0
+        while not stop.exists():
+            client.save_checkpoint(f"c{count}", base=f"c{count - 1}" if count % 3 else None)
+            saved = ps.read_checkpoint(folder / "data/checkpoints" / f"c{count}")
+            # Every batch pushes the same to both, so they differ unless it is of one instant.
+            assert_array_equal(by_id(saved["direct"]), by_id(saved["twin"]))
+            assert_array_equal(by_id(saved["still"], len(STILL))[:, 0], STILL)
+            for old in range(count - 1, count - 4, -1) if count and count % 3 == 0 else ():
+                client.delete_checkpoint(f"c{old}")
+            count += 1
+            if count % 2:  # Otherwise no delta would be smaller than its base.
+                continue
+            (folder / "rewriting").touch()
+            is_on = count % 4 == 2
+            still.update(optimizer={"type": "adam" if is_on else "adagrad"})
+            direct.update(eviction={"ttl_seconds": 1e6 if is_on else None}, shards=2 + is_on)
+            (folder / "rewriting").unlink()
+            assert still.config["optimizer"]["type"] == ("adam" if is_on else "adagrad")
+    return count, count // 2 * 2
+
+
+def by_id(table, size=ROWS):
+    values = np.zeros((size, table.values.shape[1]))
+    values[table.ids] = table.values
+    return values
+
+
+def unfinished_checkpoints(folder):
+    return [path for path in folder.glob("checkpoints/*") if not (path / "manifest.json").exists()]
 
 
 def status(url):
@@ -75,12 +114,20 @@ def wait_for(moment, server, folder, chance):
         while time.monotonic() < deadline:
             if moment == "snapshot":
                 reached = len(list(folder.glob("generation-*"))) > 1
+                if reached:  # at any stage of it
+                    time.sleep(chance.uniform(0, 0.1))
+                    reached = len(list(folder.glob("generation-*"))) > 1
             elif moment == "append":  # a large record, caught as it grows
                 size, before = log_size(folder), size
                 reached = size > before + 100_000
             elif moment == "round":
                 stats = http.get("/v1/tables/round").json().get("stats", {})
                 reached = 0 < len(stats.get("awaited", [])) < CLIENTS
+            elif moment == "checkpoint":
+                reached = bool(unfinished_checkpoints(folder))
+            elif moment == "rewrite":
+                time.sleep(chance.uniform(0, 0.03))
+                reached = (folder.parent / "rewriting").exists()
             else:
                 break
             if reached:
@@ -93,8 +140,14 @@ def run(folder, kills, seed):
     context = multiprocessing.get_context("spawn")
     with (
         Server(data_dir=data, snapshot_after="60MB") as server,
-        ProcessPoolExecutor(CLIENTS, context) as pool,
+        ProcessPoolExecutor(CLIENTS + 1, context) as pool,
     ):
+        with ps.Client(server.url) as client:
+            for name in ("direct", "twin"):
+                client.sparse_table(name, **CONFIG)
+            still = client.sparse_table("still", dim=8, optimizer={"type": "adagrad"})
+            still.assign(STILL, np.repeat(STILL[:, None], 8, axis=1))
+        operator = pool.submit(operate_until_told, server.url, folder, stop)
         jobs = [pool.submit(push_until_told, server.url, n, seed, stop) for n in range(CLIENTS)]
         try:
             for kill in range(kills):
@@ -105,11 +158,14 @@ def run(folder, kills, seed):
         finally:
             stop.touch()
         results = [job.result() for job in jobs]
+        report["checkpoints"], report["rewrites"] = operator.result()
         server.restart()
         expected = np.repeat(sum(sums for sums, _ in results)[:, None], DIM, axis=1)
         with ps.Client(server.url) as client:
-            for name in ("direct", "held"):
+            for name in ("direct", "twin", "held"):
                 assert_array_equal(client.table(name).pull(np.arange(ROWS)), expected)
+            assert_array_equal(client.table("still").pull(STILL)[:, 7], STILL)
+            until(lambda: not unfinished_checkpoints(data))
             report["rounds"] = client.table("round").stats()["round"]
     report["acknowledged pushes"] = sum(pushes for _, pushes in results)
     report["snapshots"] = json.loads((data / "current.json").read_text())["generation"]
