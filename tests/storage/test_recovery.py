@@ -68,7 +68,7 @@ def test_a_job_killed_mid_round_ends_with_the_same_bits(tmp_path, snapshot_after
 
 @pytest.mark.timeout(400)
 def test_random_kills_lose_nothing_and_repeat_nothing(tmp_path):
-    report = crash.run(tmp_path, kills=6, seed=0)
+    report = crash.run(tmp_path, kills=7, seed=0)
     assert report["acknowledged pushes"] > 100
 
 
