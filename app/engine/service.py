@@ -22,8 +22,8 @@ from . import address_space
 from .calls import Call
 from .engine import Engine, Execution, Reserve
 from .persistence import Persistence
-from .save_requests import LoadOptions, Save
 from .purging import purge
+from .save_requests import LoadOptions, Save
 from .saving import CheckpointManager
 from .timer import CheckpointTimer
 

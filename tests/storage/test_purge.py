@@ -94,3 +94,11 @@ def test_one_that_failed_says_so_and_its_retry_finishes_it(tmp_path):
 
 def test_without_a_data_directory_there_is_nothing_to_wait_for(client, name):
     assert filled(client, name).delete([1, 1000], purge=True) == 1
+
+
+def test_a_frozen_table_can_be_purged(client, name):
+    table = filled(client, name)
+    table.update(frozen=True)
+    with pytest.raises(ps.Conflict, match="frozen"):
+        table.delete([1])
+    assert table.delete([1], purge=True) == 1

@@ -280,7 +280,8 @@ class Delete(_OnIds):
         return bool(self.purge)
 
     def check(self, table: SparseTable, context: CheckContext) -> Needs:
-        table.check_not_frozen()  # A purge must get past this.
+        if not self.purge:  # Erasure must not have to wait until a model is trained again.
+            table.check_not_frozen()
         self.check_owner(table, context)
         return Needs(scratch=len(self.ids) * _SCRATCH_AN_ID)
 
