@@ -13,11 +13,15 @@ from .model import DENSE_RULE, DeepFM, Examples, auc
 from .served import ServedEmbeddings, create_table
 
 
-def train_epoch(url: str, worker: int, examples: Examples, epoch: int, options: Any) -> None:
+def train_epoch(
+    url: str, worker: int, examples: Examples, epoch: int, done: int, options: Any
+) -> None:
+    """All trainers together have `done` this many of the epoch's examples already."""
     torch.set_num_threads(1)
     torch.manual_seed(0)
     order = torch.randperm(len(examples.labels), generator=torch.Generator().manual_seed(epoch))
-    batches = map(examples.take, order[worker :: options.trainers].split(options.batch_size))
+    own = order[done + worker :: options.trainers]
+    batches = map(examples.take, own.split(options.batch_size) if len(own) else ())
     with (
         ps.Client(url, worker=worker) as client,
         client.communicator(options.mode, workers=options.trainers) as server,
@@ -25,13 +29,17 @@ def train_epoch(url: str, worker: int, examples: Examples, epoch: int, options: 
         embeddings = ServedEmbeddings(partial(create_table, server), examples)
         model = DeepFM(embeddings, examples, options.layers)
         optimizer = Optimizer(model, server, DENSE_RULE)
-        for batch, upcoming in pairwise(chain(batches, [None])):
+        for step, (batch, upcoming) in enumerate(pairwise(chain(batches, [None])), 1):
             assert batch is not None
             model.loss(batch).backward()
             if upcoming is not None:
                 embeddings.prefetch(upcoming)
             optimizer.step()
             optimizer.zero_grad()
+            done += options.trainers * options.batch_size
+            # Not after the epoch's last step, which some trainers may have no examples for.
+            if options.save_every and step % options.save_every == 0 and done < len(order):
+                server.checkpoint(f"epoch-{epoch}-at-{done}", meta={"epoch": epoch, "done": done})
 
 
 def evaluate(client: ps.Client, test: Examples, options: Any) -> float:

@@ -8,7 +8,7 @@ import httpx
 
 from . import _copies
 from ._checkpoint_calls import CheckpointCalls
-from ._communicators import Background, Communicator, Geo, Stepwise
+from ._communicators import Background, Communicator, Geo, Stepwise, Team
 from ._modes import Mode, call
 from ._session import Session
 from ._tables.barrier import Barrier, open_barrier
@@ -225,12 +225,13 @@ class _BaseClient(CheckpointCalls[Mode]):
             mode: `"async"` sends in the background. `"half-async"` waits for the server at each
                 step. `"sync"` also waits for the other trainers. `"geo"` trains a local copy, and
                 exchanges changes now and then.
-            workers: The number of trainers, for sync and geo.
+            workers: The number of trainers, for sync and geo, and for `checkpoint` in any mode.
             threads: The number of threads in this process that call `step` together, for half-async
                 and sync.
             queue_size: The number of steps that may wait to be sent, for async.
             exchange_every: The number of steps between exchanges, for geo.
             barrier: More of the barrier's config, such as its `name` and `timeout`, for sync.
+                In any mode, `checkpoint` takes its `timeout`.
             merge: Whether steps that have queued up are added into one, for async. If False, each
                 is an optimizer step of its own, however busy the server is.
 
@@ -239,16 +240,17 @@ class _BaseClient(CheckpointCalls[Mode]):
         """
         if min(workers, threads, queue_size, exchange_every) < 1:
             raise InvalidInput("workers, threads, queue_size and exchange_every must be 1 or more")
+        team = Team.of(workers, barrier)
         match mode:
             case "async":
-                return Background(self._session, queue_size, merge)
+                return Background(self._session, team, queue_size, merge)
             case "half-async":
-                return Stepwise(self._session, threads, None)
+                return Stepwise(self._session, team, threads, None)
             case "sync":
                 config = {"name": "trainers", "workers": workers, **(barrier or {})}
-                return Stepwise(self._session, threads, config)
+                return Stepwise(self._session, team, threads, config)
             case "geo":
-                return Geo(self._session, workers, exchange_every)
+                return Geo(self._session, team, exchange_every)
         raise InvalidInput(f"unknown mode {mode!r}; the modes are async, half-async, sync and geo")
 
     @overload

@@ -79,6 +79,7 @@ class Session(Generic[Mode]):
         self.timeout = timeout
         self.worker = worker
         self.memberships: dict[str, Membership] = {}  # by barrier
+        self.own_tables: set[str] = set()  # declared, or trained through a communicator
         self.layout: Layout | None = None  # of a cluster whose servers are called directly
         if precision not in ("float32", *HALVES):
             raise InvalidInput(f"precision must be float32, float16 or bfloat16, not {precision!r}")
@@ -96,6 +97,7 @@ class Session(Generic[Mode]):
         return {**self.__dict__, "_process": None, "_credentials": for_pickle(self._credentials)}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
+        self.own_tables = set()  # Release 0.1.0 pickled none.
         restore_attributes(self, state | {"_credentials": from_pickle(state["_credentials"])})
 
     async def limits(self) -> Mapping[str, int]:

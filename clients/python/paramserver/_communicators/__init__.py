@@ -4,5 +4,6 @@ from .background import Background
 from .base import Communicator, Parameters
 from .geo import Geo
 from .stepwise import Stepwise
+from .team import Team
 
-__all__ = ["Background", "Communicator", "Geo", "Parameters", "Stepwise"]
+__all__ = ["Background", "Communicator", "Geo", "Parameters", "Stepwise", "Team"]

@@ -12,13 +12,14 @@ from ..protocol.arrays import Floats
 from ..protocol.errors import Unavailable
 from .merging import Merging
 from .outbox import Handle, Queued
+from .team import Team
 
 
 class Background(Merging[Mode]):
     """A background thread or task sends the queue, merging what arrives during each request."""
 
-    def __init__(self, session: Session[Any], queue_size: int, merge: bool) -> None:
-        super().__init__(session)
+    def __init__(self, session: Session[Any], team: Team, queue_size: int, merge: bool) -> None:
+        super().__init__(session, team)
         self._queue_size, self._merges_steps = queue_size, merge
 
     def _reset(self) -> None:

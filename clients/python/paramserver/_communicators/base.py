@@ -4,7 +4,7 @@ import os
 import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Coroutine, Sequence
-from typing import Any, Generic, Unpack, overload
+from typing import Any, Generic, Unpack, cast, overload
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -16,14 +16,17 @@ from .._tables.base import Operation
 from .._tables.dense import DenseTable
 from .._tables.options import DensePushOptions, SparsePullOptions, SparsePushOptions
 from .._tables.sparse import SparseTable
+from .._types import CheckpointInfo
 from ..protocol.arrays import Floats
 from ..protocol.bags import check_bags
 from ..protocol.errors import Error
 from ..protocol.wire import Message
 from ..transport.io import Awaiting, Blocking
+from .checkpoint import save_together
 from .modes import open_in_mode
 from .outbox import Handle as Handle
 from .outbox import Outbox
+from .team import Team
 
 
 class Parameters(Generic[Mode]):
@@ -164,8 +167,9 @@ class Communicator(Closing[Mode], ABC):
         ```
     """
 
-    def __init__(self, session: Session[Any]) -> None:
+    def __init__(self, session: Session[Any], team: Team) -> None:
         self._session: Session[Mode] = session
+        self._team = team
         self._mode: type[Mode] = session.mode
         self._closed = False
         self._reset()
@@ -220,6 +224,41 @@ class Communicator(Closing[Mode], ABC):
         await self._flush()
 
     @call
+    async def checkpoint(
+        self, /, name: str, *, meta: Any = None, timeout: float | None = None, **options: Any
+    ) -> CheckpointInfo:
+        """Save one checkpoint with all the other workers, who each call this at the same step.
+
+        It flushes, waits for the communicator's `workers`, and returns once the checkpoint is
+        saved. If the save fails, every worker raises its error. It counts no step and no round.
+
+        Args:
+            name: The checkpoint's name, the same on every worker.
+            meta: This worker's own JSON, such as its place in the data. A load gives
+                `{"workers": {"0": meta, ...}}`.
+            timeout: Seconds to wait for a worker that is silent. The save itself may take longer.
+                The default is the `timeout` in the communicator's `barrier`, or 600.
+            **options: Those of `Client.save_checkpoint`, such as `base` and `pin`. By default
+                `tables` are those that the workers' clients have declared or trained.
+
+        Raises:
+            BarrierTimeout: Some workers did not call in time.
+            Conflict: A checkpoint has this name already.
+
+        Example:
+            ```python
+            with client.communicator("async", workers=1) as server:
+                server.sparse_table("items", dim=16, optimizer={"type": "adagrad"})
+                server.checkpoint("step-500", meta={"line": 120_000})
+            assert client.load_checkpoint("step-500") == {"workers": {"0": {"line": 120_000}}}
+            ```
+        """
+        Communicator._check(self)  # A background error waits, so that all workers hear of it.
+        fields = {"name": name, "meta": meta, **options}
+        saved = await save_together(self._session, self._team, self._before_save, fields, timeout)
+        return cast(CheckpointInfo, saved)
+
+    @call
     async def close(self) -> None:
         """Send what is left, and in sync mode leave the barrier. The client stays open."""
         await self._exit(failed=False)
@@ -237,6 +276,12 @@ class Communicator(Closing[Mode], ABC):
             except Error:
                 if not failed:  # Do not hide the error that ended the block.
                     raise
+
+    async def _before_save(self) -> None:
+        self._check()
+        for copy in _copies.alive():
+            copy.before_save(self._session.url)
+        await self._flush()
 
     def _check(self) -> None:
         if self._closed:

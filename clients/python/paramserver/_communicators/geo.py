@@ -16,6 +16,7 @@ from ..protocol.wire import Message
 from .base import Communicator, Handle
 from .outbox import Outbox, Queued
 from .replica import Positions, Replica, local_rule
+from .team import Team
 
 _DENSE_ROW_ID = np.zeros(1, np.uint64)
 
@@ -23,17 +24,18 @@ _DENSE_ROW_ID = np.zeros(1, np.uint64)
 class Geo(Communicator[Mode]):
     """For one thread or task at a time."""
 
-    def __init__(self, session: Session[Any], workers: int, exchange_every: int) -> None:
-        self._workers = workers
+    def __init__(self, session: Session[Any], team: Team, exchange_every: int) -> None:
+        self._workers = team.workers
         self._exchange_every = exchange_every
         self._steps = 0
         self._replicas: dict[Handle, Replica] = {}
         self._cursors: dict[Handle, str] = {}
-        super().__init__(session)
+        super().__init__(session, team)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        """Release 0.1.0 pickled no outbox and no assigns."""
-        vars(self).update({"_outbox": Outbox(state["_session"]), "_assigns": {}} | state)
+        """Release 0.1.0 pickled no outbox, team or assigns."""
+        added = {"_outbox": Outbox(state["_session"]), "_team": Team(state["_workers"])}
+        vars(self).update(added | {"_assigns": {}} | state)
 
     def _reset(self) -> None:
         super()._reset()

@@ -33,6 +33,7 @@ class Merging(Communicator[Mode]):
         self._prefetched: deque[Queued] = deque(maxlen=_MAX_PREFETCHED)
 
     async def _push(self, table: Handle, op: Operation[None]) -> None:
+        self._session.own_tables.add(table.name)
         with self._lock:
             self._pushes.append(Queued(table, op, step=self._steps))
 

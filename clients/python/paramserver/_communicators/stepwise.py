@@ -23,13 +23,16 @@ from . import outbox
 from .merging import Merging
 from .outbox import Handle, Queued
 from .run import Run
+from .team import Team
 
 
 class Stepwise(Merging[Mode]):
     _barrier_takes_pulls = False
 
-    def __init__(self, session: Session[Any], threads: int, barrier: Message | None) -> None:
-        super().__init__(session)
+    def __init__(
+        self, session: Session[Any], team: Team, threads: int, barrier: Message | None
+    ) -> None:
+        super().__init__(session, team)
         self._threads = threads
         self._barrier_config = barrier
         self._run: Run[Mode] | None = None
@@ -55,6 +58,7 @@ class Stepwise(Merging[Mode]):
             self._barrier_takes_pulls = is_alone and "reads_after_barrier" in features
             await (run := Run(self._session, self._barrier_config)).join()
             self._run = run
+            self._team = Team(self._team.workers, run.barrier.config["timeout"], run.barrier)
         config = config | {"mode": "sync", "barrier": self._run.name}
         table = await super()._open(handle, name, kind, config)
         self._run.add(table, kind, config)

@@ -46,7 +46,9 @@ def path_of(collection: str, name: str) -> str:
 async def create(session: Session[Any], name: str, kind: str, config: Message) -> Message:
     """Create a table unless it exists with this config, and give its description."""
     config = {"name": name, "kind": kind, **config}
-    return await session.request("POST", "/v1/tables", config, writes=True)
+    description = await session.request("POST", "/v1/tables", config, writes=True)
+    session.own_tables.add(name)
+    return description
 
 
 async def join(session: Session[Any], barrier: str, run: Message | None = None) -> Membership:

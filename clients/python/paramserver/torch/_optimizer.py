@@ -14,6 +14,7 @@ from .._client import Client
 from .._communicators import Background, Communicator
 from .._communicators.base import Handle
 from .._tables.base import Operation
+from .._types import CheckpointInfo
 from ..protocol.errors import InvalidInput
 from . import _ddp, _loads, _stepping
 from ._dense import Dense, digest
@@ -229,6 +230,16 @@ class Optimizer(torch.optim.Optimizer):
         self._relay.flush()
         if self._dense is not None:
             self._dense.load_latest()
+
+    def checkpoint(self, name: str, *, meta: Any = None, **options: Any) -> CheckpointInfo:
+        """Save a checkpoint together with the other workers. Call it after `step`.
+
+        It takes the arguments of `Communicator.checkpoint`. The checkpoint has the model's tables,
+        dense weights and buffers. Rates that a scheduler has set are in `state_dict`.
+        """
+        self._relay._session.own_tables.update(rows.table.name for rows in self._rows)
+        saved: CheckpointInfo = self._relay.checkpoint(name, meta=meta, **options)
+        return saved
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         """Start training dense parameters that are new, or were frozen when the job began.

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .._communicators import Communicator, Geo, Parameters, Stepwise
+from .._communicators import Communicator, Geo, Parameters, Stepwise, Team
 from .._tables.base import Operation, no_result
 from .._tables.sparse import SparseTable
 from ..protocol.arrays import Ids
@@ -82,7 +82,7 @@ class Rows:
     @property
     def relay(self) -> Communicator[Any]:
         """The communicator that the table came from, or else one that waits for the server."""
-        self._relay = self._relay or Stepwise(self.table._session, 1, None)
+        self._relay = self._relay or Stepwise(self.table._session, Team(), 1, None)
         return self._relay
 
     def stamp(self) -> dict[str, Any]:
