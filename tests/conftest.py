@@ -22,6 +22,7 @@ os.environ.update(OMP_NUM_THREADS="1", OPENBLAS_NUM_THREADS="1")
 SLOWEST_FILES = [
     "test_ray.py",
     "test_examples.py",
+    "test_deepfm_resume.py",
     "test_state_machine.py",
     "test_mixed_versions.py",
     "test_retries.py",

@@ -21,15 +21,15 @@ def final_state(folder):
 
 def test_deepfm_killed_in_mid_epoch_resumes_to_the_same_bits(tmp_path):
     needs_installed("torch")
-    # 2,401 examples train, so the second trainer has one batch fewer than the first.
-    (data := tmp_path / "train.txt").write_text("".join(criteo_lines(3002)))
+    # 801 examples train, so the second trainer has one batch fewer than the first.
+    (data := tmp_path / "train.txt").write_text("".join(criteo_lines(1002)))
     command = ["-m", "examples.deepfm", data, "--batch-size=16", "--checkpoint-dir"]
     example(*command, tmp_path / "unbroken")
 
-    command += [broken := tmp_path / "broken", "--save-every=10"]
+    command += [broken := tmp_path / "broken", "--save-every=5"]
     with subprocess.Popen([sys.executable, *command], cwd=ROOT) as job:
         try:
-            until((broken / "epoch-1-at-640/manifest.json").exists, 120)
+            until((broken / "epoch-1-at-160/manifest.json").exists, 120)
         finally:
             for process in [job, *psutil.Process(job.pid).children(recursive=True)]:
                 with suppress(psutil.NoSuchProcess):
@@ -38,5 +38,5 @@ def test_deepfm_killed_in_mid_epoch_resumes_to_the_same_bits(tmp_path):
 
     assert "resumed in epoch 1, at example" in example(*command)
     rounds, dense, fields = final_state(broken)
-    assert (rounds, len(fields)) == (2 * 76, 26)
+    assert (rounds, len(fields)) == (2 * 26, 26)
     assert (rounds, dense, fields) == final_state(tmp_path / "unbroken")

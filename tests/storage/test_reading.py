@@ -89,6 +89,25 @@ def test_an_export_has_the_same_and_can_be_imported(chain, tmp_path):
         assert client.table("items").pull(np.uint64(list(rows))).tolist() == list(rows.values())
 
 
+@pytest.mark.parametrize("servers", [1, 2])
+def test_a_delta_after_tables_were_changed(tmp_path, servers):
+    first, second = {"name": "first", "shape": [3]}, {"name": "second", "shape": [2]}
+    with ps.local(servers=servers, checkpoint_dir=tmp_path) as client:
+        items = client.sparse_table("items", dim=1, optimizer=SUM)
+        tower = client.dense_table("tower", shapes=[first], optimizer=SUM)
+        items.assign([1, 2, 3], [[1], [2], [3]])
+        tower.assign([1, 2, 3])
+        client.save_checkpoint("before")
+        items.delete([2])
+        items.update(optimizer={"type": "adam"})
+        tower.update(shapes=[second, first])
+        client.save_checkpoint("after", base="before")
+    saved = ps.read_checkpoint(tmp_path / "after")
+    assert saved["items"].config["optimizer"]["type"] == "adam"
+    assert as_dict(saved["items"].ids, saved["items"].values) == {1: [1], 3: [3]}
+    assert saved["tower"].values.tolist() == [0, 0, 1, 2, 3]
+
+
 @pytest.mark.parametrize("version", [1, 2])
 @pytest.mark.parametrize(
     ("path", "key"),
