@@ -3,6 +3,7 @@
 import sys
 from collections import defaultdict
 from collections.abc import Collection
+from contextlib import ExitStack
 
 from paramserver.protocol.keys import RetryKey
 from paramserver.protocol.splitting import PART_VERSION
@@ -64,8 +65,12 @@ class ClusterCatalog:
 
     async def change(self, call: Call, key: RetryKey) -> Execution:
         """Create, patch, copy or drop. At the lead."""
+        with ExitStack() as until_described:
+            return await self._change(call, key, until_described)
+
+    async def _change(self, call: Call, key: RetryKey, until_described: ExitStack) -> Execution:
         name, operation = call
-        async with self._coordinator.in_order():
+        async with self._coordinator.in_order([name]):
             if is_repeat := self._engine.idempotency.knows(key):
                 result = (await self._engine.execute([call], key)).results[0]
             elif isinstance(operation, Create):
@@ -78,7 +83,7 @@ class ClusterCatalog:
                     raise self._engine.catalog.not_found(name)
                 result = await self._run(call, shares, key, replaces=True)
             else:
-                result = await self._patch_or_copy(call, key)
+                result = await self._patch_or_copy(call, key, until_described)
         if isinstance(operation, Drop):
             return Execution([{"dropped": name}], is_repeat)
         # This waits for the servers' rewrites, while other tables' changes go on.
@@ -88,7 +93,7 @@ class ClusterCatalog:
             [result | (merged(self._peers.layout, shares) if shares else {})], is_repeat
         )
 
-    async def _patch_or_copy(self, call: Call, key: RetryKey) -> Message:
+    async def _patch_or_copy(self, call: Call, key: RetryKey, until_described: ExitStack) -> Message:
         engine, (name, change) = self._engine, call
         assert isinstance(change, Change)
         engine.dry_run([call], None, sys.maxsize)
@@ -99,6 +104,8 @@ class ClusterCatalog:
         transaction = self._coordinator.transaction("calls", [config.name], also)
         parts = {rank: {"ops": to_record([call])} for rank in self._peers.everyone}
         hands_over = handover.conversion_of(engine, [call]) is not None
+        if (conversion := change.conversion(table)) is not None:
+            until_described.enter_context(self._coordinator.rewriting(conversion.held_up()))
         await self._coordinator.run(transaction, parts, key, hands_over)
         return {"created": True} if is_copy else {"epoch": table.epoch}
 

@@ -13,8 +13,8 @@ import asyncio
 import logging
 import secrets
 import time
-from collections.abc import AsyncIterator, Collection, Mapping
-from contextlib import asynccontextmanager, suppress
+from collections.abc import AsyncIterator, Collection, Iterator, Mapping
+from contextlib import asynccontextmanager, contextmanager, suppress
 from typing import Any
 
 from paramserver.protocol.keys import RetryKey
@@ -44,17 +44,31 @@ class Coordinator:
         self._own = participant
         self._broadcaster = broadcaster
         self._order = asyncio.Lock()
+        self._rewrites: dict[asyncio.Event, set[str]] = {}
 
     @asynccontextmanager
-    async def in_order(self) -> AsyncIterator[None]:
-        """For what all servers must see in one order. Inside, every earlier change has ended."""
-        async with self._order:
-            try:
-                await self._finish()
-            except Refusal as refusal:
-                detail = f"an earlier change has not reached every server yet: {refusal.detail}"
-                raise Refusal("server_unavailable", detail, **_servers(refusal)) from None
+    async def in_order(self, tables: Collection[str] | None = ()) -> AsyncIterator[None]:
+        """For what all servers must see in one order. Inside, every earlier change has ended.
+
+        It first waits for rewrites of these tables, or with None of any, and lets others go by.
+        """
+        while True:
+            async with self._order:
+                if (rewrite := self._rewrite_of(tables)) is None:
+                    await self._finish_earlier()
+                    yield
+                    return
+            await rewrite.wait()
+
+    @contextmanager
+    def rewriting(self, tables: Collection[str]) -> Iterator[None]:
+        """Enter this in order, and leave it once every server has rewritten these tables."""
+        self._rewrites[ended := asyncio.Event()] = set(tables)
+        try:
             yield
+        finally:
+            del self._rewrites[ended]
+            ended.set()
 
     def transaction(
         self, action: str, tables: Collection[str] = (), also: Collection[str] = (), **fields: Any
@@ -109,7 +123,7 @@ class Coordinator:
         is_staged = hands_over or transaction.action != "calls"
         wait_seconds = CHECKPOINT_SECONDS if is_staged else None
         if transaction.action != "calls":
-            # Or the lead's writes would be paused for as long as another server's rewrite lasts.
+            # The lead may have lost sight of one, and would pause its writes while that lasts.
             anyone: dict[int, Message] = {rank: {} for rank in peers.others}
             await peers.send("await_rewrites", anyone, wait_seconds=wait_seconds)
         try:
@@ -141,6 +155,19 @@ class Coordinator:
                             await self.run(self.transaction("calls"), {}, None)
             # An attempt at a load pauses writes, so a slow one must not follow at once.
             await asyncio.sleep(max(_RETRY_SECONDS, min(time.monotonic() - start, 60)))
+
+    def _rewrite_of(self, tables: Collection[str] | None) -> asyncio.Event | None:
+        for ended, own in self._rewrites.items():
+            if tables is None or not own.isdisjoint(tables):
+                return ended
+        return None
+
+    async def _finish_earlier(self) -> None:
+        try:
+            await self._finish()
+        except Refusal as refusal:
+            detail = f"an earlier change has not reached every server yet: {refusal.detail}"
+            raise Refusal("server_unavailable", detail, **_servers(refusal)) from None
 
     async def _settle_rounds(self, transaction: Transaction) -> None:
         """Have every server follow the barriers' decisions. The lead can make no more for now."""

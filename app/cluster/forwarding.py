@@ -79,10 +79,9 @@ class Forwarder:
         if not ordered:
             return await self._forward(calls, key, max_values, reserve)
         assert key is not None
-        await self._engine.rewrites.wait_for(list(tables_of(calls)))  # before it holds up others
         if isinstance(calls[0].operation, Create | Drop | Change):
             return await self.catalog.change(calls[0], key)
-        async with self._coordinator.in_order():
+        async with self._coordinator.in_order(list(tables_of(calls))):
             return await self._forward(calls, key, max_values, reserve)
 
     async def _forward(

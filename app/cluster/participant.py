@@ -14,7 +14,7 @@ from paramserver.protocol.keys import RetryKey
 from paramserver.protocol.wire import Message
 
 from ..engine import Call, Engine
-from ..engine.calls import from_record
+from ..engine.calls import from_record, tables_of
 from ..engine.catalog import RecordTransaction
 from ..engine.idempotency import parse_key
 from ..engine.loading import Load
@@ -69,7 +69,7 @@ class Participant:
         """Refuse it, or promise to commit it and lock its tables."""
         if self.state.open is not None and self.state.open.id != transaction.id:
             await self._ask_lead(self.state.open.id)
-        await self._engine.rewrites.wait_for(transaction.locks)
+        await self._engine.rewrites.wait_for(list(tables_of(_calls(transaction))))
         async with self._one_step:
             if self.state.last == transaction.id or self._find(transaction.id):
                 return {}

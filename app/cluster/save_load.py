@@ -43,7 +43,7 @@ class ClusterCheckpointManager:
             return await self._relay(
                 "load", key, name=name, **options.model_dump(exclude_defaults=True)
             )
-        async with self._one_at_a_time, self._coordinator.in_order():
+        async with self._one_at_a_time, self._coordinator.in_order(None):
             if replayed := self._own.loaded_before(name, key):
                 return replayed
             saved = self._own.choose(await in_thread(self._own.store.open, name), options)
@@ -93,7 +93,7 @@ class ClusterCheckpointManager:
         try:
             await own.begin(id, save)
             await peers.ask_others("begin_save", step | save.model_dump(), CHECKPOINT_SECONDS)
-            async with coordinator.in_order(), coordinator.prepared(transaction, {}):
+            async with coordinator.in_order(None), coordinator.prepared(transaction, {}):
                 pass
             everyone = dict.fromkeys(peers.everyone, step)
             answers = await peers.send(

@@ -98,7 +98,8 @@ class Create(Operation[Catalog]):
         now = {name: getattr(existing.config, name) for name in existing.config.run_fields}
         first = differences(existing.created_with, self.config)
         current = differences(existing.created_with.model_copy(update=now), self.config)
-        for path, old, new in min(current, first, key=len):  # either config names this table
+        patched = differences(existing.config, self.config)
+        for path, old, new in min(current, first, patched, key=len):  # Any of them names it.
             remedy = "send the same config, use another name, or drop it"
             if path in existing.config.run_fields:
                 remedy = (

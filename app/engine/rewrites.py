@@ -54,14 +54,12 @@ class Rewrites:
         return done
 
     def holding_up(self, names: Iterable[str], writes: bool = True) -> list[Done]:
-        """The source of a copy can be read. A barrier waits too, as its rounds write to a table."""
-        wanted, found = set(names), []
-        for rewrite, done in self.running.items():
-            source = rewrite.conversion.source
-            unwritable = (source.name, source.config.barrier) if writes else ()
-            if not wanted.isdisjoint([rewrite.table.name, *unwritable]):
-                found.append(done)
-        return found
+        wanted = set(names)
+        return [
+            done
+            for rewrite, done in self.running.items()
+            if not wanted.isdisjoint(rewrite.conversion.held_up(writes))
+        ]
 
     def in_way_of(self, calls: Sequence[Call]) -> list[Done]:
         if not self.running:

@@ -27,6 +27,11 @@ class Conversion(NamedTuple):
         """Whether the pushes that are held for the open round go along."""
         return not self.is_copy and not self.source.changes_mode(self.config)
 
+    def held_up(self, writes: bool = True) -> list[str]:
+        """The tables whose writes, or whose reads, must wait. A barrier's rounds write too."""
+        unwritable = [self.source.name, self.source.config.barrier] if writes else []
+        return [self.config.name, *filter(None, unwritable)]
+
     def growth(self) -> Growth:
         """The whole new table, since the old one stays until that is complete."""
         source, config = self.source, self.config

@@ -97,6 +97,31 @@ def test_a_full_disk_refuses_a_change_or_delays_it_but_never_halves_it(cluster, 
     assert values(table) == {1}
 
 
+def test_elements_that_were_handed_over_outlast_a_snapshot_and_a_restart(tmp_path):
+    """The disk fills up at one step after another, until that is after the decision."""
+    a, b = ({"name": name, "shape": [4]} for name in "ab")
+    with Cluster(2, tmp_path) as cluster, ps.Client(cluster.urls[0]) as client:
+        tower = client.dense_table("tower", shapes=[a, b], optimizer=SUM)
+        tower.push(np.arange(8))
+        url, body = f"{cluster.urls[0]}/v1/tables/tower", {"shapes": [b, a]}
+        for room in range(0, 9000, 250):
+            cluster[1].limit_files(cluster[1].log_size() + room)
+            reply = httpx.patch(url, json=body, timeout=60, trust_env=False)
+            if reply.status_code != 507:
+                break
+            assert tower.pull().tolist() == [*range(8)]
+        refused(reply, 503, "partial_write", "decided")
+        # Alone, it cannot commit, and so it writes a snapshot of the open transaction.
+        for server in cluster.servers:
+            server.kill()
+        cluster[0].flags["snapshot_after"] = 1024
+        cluster[0].start()
+        until(lambda: not (tmp_path / "rank0" / "generation-00000000").exists())
+        cluster[0].restart()
+        cluster[1].start()
+        assert client.table("tower").pull().tolist() == [4, 5, 6, 7, 0, 1, 2, 3]
+
+
 @pytest.mark.parametrize("rank", [0, 1])
 def test_a_load_that_one_disk_has_no_room_for_changes_no_server(cluster, client, table, rank):
     client.dense_table("tower", size=100_000, optimizer=SUM)

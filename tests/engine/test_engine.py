@@ -10,7 +10,9 @@ import pytest
 from paramserver.app.engine import Call, Service
 from paramserver.app.engine.calls import parse_call
 from paramserver.app.engine.catalog import Create, Drop
+from paramserver.app.engine.changes import Patch
 from paramserver.app.settings import Settings
+from paramserver.protocol.keys import RetryKey
 
 from ..helpers import SUM
 
@@ -70,6 +72,24 @@ def test_a_dropped_table_is_freed_at_once():
             await asyncio.sleep(0.2)  # The clock looks at every table meanwhile.
             rows = weakref.ref(engine.catalog["rows"].shards[0].rows)
             await engine.execute([Call("rows", Drop(name="rows"))])
+            assert rows() is None
+
+    gc.disable()
+    try:
+        asyncio.run(scenario())
+    finally:
+        gc.enable()
+
+
+def test_a_rewrite_frees_the_old_rows_at_once():
+    async def scenario():
+        async with running() as engine:
+            many = {"ids": list(range(20_000)), "grads": [[1]] * 20_000}
+            await engine.execute([parse_call("rows", "push_sparse", many)])
+            rows = weakref.ref(engine.catalog["rows"].shards[0].rows)
+            await engine.execute([Call("rows", Patch(changes={"shards": 3}))], RetryKey("a", 1))
+            await engine.execute([PUSH])
+            await asyncio.sleep(0.01)  # for the thread to let go of its job
             assert rows() is None
 
     gc.disable()
