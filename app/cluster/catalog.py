@@ -93,7 +93,9 @@ class ClusterCatalog:
             [result | (merged(self._peers.layout, shares) if shares else {})], is_repeat
         )
 
-    async def _patch_or_copy(self, call: Call, key: RetryKey, until_described: ExitStack) -> Message:
+    async def _patch_or_copy(
+        self, call: Call, key: RetryKey, until_described: ExitStack
+    ) -> Message:
         engine, (name, change) = self._engine, call
         assert isinstance(change, Change)
         engine.dry_run([call], None, sys.maxsize)
