@@ -51,6 +51,11 @@ def add_routes(app: FastAPI, handler: OperationHandler) -> None:
         name, key = accept(request, name)
         return reply(await checkpoint_manager.load(name, options, key))
 
+    @app.post("/v1/checkpoints/{name}/verify", tags=tags)
+    async def verify_checkpoint(request: Request, name: str) -> Response:
+        """Read all that a load would, and name the first file that is damaged or missing."""
+        return reply(await checkpoint_manager.verify(accept(request, name)[0]))
+
     @app.patch(
         "/v1/checkpoints/{name}", tags=tags, openapi_extra=openapi.of_body(Pin, {"pin": True})
     )
@@ -58,11 +63,6 @@ def add_routes(app: FastAPI, handler: OperationHandler) -> None:
         """Keep `--keep-checkpoints` from deleting it, or allow that again."""
         pin = Pin.parse(await handler.read_message(RequestContext.of(request))).pin
         return reply(await checkpoint_manager.pin(accept(request, name)[0], pin))
-
-    @app.post("/v1/checkpoints/{name}/verify", tags=tags)
-    async def verify_checkpoint(request: Request, name: str) -> Response:
-        """Read all that a load would, and name the first file that is damaged or missing."""
-        return reply(await checkpoint_manager.verify(accept(request, name)[0]))
 
     @app.delete("/v1/checkpoints/{name}", tags=tags, openapi_extra=openapi.of_bodiless_write())
     async def delete_checkpoint(request: Request, name: str) -> Response:

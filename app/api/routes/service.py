@@ -41,9 +41,9 @@ def add_routes(app: FastAPI, engine: Engine, settings: Settings, metrics: Metric
             "optimizers": sorted(OPTIMIZERS.classes),
             # What a client may not assume of an older server.
             "features": [
-                "load_options",
                 "groups",
                 "held_sets",
+                "load_options",
                 "lr_scale",
                 "reads_after_barrier",
                 "skip",

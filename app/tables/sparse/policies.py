@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal, Self
 import numpy as np
 import xxhash
 from numpy.typing import NDArray
-from pydantic import Field
+from pydantic import Field, SerializerFunctionWrapHandler, model_serializer
 
 from ..arrays import F64, U64
 from ..model import Count, Model
@@ -50,6 +50,11 @@ class ProbabilityAdmission(Admission):
     seed: Annotated[int, Field(ge=0, lt=2**64)] | None = Field(
         None, description="By default it comes from the table's name."
     )
+
+    @model_serializer(mode="wrap")
+    def _seed_only_if_given(self, dump: SerializerFunctionWrapHandler) -> Any:
+        """In a rolling upgrade, release 0.1.0 would refuse the field."""
+        return {name: value for name, value in dump(self).items() if value is not None}
 
     def seed_of(self, table: str) -> int:
         default = xxhash.xxh64_intdigest(f"{table}/admission".encode())
