@@ -111,6 +111,12 @@ def of_patch() -> Schema:
     return _body({"type": "object"}, {"optimizer": {"lr": 0.01}})
 
 
+def of_declare() -> Schema:
+    configs = {"anyOf": [_ref(config.__name__) for config in KINDS.classes.values()]}
+    example = KINDS.classes["sparse"].examples[_FIRST_TABLE]
+    return _body(configs, {"name": _FIRST_TABLE, "kind": "sparse", **example})
+
+
 def of_copy() -> Schema:
     name = TypeAdapter(Name).json_schema()
     schema = {"type": "object", "properties": {"name": name}, "required": ["name"]}

@@ -12,7 +12,7 @@ from paramserver.protocol.wire import Message
 from ..engine import Call, Engine, Execution
 from ..engine.calls import to_record
 from ..engine.catalog import Create, Drop, new_epoch
-from ..engine.changes import Change, Copy
+from ..engine.changes import Change, Copy, Declare
 from ..tables.refusals import Refusal, mixed_state
 from . import handover
 from .coordinator import Coordinator
@@ -100,6 +100,8 @@ class ClusterCatalog:
         assert isinstance(change, Change)
         engine.dry_run([call], None, sys.maxsize)
         config = change.config(table := engine.catalog[name])
+        if isinstance(change, Declare):
+            call = Call(name, change.with_changes(table))
         if is_copy := isinstance(change, Copy):
             await self.describe(name)  # A copy would hide a mixture.
         also = [name, *table.config.references().values(), *config.references().values()]
@@ -115,7 +117,9 @@ class ClusterCatalog:
         if not self._agree(shares):
             raise mixed_state(call.table)
         self._engine.dry_run([call], None, sys.maxsize)
-        return Execution([merged(self._peers.layout, shares) | {"created": False}])
+        assert isinstance(create := call.operation, Create)
+        outcome = create.outcome(self._engine.catalog[call.table], created=False)
+        return Execution([merged(self._peers.layout, shares) | outcome])
 
     async def _create(self, name: str, create: Create, shares: Shares, key: RetryKey) -> Message:
         # If a written table has lost a share, a new epoch warns its users of that.

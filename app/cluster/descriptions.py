@@ -24,4 +24,7 @@ def merged(layout: Layout, shares: Mapping[int, Message]) -> Message:
         else {"url": url, "missing": True}
         for rank, url in enumerate(layout.peers)
     ]
-    return whole | {"stats": stats}
+    description = whole | {"stats": stats}
+    if not all("layout" in share for share in shares.values()):  # as in a rolling upgrade
+        description.pop("layout", None)
+    return description

@@ -40,7 +40,7 @@ def after_barrier(refusal: Refusal) -> Refusal:
 Known = Mapping[str, type[Operation[Any]]]
 
 # The lead of release 0.1.0 sends all but the first as parts, until the end of a rolling upgrade.
-_BETWEEN_SERVERS = ("has_write", "create", "patch", "copy", "drop", "follow")
+_BETWEEN_SERVERS = ("has_write", "create", "patch", "declare", "copy", "drop", "follow")
 
 
 def parse_call(

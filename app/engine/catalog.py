@@ -18,6 +18,12 @@ from ..tables.refusals import Refusal, invalid, quoted
 from .limits import over_limit
 from .transactions import Transactions
 
+_CONFLICT_REMEDY = (
+    'send the same config, or open it as it is with table(). To change it, add on_change="update" '
+    "(over HTTP, PUT this config), or use PATCH or update(). To keep it, copy it or use another "
+    "name. To start again, drop it"
+)
+
 
 class Catalog:
     def __init__(self, limits: Limits, share: Share) -> None:
@@ -95,20 +101,11 @@ class Create(Operation[Catalog]):
             (config := self._to_build()).check_references(catalog.tables)
             catalog.check_room(config)
             return Needs(growth=config.bytes_needed(catalog.context.share) + config.overhead())
-        now = {name: getattr(existing.config, name) for name in existing.config.run_fields}
-        first = differences(existing.created_with, self.config)
-        current = differences(existing.created_with.model_copy(update=now), self.config)
         patched = differences(existing.config, self.config)
-        for path, old, new in min(current, first, patched, key=len):  # Any of them names it.
-            remedy = "send the same config, use another name, or drop it"
+        for path, old, new in min(self._undeclared(existing), patched, key=len):  # Either names it.
+            remedy = _CONFLICT_REMEDY
             if path in existing.config.run_fields:
-                remedy = (
-                    "open it with a communicator, which sets the mode, or as it is with table()"
-                )
-            elif path.startswith("optimizer.") and path != "optimizer.type":
-                remedy = (
-                    "send the same config, then change it with a PATCH, update() or param_groups"
-                )
+                remedy = f"open it with a communicator, which sets the mode; or {remedy}"
             raise Refusal(
                 "config_conflict",
                 f"it exists with {path} = {orjson.dumps(old).decode()}, not "
@@ -130,8 +127,19 @@ class Create(Operation[Catalog]):
             table.branch(self.epoch)
         plan = table.reset() if created else Plan()
         plan.event = f"was created, of the kind {self.config.kind}" if created else None
-        plan.result = lambda: table.describe() | {"created": created}
+        outcome = self.outcome(table, created)
+        plan.result = lambda: table.describe() | outcome
         return plan
+
+    def outcome(self, table: Table[Any], created: bool) -> Result:
+        """`declared` is false if only PATCHes have given the table this config."""
+        return {"created": created} | ({"declared": False} if self._undeclared(table) else {})
+
+    def _undeclared(self, table: Table[Any]) -> list[tuple[str, Any, Any]]:
+        """How this differs from the last declaration, in that one's mode or the present one."""
+        now = {name: getattr(table.config, name) for name in table.config.run_fields}
+        declared = table.created_with.model_copy(update=now), table.created_with
+        return min((differences(each, self.config) for each in declared), key=len)
 
     def _to_build(self) -> TableConfig:
         """A share that was lost gets the PATCHes that the others have had."""

@@ -2,15 +2,15 @@
 
 from abc import abstractmethod
 from dataclasses import replace
-from typing import Any
+from typing import Annotated, Any, Self
 
 import numpy as np
-from pydantic import Field, InstanceOf
+from pydantic import Field, InstanceOf, SerializeAsAny
 
 from paramserver.protocol import wire
 
 from ..tables.base import KINDS, Table, TableConfig
-from ..tables.differences import refuse_changes
+from ..tables.differences import changes_between, refuse_changes
 from ..tables.model import Name
 from ..tables.operation import CheckContext, Claims, Growth, Needs, Operation, internal
 from ..tables.plan import Plan, Result
@@ -72,10 +72,37 @@ class Patch(Change):
         return None if conversion is None else conversion.growth()
 
     def plan(self, table: Table[Any]) -> Plan:
+        if isinstance(table, Trainable):
+            table.revision += 1
         if (conversion := self.conversion(table)) is None:
             return replace(table.reconfigure(self.config(table)), result=table.describe)
         rewrite = Rewrite(conversion, table.epoch)
         return Plan(result=rewrite.table.describe, event="was rewritten", rewrite=rewrite)
+
+
+@internal
+class Declare(Patch):
+    """Patch the fields that differ from the last declaration, which this then replaces."""
+
+    op = "declare"
+
+    declared: Annotated[SerializeAsAny[TableConfig], KINDS.validator()]
+    changes: dict[str, Any] = Field({})  # In a cluster, the lead works them out for everyone.
+
+    def with_changes(self, table: Table[Any]) -> Self:
+        if self.changes:
+            return self
+        configs = table.created_with, self.declared, table.config
+        changes = changes_between(*(config.model_dump(mode="json") for config in configs))
+        return self.model_copy(update={"changes": {"name": table.name} | changes})
+
+    def config(self, table: Table[Any]) -> TableConfig:
+        return Patch.config(self.with_changes(table), table)
+
+    def plan(self, table: Table[Any]) -> Plan:
+        plan = super().plan(table)
+        (table if plan.rewrite is None else plan.rewrite.table).created_with = self.declared
+        return plan
 
 
 @internal

@@ -344,6 +344,10 @@ def _plan(call: CheckedCall) -> Plan:
     stamp: Result = {"epoch": target.epoch}
     if group is not None:
         stamp["epochs"] = [table.epoch for table in group]
+        if any(revisions := [table.revision for table in group]):
+            stamp["revisions"] = revisions
+    elif target.revision:
+        stamp["revision"] = target.revision
     if operation.writes and target.share.servers > 1:
         stamp[PART_VERSION] = [table.version for table in group] if group else target.version
     plan.result = lambda: result() | stamp

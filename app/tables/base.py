@@ -104,6 +104,7 @@ class Table(Generic[ConfigT]):
         self.created_with = config
         self.epoch = epoch
         self.version = 0
+        self.revision = 0  # It counts the PATCHes that clients' handles must notice.
         self.tables, self.share = context
         # For each epoch that this one was loaded from, the last version that they share.
         self.ancestry: dict[str, int] = {}
@@ -246,6 +247,7 @@ class Table(Generic[ConfigT]):
     def describe(self) -> Result:
         servers = self.share.servers
         place = {"home": self.config.home(servers)} if servers > 1 else {}
+        place |= {"revision": self.revision} if self.revision else {}
         return {"config": self.config.model_dump(mode="json"), "stats": self.stats(), **place}
 
 

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from .model import Model
+from .plan import Result
 from .refusals import invalid
 
 
@@ -18,6 +19,21 @@ def differences(old: Any, new: Any, path: str = "") -> list[tuple[str, Any, Any]
         for key in old | new
         for difference in differences(old.get(key), new.get(key), f"{path}.{key}".lstrip("."))
     ]
+
+
+def changes_between(old: Result, new: Result, live: Result) -> Result:
+    """The PATCH of a `live` config that sets only the fields in which `new` differs from `old`."""
+    changes = {}
+    for key, value in new.items():
+        before, now = old.get(key), live.get(key)
+        if value == before:
+            continue
+        if isinstance(value, dict) and isinstance(before, dict) and isinstance(now, dict):
+            is_same_type = value.get("type") == before.get("type")
+            changes[key] = changes_between(before, value, now) if is_same_type else value
+        else:
+            changes[key] = value
+    return changes
 
 
 def refuse_changes(old: Model, new: Model, fixed: Sequence[str], remedy: str) -> None:

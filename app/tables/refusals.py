@@ -33,6 +33,7 @@ STATUSES = {
     "checkpoint_in_use": 409,
     "no_checkpoint_dir": 409,
     "stale_cursor": 409,
+    "stale_layout": 409,
     "wrong_server": 409,
     "stale_key": 409,
     "key_reused": 409,

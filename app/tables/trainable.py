@@ -240,12 +240,14 @@ class Trainable(Table[ConfigT]):
     def state(self, with_open_round: bool) -> Result:
         held: Result = {"held_pushes": self.held_pushes, "held_rates": self.held_rates}
         own = {name: sorted(each.items()) if with_open_round else [] for name, each in held.items()}
-        return super().state(with_open_round) | {"offered": self.set_so_far, **own}
+        counts = {"offered": self.set_so_far, "revision": self.revision}
+        return super().state(with_open_round) | counts | own
 
     def restore(self, state: Result) -> None:
         super().restore(state)
         self.set_so_far, self.held_pushes = state["offered"], Counter(dict(state["held_pushes"]))
         self.held_rates = dict(state.get("held_rates", ()))
+        self.revision = state.get("revision", 0)
 
     def stats(self) -> Result:
         held: Result = (

@@ -43,6 +43,7 @@ def add_routes(app: FastAPI, engine: Engine, settings: Settings, metrics: Metric
             "features": [
                 "groups",
                 "held_sets",
+                "layout",
                 "load_options",
                 "lr_scale",
                 "reads_after_barrier",

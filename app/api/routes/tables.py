@@ -10,7 +10,7 @@ from paramserver.protocol.wire import Message
 from ...engine import Call
 from ...engine.calls import with_location
 from ...engine.catalog import Create, Drop, parse_config
-from ...engine.changes import Copy, Patch
+from ...engine.changes import Copy, Declare, Patch
 from ...tables.refusals import Refusal
 from .. import openapi
 from ..context import RequestContext
@@ -26,6 +26,14 @@ def _parse_create(message: Message) -> list[Call]:
             with_location(refusal, name, "create") if isinstance(name, str) else refusal
         ) from None
     return [Call(config.name, Create.model_construct(config=config))]
+
+
+def _parse_declare(name: str, message: Message) -> list[Call]:
+    try:
+        config = parse_config({"name": name} | message)
+    except Refusal as refusal:
+        raise with_location(refusal, name, "declare") from None
+    return [Call(name, Declare.model_construct(declared=config))]
 
 
 def _parse_copy(source: str, changes: Message) -> list[Call]:
@@ -61,6 +69,11 @@ def add_routes(app: FastAPI, handler: OperationHandler) -> None:
     async def patch_table(request: Request, name: str) -> Response:
         """Change any field but name, kind, dim and initializer. The weights are kept."""
         return await run(request, lambda changes: [Call(name, Patch(changes=changes))])
+
+    @app.put("/v1/tables/{name}", tags=["tables"], openapi_extra=openapi.of_declare())
+    async def declare_table(request: Request, name: str) -> Response:
+        """Give a whole config. The fields that differ from the last one given are patched."""
+        return await run(request, partial(_parse_declare, name))
 
     @app.post(
         "/v1/tables/{name}/copy", tags=["tables"], status_code=201, openapi_extra=openapi.of_copy()

@@ -19,7 +19,7 @@ from ..model import Count, Index, Number
 from ..operation import NOTHING, CheckContext, Claims, Growth, Needs, Operation, public
 from ..plan import Plan, ShardTask
 from ..pushes import Push, SetIfUnset, applied
-from ..refusals import invalid, misplaced
+from ..refusals import Refusal, invalid, misplaced
 from ..rows.sums import sum_rows
 from ..trainable import HELD_OVERHEAD, PUSHER_OVERHEAD
 from .shard import DenseShard
@@ -43,6 +43,12 @@ class _OfEntry(Operation[DenseTable]):
     example_table = "tower"
 
     name: str | None = Field(None, description="One entry of `shapes`, in place of the table.")
+    layout: str | None = Field(None, description="Refuse this unless the table has this `layout`.")
+
+    def check_layout(self, table: DenseTable) -> None:
+        if self.layout not in (None, table.layout):
+            detail = "its shapes, its size or its servers have changed since it was opened"
+            raise Refusal("stale_layout", f"{detail}; lay the values out as its config now says")
 
     def check_shape(self, field: str, values: F32, table: DenseTable) -> None:
         entry = table.entry(self.name)
@@ -77,6 +83,7 @@ class PullDense(_OfEntry):
     count: Index | None = None
 
     def check(self, table: DenseTable, context: CheckContext) -> Needs:
+        self.check_layout(table)
         count = self._count(table)
         self.check_range(self.start, count, table)
         if context.is_part:
@@ -127,6 +134,7 @@ class PushDense(Push, _OfEntry):
 
     def check(self, table: DenseTable, context: CheckContext) -> Needs:
         table.check_not_frozen()
+        self.check_layout(table)
         if self.start is not None:
             self.check_range(self.start, self.grads.size, table)
         elif self.rows is None:
@@ -175,6 +183,7 @@ class PushDense(Push, _OfEntry):
             return Plan()
         cost = self.grads.size // 2 if self.name is None and not self.skip else 4 * self.grads.size
         worker = self.commit(table, max(cost, len(table.section) // 2))
+        table.note_written(self.name)
         table.activity.pushed(self.grads)
         grads, positions = self._gradient(table)
         optimizer, factor = table.optimizer_at(self.rate(table)), table.factor()
@@ -248,6 +257,7 @@ class PushDenseParam(SetIfUnset, _OfEntry):
 
     def check(self, table: DenseTable, context: CheckContext) -> Needs:
         table.check_not_frozen()
+        self.check_layout(table)
         if self.start is None:
             self.check_shape("values", self.values, table)
         else:
@@ -290,9 +300,8 @@ class PushDenseParam(SetIfUnset, _OfEntry):
         first, count = self.whole or (self.start, len(values))
         if (worker := self._holder(table)) is not None:
             self._as_push().commit(table, len(table.section) // 2)
-        elif not table.accepts_set(
-            self.if_unset, table.entry(self.name).start + (first or 0), count
-        ):
+            table.note_written(self.name)
+        elif not table.accepts_entry_set(self.name, self.if_unset, first or 0, count):
             return Plan(result=partial(applied, False))
 
         def write(shard: DenseShard) -> None:

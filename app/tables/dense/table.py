@@ -7,6 +7,8 @@ from functools import partial
 from itertools import chain, pairwise
 from typing import Self
 
+import xxhash
+
 from paramserver.protocol.layout import Share
 
 from ..activity import mean_square
@@ -34,6 +36,12 @@ class DenseTable(Trainable[DenseConfig]):
         bounds = [section.start + len(section) * n // max(count, 1) for n in range(count + 1)]
         self.shards = [DenseShard(*span, config.optimizer) for span in pairwise(bounds)]
         self.entries = config.entries()
+        # Clients tell a change of the entries, before the dot, from one of the servers.
+        digest = xxhash.xxh64_hexdigest(repr((self.size, self.entries)).encode())
+        self.layout = f"{digest}.{config.home(self.share.servers)}".removesuffix(".None")
+        # The entries that were added and never written since, with what `if_unset` has set of each.
+        self.unset: dict[str, int] = {}
+        self._added: set[str] = set()  # by the rewrite that made this table
 
     def entry(self, name: str | None) -> Entry:
         """Where the entry of `shapes` with this name lies, or without a name the whole table."""
@@ -43,6 +51,32 @@ class DenseTable(Trainable[DenseConfig]):
             known = quoted(list(self.entries)) if self.entries else "no `shapes`"
             raise invalid(f"name: there is no entry {quoted(name)}; the table has {known}")
         return self.entries[name]
+
+    def accepts_entry_set(self, name: str | None, if_unset: bool, start: int, count: int) -> bool:
+        """`accepts_set`, under which an entry that was added is unset until it is written."""
+        if not if_unset:
+            self.note_written(name)
+        if name not in self.unset:
+            return self.accepts_set(if_unset, self.entry(name).start + start, count)
+        if self.unset[name] != start:
+            return False
+        self.unset[name], self.set_so_far = start + count, None
+        return True
+
+    def note_written(self, name: str | None) -> None:
+        if self.unset:
+            self.unset = {each: n for each, n in self.unset.items() if name not in (None, each)}
+
+    def state(self, with_open_round: bool) -> Result:
+        return super().state(with_open_round) | {"unset": dict(self.unset)}
+
+    def restore(self, state: Result) -> None:
+        super().restore(state)
+        self._restore_unset(state)
+
+    def _restore_unset(self, state: Result) -> None:
+        kept = {name: n for name, n in state.get("unset", {}).items() if name in self.entries}
+        self.unset = kept | {name: 0 for name in self.entries if name in self._added}
 
     @classmethod
     def apply_held(cls, pours: Sequence[tuple[Self, Pour]]) -> list[ShardTask]:
@@ -79,6 +113,7 @@ class DenseTable(Trainable[DenseConfig]):
             self.version, self.set_so_far = max(self.version, part["version"]), part["offered"]
             self.held_pushes = Counter(dict(part["held_pushes"]))
             self.held_rates = dict(part["held_rates"])
+            self._restore_unset(part)
         else:
             for shard in self.shards:
                 shard.load(part)
@@ -112,6 +147,7 @@ class DenseTable(Trainable[DenseConfig]):
                 yield from conversion.pieces(part, runs, section, kept)
 
     def succeed(self, source: Self, state: Result) -> None:
+        self._added = self.entries.keys() - source.entries.keys() if source.entries else set()
         self.restore(state if self.is_here else state | {"held_pushes": [], "held_rates": []})
 
     def fill(self, *parts: Iterable[Result]) -> None:
@@ -120,4 +156,8 @@ class DenseTable(Trainable[DenseConfig]):
         super().fill(*parts)
 
     def stats(self) -> Result:
-        return super().stats() | {"rows": len(self.section)}
+        new = {"new_entries": list(self.unset)} if self.unset else {}
+        return super().stats() | {"rows": len(self.section)} | new
+
+    def describe(self) -> Result:
+        return super().describe() | {"layout": self.layout}

@@ -12,7 +12,7 @@ from ._communicators import Background, Communicator, Geo, Stepwise, Team
 from ._modes import Mode, call
 from ._session import Session
 from ._tables.barrier import Barrier, open_barrier
-from ._tables.base import Table, create, path_of
+from ._tables.base import OnChange, Table, create, path_of
 from ._tables.batch import Batch
 from ._tables.dense import DenseTable
 from ._tables.global_step import GlobalStep
@@ -102,17 +102,19 @@ class _BaseClient(CheckpointCalls[Mode]):
         return cast(ServerInfo, await self._session.request("GET", "/v1/info"))
 
     @call
-    async def dense_table(self, /, name: str, **config: Any) -> DenseTable[Mode]:
+    async def dense_table(self, /, name: str, *, on_change: OnChange = "error", **config: Any) -> DenseTable[Mode]:
         """Create a dense table, or open it if it exists with the same config.
 
         Args:
             name: The table's name.
+            on_change: What to do if the table was declared with another config. `"update"` patches
+                the fields that differ from that one, and keeps the weights.
             **config: An `optimizer`, and either a `size` or a list of named `shapes`. The guide to
                 tables lists the optional fields.
 
         Raises:
-            InvalidInput: A field is missing, unknown or out of range.
-            Conflict: The table exists with another config.
+            InvalidInput: A field is missing, unknown or out of range, or cannot be updated.
+            Conflict: The table exists with another config, and `on_change` is `"error"`.
 
         Example:
             ```python
@@ -121,22 +123,25 @@ class _BaseClient(CheckpointCalls[Mode]):
             assert tower.pull("weight").shape == (4, 8)
             ```
         """
+        config["on_change"] = on_change
         return DenseTable(self._session, await create(self._session, name, "dense", config))
 
     @call
-    async def sparse_table(self, /, name: str, **config: Any) -> SparseTable[Mode]:
+    async def sparse_table(self, /, name: str, *, on_change: OnChange = "error", **config: Any) -> SparseTable[Mode]:
         """Create a sparse table, or open it if it exists with the same config.
 
         Every trainer can make the same call, so none has to go first.
 
         Args:
             name: The table's name.
+            on_change: What to do if the table was declared with another config. `"update"` patches
+                the fields that differ from that one, and keeps the weights.
             **config: `dim`, the number of weights in a row, and an `optimizer`. The guide to tables
                 lists the optional fields, such as `initializer` and `eviction`.
 
         Raises:
-            InvalidInput: A field is missing, unknown or out of range.
-            Conflict: The table exists with another config.
+            InvalidInput: A field is missing, unknown or out of range, or cannot be updated.
+            Conflict: The table exists with another config, and `on_change` is `"error"`.
 
         Example:
             ```python
@@ -144,6 +149,7 @@ class _BaseClient(CheckpointCalls[Mode]):
             assert items.pull([3, 2**40]).shape == (2, 16)
             ```
         """
+        config["on_change"] = on_change
         return SparseTable(self._session, await create(self._session, name, "sparse", config))
 
     @call

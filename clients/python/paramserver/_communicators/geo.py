@@ -156,7 +156,7 @@ def _padding_id(table: Handle) -> str | None:
 
 def _supported(op: Operation[Any]) -> Message:
     others = op.fields.keys() - {"ids", "grads", "offsets", "combiner", "weights", "counts", "lr"}
-    if others:
+    if others := others - {"layout"}:
         raise InvalidInput(f"geo mode does not take {', '.join(sorted(others))}")
     check_bags(op.fields)
     return op.fields

@@ -19,7 +19,7 @@ from .outbox import Handle, Queued
 _MAX_PREFETCHED = 256
 _HEADER_SIZE = 512
 _PER_ROW = {"ids", "grads", "shows", "clicks", "counts"}
-_SETTINGS = {"lr", "lr_scale", "skip"}  # Pushes merge only if they agree on these.
+_SETTINGS = {"lr", "lr_scale", "skip", "layout"}  # Pushes merge only if they agree on these.
 
 
 class Merging(Communicator[Mode]):

@@ -58,8 +58,8 @@ class Run(Generic[Mode]):
         await self.join(again=True)
         for table, kind, config in self._tables:
             description = await open_in_mode(self._session, table.name, kind, config)
-            table.config, table._epoch = description["config"], description["stats"]["epoch"]
-            self.epochs[table.name] = table._epoch
+            table._take(description)
+            self.epochs[table.name] = table._epoch = description["stats"]["epoch"]
         return reason
 
     async def _open_barrier(self) -> Message:

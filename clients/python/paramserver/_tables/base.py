@@ -3,7 +3,8 @@
 import warnings
 from collections.abc import Iterable, Sequence
 from operator import itemgetter
-from typing import Any, Generic, TypeVar, cast
+from functools import partial
+from typing import Any, Generic, Literal, TypeVar, cast
 from urllib.parse import quote
 
 from .._modes import Mode, call
@@ -13,14 +14,18 @@ from ..protocol.arrays import MAX_MAGNITUDE, Floats, first_unfit
 from ..protocol.errors import Conflict, EpochWarning, Error, InvalidInput, NotFound
 from ..protocol.splitting import SplitRequest, TableLayout, split
 from ..protocol.wire import Message
+from ..transport.sender import CHECKPOINT_SECONDS
 from .grouping import as_group, entries_of, relocated
 from .operation import Operation as Operation
 from .splitting import can_split
+from .staleness import with_fresh_configs
 
 T = TypeVar("T")
+OnChange = Literal["error", "update"]
 
 # Reserved for the header and the JSON fields, when a call is split to fit the server's limits.
 _HEADER_BYTES = 512
+_RUN_FIELDS = ("mode", "barrier", "reduce")
 
 
 def without_none(**fields: Any) -> Message:
@@ -44,11 +49,40 @@ def path_of(collection: str, name: str) -> str:
 
 
 async def create(session: Session[Any], name: str, kind: str, config: Message) -> Message:
-    """Create a table unless it exists with this config, and give its description."""
+    """Create a table unless it exists with this config, and give its description.
+
+    `config` may have `on_change`, which says what to do if it exists with another.
+    """
     config = {"name": name, "kind": kind, **config}
-    description = await session.request("POST", "/v1/tables", config, writes=True)
+    if (on_change := config.pop("on_change", "error")) == "error":
+        description = await session.request("POST", "/v1/tables", config, writes=True)
+    elif on_change == "update":
+        description = await _declare(session, config)
+    else:
+        raise InvalidInput(f'on_change must be "error" or "update", not {on_change!r}')
     session.own_tables.add(name)
     return description
+
+
+async def _declare(session: Session[Any], config: Message) -> Message:
+    try:
+        description = await _change(session, "POST", "/v1/tables", config)
+        if description.get("declared", True):
+            return description
+    except Conflict as error:
+        if error.code != "config_conflict":
+            raise
+        if "layout" not in await session.features():  # which came with the PUT
+            detail = f"{error.detail}. This server is too old for on_change; upgrade it"
+            raise Conflict(detail, error.problem) from None
+    return await _change(session, "PUT", path_of("tables", config["name"]), config)
+
+
+async def _change(session: Session[Any], method: str, path: str, fields: Message) -> Message:
+    """A request that may rewrite a table, or wait for another caller's rewrite."""
+    return await session.request(
+        method, path, fields, writes=True, extra_seconds=CHECKPOINT_SECONDS
+    )
 
 
 async def join(session: Session[Any], barrier: str, run: Message | None = None) -> Membership:
@@ -72,15 +106,18 @@ class Table(Generic[Mode]):
 
     Attributes:
         name: The table's name.
-        config: Its config, as of the last time that this handle asked. `stats()` refreshes it.
+        config: Its config, as of the last time that this handle asked. `stats()` refreshes it. A
+            handle of weights also asks once a reply shows that the config has changed.
     """
+
+    _revision = 0  # of the config, as the last reply gave it
+    _layout: str | None = None  # of a dense table, if the server can check it
 
     def __init__(self, session: Session[Mode], description: Message) -> None:
         self._session: Session[Mode] = session
         self._mode: type[Mode] = session.mode
         self._epoch: str = description["stats"]["epoch"]
-        self.config: TableConfig = description["config"]
-        self._home: int | None = description.get("home")
+        self._take(description)
         self.name: str = self.config["name"]
         self._path = path_of("tables", self.name)
 
@@ -95,19 +132,24 @@ class Table(Generic[Mode]):
             The fields of `TableStats`, and those of this kind, such as `SparseStats`.
         """
         description = await self._session.request("GET", self._path)
-        self.config = description["config"]
+        self._take(description)
         stats: TableStats = description["stats"]
         return stats
 
     @call
     async def update(self, /, **changes: Any) -> None:
-        """Change the config of the live table.
+        """Change the config of the live table. Its weights stay.
+
+        A change that rewrites the table, such as another type of optimizer, may take longer than
+        the client's `timeout`.
 
         Args:
-            **changes: The fields to change. An optimizer's other options keep their values.
+            **changes: Any fields but `name`, `kind`, `dim` and `initializer`. An optimizer's other
+                options keep their values, unless its `type` changes.
 
         Raises:
             InvalidInput: The field cannot be changed, or the value is wrong.
+            OutOfSpace: The server lacks the memory for the rewrite. Nothing changed.
 
         Example:
             ```python
@@ -115,8 +157,7 @@ class Table(Generic[Mode]):
             items.update(optimizer={"lr": 0.01})
             ```
         """
-        description = await self._session.request("PATCH", self._path, changes, writes=True)
-        self.config = description["config"]
+        self._take(await _change(self._session, "PATCH", self._path, changes))
 
     @call
     async def flush(self) -> bool:
@@ -132,6 +173,18 @@ class Table(Generic[Mode]):
         """Remove the table and all that it holds from the server. Checkpoints keep their copy."""
         await self._session.request("DELETE", self._path, writes=True)
 
+    def _take(self, description: Message) -> None:
+        self.config: TableConfig = description["config"]
+        self._home: int | None = description.get("home")
+        self._revision = description.get("revision", 0)
+        self._layout = description.get("layout") if "layout" in self._session._features else None
+
+    async def _refresh(self) -> None:
+        """Follow another's change. The mode stays, so that a push never joins another's run."""
+        description = await self._session.request("GET", self._path)
+        own = {name: value for name, value in self.config.items() if name in _RUN_FIELDS}
+        self._take(description | {"config": description["config"] | own})
+
     async def _before_send(self, op: Operation[Any]) -> None:
         """Add the fields that are known only when `op` is about to be sent."""
 
@@ -140,13 +193,16 @@ class Table(Generic[Mode]):
         return 0.0
 
     async def _run(self, op: Operation[T]) -> T:
+        return await with_fresh_configs([(self, op)], partial(self._send, op))
+
+    async def _send(self, op: Operation[T], stale: list["Table[Any]"]) -> T:
         await self._before_send(op)
         extra_seconds = self._wait_seconds(op)
         if self._session.layout and (
             split_request := await _try_split(self._session, [(self, op)])
         ):
             replies = await self._session.request_split(split_request, extra_seconds)
-            return self._read(op, replies["results"][0])
+            return self._read(op, replies["results"][0], stale)
         reply = await self._session.request(
             "POST",
             f"{self._path}/{op.name}",
@@ -155,15 +211,22 @@ class Table(Generic[Mode]):
             binary=True,
             extra_seconds=extra_seconds,
         )
-        return self._read(op, reply)
+        return self._read(op, reply, stale)
 
     def _reply_size(self, op: Operation[Any]) -> int:
         """The bytes that the server gathers for a pull."""
         return 0
 
-    def _read(self, op: Operation[T], reply: Message) -> T:
-        epochs = reply["epochs"] if op.group else (reply["epoch"],)
-        for table, epoch in zip(op.group or (self,), epochs, strict=True):
+    def _read(self, op: Operation[T], reply: Message, stale: list["Table[Any]"]) -> T:
+        """The result. The handles whose config has changed are added to `stale`."""
+        if op.group:
+            epochs, revisions = reply["epochs"], reply.get("revisions") or (0,) * len(op.group)
+        else:
+            epochs, revisions = (reply["epoch"],), (reply.get("revision", 0),)
+        for table, epoch, revision in zip(op.group or (self,), epochs, revisions, strict=True):
+            # After a load, the same number may stand for another config.
+            if table._revision != revision or (revision and table._epoch != epoch):
+                stale.append(table)
             if table._epoch != epoch:
                 table._epoch = epoch
                 if op.name != "clear":
@@ -193,6 +256,35 @@ class TrainableTable(Table[Mode]):
         This begins a new epoch, so other handles of the table give an `EpochWarning`.
         """
         await self._run(Operation("clear", {}, no_result, writes=True))
+
+    @call
+    async def copy(self, /, name: str, **changes: Any) -> Any:
+        """Make a new table with this one's weights and optimizer state.
+
+        It may take longer than the client's `timeout`. Writes to this table wait meanwhile.
+
+        Args:
+            name: The new table's name.
+            **changes: Fields in which it differs, as for `update`. With another `dim`, columns are
+                cut, or added from the initializer.
+
+        Returns:
+            The new table's handle.
+
+        Raises:
+            Conflict: A table has this name already.
+            OutOfSpace: The server lacks the memory for it. Nothing changed.
+
+        Example:
+            ```python
+            items = client.sparse_table("items", dim=2, optimizer={"type": "adagrad"})
+            trial = items.copy("items_v2", dim=4, optimizer={"type": "adam"})
+            assert trial.pull([7]).shape == (1, 4)
+            ```
+        """
+        fields = {"name": name, **changes}
+        description = await _change(self._session, "POST", f"{self._path}/copy", fields)
+        return type(self)(self._session, description)
 
     @call
     async def activity(self) -> Activity:
@@ -265,6 +357,12 @@ async def send_batch(session: Session[Any], calls: TableOperations) -> list[Any]
 
 
 async def _send_entries(session: Session[Any], calls: TableOperations) -> list[Any]:
+    return await with_fresh_configs(calls, partial(_send_once, session, calls))
+
+
+async def _send_once(
+    session: Session[Any], calls: TableOperations, stale: list[Table[Any]]
+) -> list[Any]:
     for table, op in calls:
         await table._before_send(op)
     wait = max([table._wait_seconds(op) for table, op in calls], default=0.0)
@@ -277,7 +375,7 @@ async def _send_entries(session: Session[Any], calls: TableOperations) -> list[A
             "POST", "/v1/batch", {"ops": ops}, writes=writes, binary=True, extra_seconds=wait
         )
     results = zip(calls, reply["results"], strict=True)
-    return [table._read(op, result) for (table, op), result in results]
+    return [table._read(op, result, stale) for (table, op), result in results]
 
 
 async def _try_split(session: Session[Any], calls: TableOperations) -> SplitRequest | None:

@@ -1,9 +1,11 @@
 """The handle of a dense table."""
 
 import math
+from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from operator import itemgetter
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -12,9 +14,12 @@ from .._arrays import as_floats, as_integers
 from .._modes import Mode, call
 from .._types import DenseConfig, DenseStats
 from ..protocol.arrays import Floats
-from ..protocol.errors import InvalidInput
+from ..protocol.errors import Conflict, InvalidInput
 from ..protocol.splitting.dense import split_pull_dense, split_push_dense, split_push_dense_param
 from .base import Operation, TrainableTable, lr_field, no_result, without_none
+from .staleness import STALE_CODES
+
+T = TypeVar("T")
 
 
 class DenseTable(TrainableTable[Mode]):
@@ -33,6 +38,7 @@ class DenseTable(TrainableTable[Mode]):
 
     config: DenseConfig
     stats: "call[[], DenseStats]"
+    copy: "call[..., DenseTable[Mode]]"
 
     @property
     def size(self) -> int:
@@ -53,7 +59,14 @@ class DenseTable(TrainableTable[Mode]):
         Raises:
             InvalidInput: There is no such entry.
         """
-        return await self._fetch(self._pull(name))
+        await self._made(partial(self._shape, name))
+        op = self._pull(name)
+        try:
+            return await self._fetch(op)
+        except Conflict as error:
+            if error.code not in STALE_CODES or op.fields.get("layout") == self._layout:
+                raise
+        return await self._fetch(self._pull(name))  # It changed between two of the parts.
 
     @call
     async def push(
@@ -83,7 +96,7 @@ class DenseTable(TrainableTable[Mode]):
             TooLarge: The push is over the server's limit. It is never split.
         """
         options = without_none(name=name, batch_size=batch_size, scale_data_norm=scale_data_norm)
-        await self._run(self._push(grads, rows=rows, lr=lr, **options))
+        await self._run(await self._made(partial(self._push, grads, rows=rows, lr=lr, **options)))
 
     @call
     async def assign(
@@ -97,15 +110,14 @@ class DenseTable(TrainableTable[Mode]):
             values: A value for each weight of the table, or of the entry.
             name: An entry of `shapes`, to set only that.
             if_unset: Set nothing if the table has ever been written. Every trainer can then offer
-                its initial weights.
+                its initial weights. With the `name` of an entry that was added to a live table, only
+                writes to that entry count.
 
         Returns:
             Whether the weights were set.
         """
-        whole, step = (
-            self._assign(values, name=name, if_unset=if_unset),
-            await self._items_per_request(4, 0),
-        )
+        whole = await self._made(partial(self._assign, values, name=name, if_unset=if_unset))
+        step = await self._items_per_request(4, 0)
         flat = whole.fields["values"]
         if len(flat) <= step:
             return await self._run(whole)
@@ -113,6 +125,16 @@ class DenseTable(TrainableTable[Mode]):
         starts = range(0, len(flat), step)
         parts = (whole.fields | {"start": n, "values": flat[n : n + step]} for n in starts)
         return await self._assign_in_parts(replace(whole, fields=part) for part in parts)
+
+    async def _made(self, make: Callable[[], T]) -> T:
+        """Arguments that do not fit this handle's shapes may fit the table's present ones."""
+        try:
+            return make()
+        except InvalidInput:
+            if self._layout is None:
+                raise
+        await self._refresh()
+        return make()
 
     def _reply_size(self, op: Operation[Any]) -> int:
         size: int = op.fields.get("count") or math.prod(self._shape(op.fields.get("name")))
@@ -130,9 +152,8 @@ class DenseTable(TrainableTable[Mode]):
         return values.reshape(shape)
 
     def _pull(self, name: str | None = None) -> Operation[Floats]:
-        return Operation(
-            "pull_dense", without_none(name=name), itemgetter("values"), splitter=split_pull_dense
-        )
+        fields = without_none(name=name, layout=self._layout)
+        return Operation("pull_dense", fields, itemgetter("values"), splitter=split_pull_dense)
 
     def _push(
         self,
@@ -145,6 +166,7 @@ class DenseTable(TrainableTable[Mode]):
         lr: float | None = None,
     ) -> Operation[None]:
         fields = without_none(name=name, batch_size=batch_size, scale_data_norm=scale_data_norm)
+        fields |= without_none(layout=self._layout)
         if rows is None:
             fields["grads"] = self._flat(grads, "grads", name)
         else:
@@ -154,9 +176,8 @@ class DenseTable(TrainableTable[Mode]):
     def _assign(
         self, values: ArrayLike, *, name: str | None = None, if_unset: bool = False
     ) -> Operation[bool]:
-        fields = without_none(
-            values=self._flat(values, "values", name), name=name, if_unset=if_unset
-        )
+        flat = self._flat(values, "values", name)
+        fields = without_none(values=flat, name=name, if_unset=if_unset, layout=self._layout)
         return Operation(
             "push_dense_param", fields, itemgetter("applied"), True, split_push_dense_param
         )

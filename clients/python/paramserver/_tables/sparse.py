@@ -90,6 +90,7 @@ class SparseTable(TrainableTable[Mode]):
     """
 
     config: SparseConfig
+    copy: "call[..., SparseTable[Mode]]"
     stats: "call[[], SparseStats]"
 
     @property

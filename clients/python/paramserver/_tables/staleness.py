@@ -1,0 +1,59 @@
+"""Keeping handles right when someone else changes their table's config.
+
+A dense operation names the `layout` that it was made for, and is refused if that has changed. Any
+reply gives the config's `revision`, so a handle learns of other changes from its next call.
+"""
+
+from collections.abc import Awaitable, Callable, Sequence
+from contextlib import suppress
+from typing import Any, TypeVar
+
+from ..protocol.errors import Conflict, Error
+from .operation import Operation
+
+T = TypeVar("T")
+Calls = Sequence[tuple[Any, Operation[Any]]]  # with the table's handle
+
+# A server that no longer holds any of the table gives the second.
+STALE_CODES = ("stale_layout", "wrong_server")
+
+
+async def with_fresh_configs(calls: Calls, send: Callable[[list[Any]], Awaitable[T]]) -> T:
+    """`send` sends the calls, and adds the handles that it finds stale to its argument."""
+    stale: list[Any] = []
+    try:
+        result = await send(stale)
+    except Conflict as error:
+        can_repeat = error.code in STALE_CODES and "arrived" not in error.problem
+        if not (error.code in STALE_CODES and await _fit_to_layouts(calls) and can_repeat):
+            raise
+        result = await send(stale)
+    if not stale:
+        return result
+    paddings = [table.config.get("padding_id") for table in stale]
+    for table in dict.fromkeys(stale):
+        with suppress(Error):  # The calls have succeeded, and the next will try this again.
+            await table._refresh()
+    # In a cluster, the client pools the bags itself.
+    is_wrong = paddings != [table.config.get("padding_id") for table in stale]
+    only_pulls = all(op.name in ("pull_sparse", "pull_dense") for _, op in calls)
+    return await send([]) if is_wrong and only_pulls else result
+
+
+async def _fit_to_layouts(calls: Calls) -> bool:
+    """Refresh the dense handles. Returns whether the calls have changed, and still mean the same."""
+    dense = [(table, op) for table, op in calls if "layout" in op.fields]
+    for table in {table for table, _ in dense}:
+        await table._refresh()
+    outdated = [(table, op) for table, op in dense if op.fields["layout"] != table._layout]
+    if not all(_is_unaffected(op, table._layout or "") for table, op in outdated):
+        return False
+    for table, op in outdated:
+        op.fields["layout"], op.splitter = table._layout, None  # One server checks all of it.
+    return bool(outdated)
+
+
+def _is_unaffected(op: Operation[Any], layout: str) -> bool:
+    has_same_entries = op.fields["layout"].partition(".")[0] == layout.partition(".")[0]
+    is_whole_pull = not op.writes and "count" not in op.fields
+    return has_same_entries or is_whole_pull or "name" in op.fields
