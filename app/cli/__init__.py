@@ -10,6 +10,7 @@ import paramserver as ps
 from ..storage import Damaged
 from .checkpoint import checkpoint
 from .cluster import cluster
+from .copy import copy
 from .demo import demo
 from .export import export
 from .failure import Failure
@@ -24,6 +25,7 @@ cli.command(context_settings={"allow_extra_args": True, "ignore_unknown_options"
 cli.command()(demo)
 cli.command()(tables)
 cli.command()(inspect)
+cli.command()(copy)
 cli.add_typer(checkpoint, name="checkpoint")
 cli.command()(export)
 cli.command("import")(import_file)

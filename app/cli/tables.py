@@ -73,6 +73,7 @@ def _summary(table: Mapping[str, Any]) -> list[str]:
     config, stats = table["config"], table["stats"]
     about = [f"dim {config['dim']}"] if "dim" in config else []
     about += [config["optimizer"]["type"], config["mode"]] if "mode" in config else []
+    about += ["frozen"] if config.get("frozen") else []
     about += [f"step {stats['step']:,}"] if "step" in stats else []
     about += [f"round {stats['round']:,}"] if "round" in stats else []
     about += _problems(stats)

@@ -101,7 +101,8 @@ class Declare(Patch):
 
     def plan(self, table: Table[Any]) -> Plan:
         plan = super().plan(table)
-        (table if plan.rewrite is None else plan.rewrite.table).created_with = self.declared
+        changed = plan.rewrite.table if isinstance(plan.rewrite, Rewrite) else table
+        changed.created_with = self.declared
         return plan
 
 

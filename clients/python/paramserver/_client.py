@@ -102,7 +102,9 @@ class _BaseClient(CheckpointCalls[Mode]):
         return cast(ServerInfo, await self._session.request("GET", "/v1/info"))
 
     @call
-    async def dense_table(self, /, name: str, *, on_change: OnChange = "error", **config: Any) -> DenseTable[Mode]:
+    async def dense_table(
+        self, /, name: str, *, on_change: OnChange = "error", **config: Any
+    ) -> DenseTable[Mode]:
         """Create a dense table, or open it if it exists with the same config.
 
         Args:
@@ -127,7 +129,9 @@ class _BaseClient(CheckpointCalls[Mode]):
         return DenseTable(self._session, await create(self._session, name, "dense", config))
 
     @call
-    async def sparse_table(self, /, name: str, *, on_change: OnChange = "error", **config: Any) -> SparseTable[Mode]:
+    async def sparse_table(
+        self, /, name: str, *, on_change: OnChange = "error", **config: Any
+    ) -> SparseTable[Mode]:
         """Create a sparse table, or open it if it exists with the same config.
 
         Every trainer can make the same call, so none has to go first.

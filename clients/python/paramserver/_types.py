@@ -192,9 +192,13 @@ class TableStats(TypedDict):
 
 
 class DenseStats(TableStats):
-    """`DenseTable.stats()`. Only a sync table has `held_pushes`."""
+    """`DenseTable.stats()`. Only a sync table has `held_pushes`.
+
+    `new_entries` names those that were added to `shapes`, until they are pushed or set outright.
+    """
 
     held_pushes: NotRequired[int]
+    new_entries: NotRequired[list[str]]
 
 
 class SparseStats(TableStats):

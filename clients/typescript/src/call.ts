@@ -11,4 +11,10 @@ export interface Call<T> {
 /** What a table needs from its client. */
 export interface Runner {
   run<T>(call: Call<T>, extraSeconds?: number): Promise<T>;
+  request(method: string, path: string, message?: Message, extraSeconds?: number): Promise<Message>;
 }
+
+/** How long a change that rewrites a table may keep its caller waiting. */
+export const REWRITE_SECONDS = 86_400;
+
+export const pathOf = (table: string) => `/v1/tables/${encodeURIComponent(table)}`;

@@ -1,13 +1,16 @@
-import type { Call } from "./call.js";
+import { pathOf, REWRITE_SECONDS, type Call } from "./call.js";
+import { ParamServerError } from "./errors.js";
 import { Session, type Options } from "./session.js";
 import { DenseTable, SparseTable } from "./tables.js";
 import type { Message } from "./wire.js";
 
 export type { Options };
 
+/** With `on_change: "update"`, what differs from the table's last declaration is patched. */
+type Declaration = { on_change?: "error" | "update" } & Message;
+
 type Results<Calls> = { [N in keyof Calls]: Calls[N] extends Call<infer T> ? T : never };
 
-const pathOf = (table: string) => `/v1/tables/${encodeURIComponent(table)}`;
 const resultOf = <T>(call: Call<T>, result: Message) =>
   call.read ? call.read(result) : (result as T);
 
@@ -20,16 +23,25 @@ export class Client {
   }
 
   /** Create a table of any kind, unless it exists with this config. Gives its description. */
-  create(config: { name: string; kind: string } & Message): Promise<Message> {
-    return this.request("POST", "/v1/tables", config);
+  async create(declaration: { name: string; kind: string } & Declaration): Promise<Message> {
+    const { on_change = "error", ...config } = declaration;
+    if (on_change === "error") return this.request("POST", "/v1/tables", config);
+    if (on_change !== "update") throw new TypeError('on_change must be "error" or "update"');
+    try {
+      return await this.request("POST", "/v1/tables", config, REWRITE_SECONDS);
+    } catch (error) {
+      if (!(error instanceof ParamServerError && error.code === "config_conflict")) throw error;
+      return this.request("PUT", pathOf(config.name), config, REWRITE_SECONDS);
+    }
   }
 
-  async sparseTable(name: string, config: { dim: number } & Message): Promise<SparseTable> {
+  async sparseTable(name: string, config: { dim: number } & Declaration): Promise<SparseTable> {
     return new SparseTable(this, (await this.create({ name, kind: "sparse", ...config })).config);
   }
 
-  async denseTable(name: string, config: Message): Promise<DenseTable> {
-    return new DenseTable(this, (await this.create({ name, kind: "dense", ...config })).config);
+  async denseTable(name: string, config: Declaration): Promise<DenseTable> {
+    const description = await this.create({ name, kind: "dense", ...config });
+    return new DenseTable(this, description.config, description.layout);
   }
 
   /** A table's `config` and `stats`. */

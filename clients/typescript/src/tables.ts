@@ -1,5 +1,5 @@
 /** Rows go in and out flat, one after another. Each `…Call` method makes an entry for a batch. */
-import type { Call, Runner } from "./call.js";
+import { pathOf, REWRITE_SECONDS, type Call, type Runner } from "./call.js";
 import { asIds } from "./ids.js";
 import { Matrix, type Message } from "./wire.js";
 
@@ -39,9 +39,34 @@ class Table {
 
   constructor(
     protected client: Runner,
-    readonly config: Message,
+    public config: Message,
+    /** Of a dense table. The server refuses weights and gradients that were laid out otherwise. */
+    protected layout?: string,
   ) {
     this.name = config.name;
+  }
+
+  /** Change the live table's config. Its weights stay. */
+  async update(changes: Message): Promise<void> {
+    this.take(await this.client.request("PATCH", pathOf(this.name), changes, REWRITE_SECONDS));
+  }
+
+  /** Make a new table with this one's weights and optimizer state, and these changes. */
+  async copy(name: string, changes: Message = {}): Promise<this> {
+    const path = `${pathOf(this.name)}/copy`;
+    const copy = await this.client.request("POST", path, { ...changes, name }, REWRITE_SECONDS);
+    const Handle = this.constructor as new (...parts: ConstructorParameters<typeof Table>) => this;
+    return new Handle(this.client, copy.config, copy.layout);
+  }
+
+  /** Read `config` again, after someone else has changed it. */
+  async refresh(): Promise<void> {
+    this.take(await this.client.request("GET", pathOf(this.name)));
+  }
+
+  private take({ config, layout }: Message): void {
+    this.config = config;
+    this.layout = layout;
   }
 
   protected call<T>(op: string, fields: Message, read: (result: Message) => T): Call<T> {
@@ -105,7 +130,7 @@ export class DenseTable extends Table {
   }
 
   async assign(weights: Floats, options: { if_unset?: boolean } = {}): Promise<boolean> {
-    const fields = { values: floats(weights), ...options };
+    const fields = { values: floats(weights), layout: this.layout, ...options };
     return this.client.run(this.call("push_dense_param", fields, (result) => result.applied));
   }
 
@@ -114,7 +139,8 @@ export class DenseTable extends Table {
   }
 
   pushCall(grads: Floats, options: Step = {}): Call<void> {
-    return this.call("push_dense", { grads: floats(grads), ...options }, nothing);
+    const fields = { grads: floats(grads), layout: this.layout, ...options };
+    return this.call("push_dense", fields, nothing);
   }
 }
 

@@ -173,3 +173,23 @@ test("a partial write is retried unless its cause is for good", async () => {
   assert.deepEqual([...(await table.pull())], [221]);
   assert.equal((await failure(table.push([1, 2]))).finish, undefined);
 });
+
+test("a table is declared anew, updated and copied", async () => {
+  const client = new Client(url, { token });
+  const name = unique();
+  const [a, b] = ["a", "b"].map((name) => ({ name, shape: [1] }));
+  const old = await client.denseTable(name, { shapes: [a, b], ...counter });
+  await old.assign([1, 2]);
+  const swapped = { shapes: [b, a], ...counter };
+  await assert.rejects(client.denseTable(name, swapped), { code: "config_conflict" });
+  const tower = await client.denseTable(name, { ...swapped, on_change: "update" });
+  await assert.rejects(old.push([10, 0]), { code: "stale_layout" });
+  await old.refresh();
+  await old.push([0, 10]);
+  await tower.update({ frozen: true });
+  assert.equal(tower.config.frozen, true);
+  await assert.rejects(tower.push([1, 1]), { code: "frozen" });
+  const copy = await tower.copy(unique(), { frozen: false });
+  await copy.push([1, 1]);
+  assert.deepEqual([...(await tower.pull()), ...(await copy.pull())], [2, 11, 3, 12]);
+});

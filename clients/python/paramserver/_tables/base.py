@@ -2,8 +2,8 @@
 
 import warnings
 from collections.abc import Iterable, Sequence
-from operator import itemgetter
 from functools import partial
+from operator import itemgetter
 from typing import Any, Generic, Literal, TypeVar, cast
 from urllib.parse import quote
 

@@ -110,8 +110,8 @@ class DenseTable(TrainableTable[Mode]):
             values: A value for each weight of the table, or of the entry.
             name: An entry of `shapes`, to set only that.
             if_unset: Set nothing if the table has ever been written. Every trainer can then offer
-                its initial weights. With the `name` of an entry that was added to a live table, only
-                writes to that entry count.
+                its initial weights. With the `name` of an entry that was added to a live table,
+                only writes to that entry count.
 
         Returns:
             Whether the weights were set.

@@ -24,8 +24,8 @@ async def with_fresh_configs(calls: Calls, send: Callable[[list[Any]], Awaitable
     try:
         result = await send(stale)
     except Conflict as error:
-        can_repeat = error.code in STALE_CODES and "arrived" not in error.problem
-        if not (error.code in STALE_CODES and await _fit_to_layouts(calls) and can_repeat):
+        has_arrived = "arrived" in error.problem  # at a barrier, and only the reads were refused
+        if error.code not in STALE_CODES or not await _fit_to_layouts(calls) or has_arrived:
             raise
         result = await send(stale)
     if not stale:
@@ -41,7 +41,7 @@ async def with_fresh_configs(calls: Calls, send: Callable[[list[Any]], Awaitable
 
 
 async def _fit_to_layouts(calls: Calls) -> bool:
-    """Refresh the dense handles. Returns whether the calls have changed, and still mean the same."""
+    """Refresh the dense handles. True if the calls have changed, and still mean the same."""
     dense = [(table, op) for table, op in calls if "layout" in op.fields]
     for table in {table for table, _ in dense}:
         await table._refresh()

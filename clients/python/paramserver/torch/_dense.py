@@ -6,15 +6,11 @@ import weakref
 from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import Any
 
-import numpy as np
 import torch
-import xxhash
 from torch import Tensor, nn
 
 from .. import _copies
 from .._communicators import Background
-from .._communicators.modes import open_in_mode
-from .._tables.base import Operation
 from .._tables.dense import DenseTable
 from ..protocol.arrays import Floats, first_unfit
 from ..protocol.errors import InvalidInput
@@ -22,46 +18,23 @@ from ..protocol.wire import Message
 from ..transport.io import Blocking
 from . import _jobs, _layout, _loads, _rounds
 from ._groups import Server
-from ._layout import beside, claim, name_beside, shapes_of
-from ._mirrors import Getter, Mirror, Untrained, flat, restore
+from ._layout import beside, claim, shapes_of
+from ._mirrors import Getter, Mirror, Trained, Untrained, digest, restore
+from ._opening import Opener
 from ._rows import is_sync
-
-# Beyond so many values, buffers and frozen parameters stay in the model alone, the largest first.
-_MAX_UNTRAINED = 2**24
 
 # By module: the server, the table, and what its last Optimizer knew to be there.
 _earlier: weakref.WeakKeyDictionary[nn.Module, tuple[tuple[str, str], list[dict[str, Tensor]]]]
 _earlier = weakref.WeakKeyDictionary()
 
 
-class Trained(Mirror):
-    """Parameters that the table's optimizer steps."""
-
-    group = 0  # in `param_groups`
-
-    @property
-    def parameters(self) -> list[Tensor]:
-        return [get() for get in self.tensors.values()]
-
-    def push(self) -> tuple[Operation[None] | None, list[str]]:
-        """The gradient, and the entries that have none."""
-        grads = {name: get().grad for name, get in self.tensors.items()}
-        idle = [name for name in self._spans if grads.get(name) is None]
-        if len(idle) == len(self._spans):
-            return None, idle
-        values = np.zeros(self.table.size, np.float32) if idle else np.empty(self.table.size, "f4")
-        for name, grad in grads.items():
-            if grad is not None:
-                values[self._spans[name]] = flat(grad)
-        return self.table._push(values), idle
-
-
 class Dense:
     def __init__(self, model: nn.Module, server: Server, name: str, config: Message) -> None:
         relay = server.relay
-        self._model, self._relay, self._name, self._config = model, relay, name, config
+        self._model, self._relay, self._name = model, relay, name
         self._shares_rounds = _rounds.has_other_workers(relay)
         self._holds_edits = self._shares_rounds and "held_sets" in server._features
+        self._opener = Opener(relay, name, config, self._holds_edits)
         self._lock = threading.Lock()  # Threads may share a model. A load must not seem an edit.
         self._is_prefetched = False
         self._times_edited = 0
@@ -73,7 +46,7 @@ class Dense:
         if not self.parameters:
             raise InvalidInput("the model has no dense parameters; leave `dense` out")
         tables = self._describe()
-        self.trained = [self._open_first(tables)]
+        self.trained = [self._opener.first(tables, self._waiting)]
         self._epoch = self.trained[0].table._epoch  # of the values that the model has
         _layout.open_record(relay._session, name)
         self.is_first = self.trained[0].offer()
@@ -144,7 +117,7 @@ class Dense:
         """If a checkpoint was loaded, take its weights and buffers. False if the table is gone."""
         tables = self._describe()
         config = tables.get(self._name, {}).get("config", {})
-        if config.get("shapes") != self.trained[0].table.config["shapes"]:
+        if config.get("shapes") != self.trained[0].shapes:
             return False
         if tables[self._name]["stats"]["epoch"] == self._epoch:
             return True
@@ -166,10 +139,8 @@ class Dense:
         for mirror in newer:
             old, shapes = mirror.table, shapes_of(mirror.tensors, Mirror)
             kept = [each["config"] for each in beside(tables, self._name, "thawed")]
-            names = [each["name"] for each in kept if each["shapes"] == shapes]
-            name = names[0] if names else self._name_beside("thawed", shapes)
-            mirror.table = self._open(name, shapes, mirror.tensors).table
-            self._offer(mirror)
+            name = next((each["name"] for each in kept if each["shapes"] == shapes), None)
+            mirror.table = self._opener.thawed(mirror.tensors, self._epoch, name).table
             if self.on_new_table is not None:
                 self.on_new_table(old, mirror.table)
         for mirror in self._adopt(tables, self._waiting):
@@ -238,13 +209,6 @@ class Dense:
 
     def _describe(self) -> dict[str, Message]:
         return _layout.describe(self._relay._session, self._name)
-
-    def _name_beside(self, role: str, shapes: list[Message]) -> str:
-        return name_beside(self._name, role, shapes, self._epoch)
-
-    def _offer(self, mirror: Mirror) -> None:
-        mirror.offer()
-        _layout.add_to_record(mirror.table, self._name)
 
     def thaw(self) -> list[Trained]:
         """Open tables for the parameters that have begun to train, and return those."""
@@ -352,39 +316,8 @@ class Dense:
             with self._lock:
                 mirror.load(values)
 
-    def _open_first(self, tables: dict[str, Message]) -> Trained:
-        """An earlier run of this job may have begun with other layers frozen. Its table stands."""
-        if self._name in tables:
-            config, left = tables[self._name]["config"], dict(self._waiting)
-            found, rest = claim(config, left, Mirror), dict(left)
-            for role in ("thawed", "buffers"):
-                for description in beside(tables, self._name, role):
-                    claim(description["config"], rest, Mirror)
-            is_whole = found and len(found) == len(config["shapes"])
-            if is_whole and not any(get().requires_grad for get in rest.values()):
-                self._waiting = left
-                return self._open(self._name, config["shapes"], found)
-        names = [name for name, get in self._waiting.items() if get().requires_grad]
-        own = {name: self._waiting.pop(name) for name in names or list(self._waiting)}
-        return self._open(self._name, shapes_of(own, Mirror), own)
-
-    def _open(self, name: str, shapes: list[Message], tensors: dict[str, Getter]) -> Trained:
-        config = {"shapes": shapes, **self._config}
-        if self._holds_edits:
-            return Trained(_rounds.open_table(self._relay, name, config), tensors)
-        return Trained(self._relay.dense_table(name, **config).table, tensors)
-
     def _adopt(self, tables: dict[str, Message], tensors: dict[str, Getter]) -> list[Trained]:
-        """Open the tables that some worker has made for these already, and take them out."""
-        adopted = []
-        for config in (each["config"] for each in beside(tables, self._name, "thawed")):
-            left = dict(tensors)
-            found = claim(config, left, Mirror)
-            if len(found) == len(config["shapes"]):
-                adopted.append(self._open(config["name"], config["shapes"], found))
-                adopted[-1].offer()
-                for name in tensors.keys() - left.keys():
-                    del tensors[name]
+        adopted = self._opener.adopt(tables, tensors)
         self.trained += adopted
         return adopted
 
@@ -395,9 +328,7 @@ class Dense:
         parameters = {get() for get in left.values()}
         new = self._adopt(self._describe(), left)
         if left:
-            shapes = shapes_of(left, Mirror)
-            new.append(self._open(self._name_beside("thawed", shapes), shapes, left))
-            self._offer(new[-1])
+            new.append(self._opener.thawed(left, self._epoch))
             self.trained.append(new[-1])
         for name in names:
             del self._waiting[name]
@@ -410,37 +341,9 @@ class Dense:
         return new
 
     def _open_untrained(self, tables: dict[str, Message]) -> list[Untrained]:
-        left = self._waiting | _layout.buffers_of(self._model)
-        mirrors, room = [], _MAX_UNTRAINED
-        for description in beside(tables, self._name, "buffers"):
-            if found := claim(description["config"], left, Untrained):
-                config = description["config"]
-                mirrors.append(Untrained(self._buffers(config["name"], config["shapes"]), found))
-                room -= mirrors[-1].table.size
-        for name in sorted(left, key=lambda name: left[name]().numel()):
-            if (room := room - left[name]().numel()) < 0:
-                del left[name]
-        if left:
-            shapes = shapes_of(left, Untrained)
-            name = self._name_beside("buffers", shapes)
-            mirrors.append(Untrained(self._buffers(name, shapes), left))
-        for mirror in mirrors:
-            self._offer(mirror)
-        return mirrors
-
-    def _buffers(self, name: str, shapes: list[Message]) -> DenseTable[Any]:
-        session, config = self._relay._session, {"shapes": shapes, "optimizer": {"type": "sum"}}
-        if self._holds_edits:
-            return _rounds.open_table(self._relay, name, config)
-        return DenseTable(session, Blocking.drive(open_in_mode(session, name, "dense", config)))
+        tensors = self._waiting | _layout.buffers_of(self._model)
+        return self._opener.untrained(tables, tensors, self._epoch)
 
 
 def _is_thawed(parameter: Tensor) -> bool:
     return parameter.requires_grad or parameter.grad is not None
-
-
-def digest(tensors: Iterable[Tensor]) -> str:
-    hasher = xxhash.xxh64()
-    for tensor in tensors:
-        hasher.update(flat(tensor).tobytes())
-    return hasher.hexdigest()

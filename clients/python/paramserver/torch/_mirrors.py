@@ -1,17 +1,19 @@
 """A model's dense tensors and the table that holds them, kept equal in both directions."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from operator import itemgetter
 from typing import Any
 
 import numpy as np
 import torch
+import xxhash
 from torch import Tensor
 
-from .._tables.base import Operation
+from .._tables.base import Operation, without_none
 from .._tables.dense import DenseTable
 from ..protocol.arrays import MAX_MAGNITUDE, Floats
+from ..protocol.errors import Conflict
 from ..protocol.splitting.dense import split_push_dense_param
 from ..transport.io import Blocking
 
@@ -26,8 +28,8 @@ class Mirror:
     def __init__(self, table: DenseTable[Any], tensors: Mapping[str, Getter]) -> None:
         self.table, self.tensors = table, dict(tensors)
         self._spans: dict[str, slice] = {}
-        start = 0
-        for entry in table.config["shapes"] or ():
+        self.shapes, start = table.config["shapes"], 0
+        for entry in self.shapes or ():
             self._spans[entry["name"]] = slice(start, start := start + math.prod(entry["shape"]))
         # Edits through `.data` and batch norm's updates leave no mark, so values are compared.
         self._synced: dict[str, Tensor] = {}
@@ -37,15 +39,35 @@ class Mirror:
     def shape_of(tensor: Tensor) -> list[int]:
         return list(tensor.shape)
 
-    def offer(self, if_unset: bool = True) -> bool:
-        """Set the table to the model's values, unless another worker was first."""
-        values = np.zeros(self.table.size, np.float32)
+    def offer(self) -> bool:
+        """Set the table to the model's values, unless another worker was first.
+
+        Entries that were added since are likewise set by the first worker that has them.
+        """
+        table = self.table
+        if table.config.get("frozen") and table.stats()["version"]:
+            return False
+        values = np.zeros(table.size, np.float32)
         for name, tensor in self.tensors.items():
             values[self._spans[name]] = self._encode(tensor())
-        is_first: bool = self.table.assign(values, if_unset=if_unset)
+        self.check_shapes()
+        is_first: bool = table.assign(values, if_unset=True)
+        for name in table.stats().get("new_entries", ()) if table._revision else ():
+            if name in self.tensors:
+                table.assign(values[self._spans[name]], name=name, if_unset=True)
         return is_first
 
+    def check_shapes(self) -> None:
+        """The handle follows a change of the table's layers, and the model cannot."""
+        if (shapes := self.table.config["shapes"]) is not self.shapes and shapes != self.shapes:
+            raise Conflict(
+                f"the layers of table {self.table.name!r} were changed while this model was using "
+                "it. Build the model with the table's layers, and make a new Optimizer",
+                {"status": 409, "code": "stale_layout"},
+            )
+
     def load(self, values: Floats) -> None:
+        self.check_shapes()
         with torch.no_grad():
             for name, get in self.tensors.items():
                 if name not in self.held:
@@ -66,6 +88,7 @@ class Mirror:
 
     def assigns(self, names: list[str]) -> list[Operation[Any]]:
         """Operations that set these entries. Neighbours go together."""
+        self.check_shapes()
         runs: list[tuple[int, list[Floats]]] = []
         stop = None
         for name in sorted(names, key=lambda name: self._spans[name].start):
@@ -75,7 +98,7 @@ class Mirror:
             stop = self._spans[name].stop
         most = Blocking.drive(self.table._items_per_request(4, 0)) if runs else 1
         return [
-            _assign(start + n, values[n : n + most])
+            _assign(start + n, values[n : n + most], self.table._layout)
             for start, values in ((start, np.concatenate(parts)) for start, parts in runs)
             for n in range(0, len(values), most)
         ]
@@ -94,6 +117,29 @@ class Mirror:
         loaded = torch.from_numpy(values).view(tensor.shape).to(tensor)
         tensor.copy_(loaded)
         return loaded
+
+
+class Trained(Mirror):
+    """Parameters that the table's optimizer steps."""
+
+    group = 0  # in `param_groups`
+
+    @property
+    def parameters(self) -> list[Tensor]:
+        return [get() for get in self.tensors.values()]
+
+    def push(self) -> tuple[Operation[None] | None, list[str]]:
+        """The gradient, and the entries that have none."""
+        self.check_shapes()
+        grads = {name: get().grad for name, get in self.tensors.items()}
+        idle = [name for name in self._spans if grads.get(name) is None]
+        if len(idle) == len(self._spans):
+            return None, idle
+        values = np.zeros(self.table.size, np.float32) if idle else np.empty(self.table.size, "f4")
+        for name, grad in grads.items():
+            if grad is not None:
+                values[self._spans[name]] = flat(grad)
+        return self.table._push(values), idle
 
 
 class Untrained(Mirror):
@@ -148,8 +194,15 @@ def flat(tensor: Tensor) -> Floats:
     return values
 
 
-def _assign(start: int, values: Floats) -> Operation[bool]:
-    fields = {"start": start, "values": values}
+def digest(tensors: Iterable[Tensor]) -> str:
+    hasher = xxhash.xxh64()
+    for tensor in tensors:
+        hasher.update(flat(tensor).tobytes())
+    return hasher.hexdigest()
+
+
+def _assign(start: int, values: Floats, layout: str | None) -> Operation[bool]:
+    fields = without_none(start=start, values=values, layout=layout)
     return Operation(
         "push_dense_param", fields, itemgetter("applied"), True, split_push_dense_param
     )

@@ -50,6 +50,7 @@ class Lookup(nn.Module):
                 f"table {self.table.name!r} has rows of {self.embedding_dim}, not {embedding_dim}; "
                 f"create one with dim={embedding_dim}"
             )
+        freeze = freeze or self._is_frozen
         self._add_placeholder(options.pop("device", None), options.pop("dtype", None), not freeze)
         for name, value in options.items():
             if name not in ("padding_idx", "max_norm", "norm_type", "scale_grad_by_freq", "sparse"):
@@ -180,6 +181,10 @@ class Lookup(nn.Module):
         super()._load_from_state_dict(own, prefix, local_metadata, *rest, **options)
 
     @property
+    def _is_frozen(self) -> bool:
+        return self.table.config.get("frozen", False)
+
+    @property
     def _placeholder(self) -> Tensor:
         """It follows `to()`, which tells the device and the dtype that the model expects."""
         return self._parameters["weight"]  # type: ignore[return-value]
@@ -218,7 +223,10 @@ class Lookup(nn.Module):
     ) -> Self:
         for name in ("padding_idx", "max_norm", "scale_grad_by_freq"):
             setattr(self, name, getattr(module, name))
-        self._upload(module.weight, if_unset)
+        if if_unset and self._is_frozen and self.table.stats()["rows"]:
+            freeze = freeze is not False
+        else:
+            self._upload(module.weight, if_unset)
         self.requires_grad_(module.weight.requires_grad if freeze is None else not freeze)
         return self.to(module.weight.device, module.weight.dtype)
 

@@ -13,13 +13,14 @@ from torch import Tensor, nn
 from .._client import Client
 from .._communicators import Background, Communicator
 from .._communicators.base import Handle
-from .._tables.base import Operation
+from .._tables.base import OnChange, Operation
 from .._types import CheckpointInfo
 from ..protocol.errors import InvalidInput
 from . import _ddp, _loads, _stepping
-from ._dense import Dense, digest
+from ._dense import Dense
 from ._groups import Group, Server, has_momentum
 from ._jobs import DEFAULT_NAME, check_job
+from ._mirrors import digest
 from ._module import Lookup, join
 from ._placeholder import table_of
 from ._rows import Rows, is_sync
@@ -72,6 +73,7 @@ class Optimizer(torch.optim.Optimizer):
         dense: Mapping[str, Any] | None = None,
         *,
         name: str = "dense",
+        on_change: OnChange = "error",
         **config: Any,
     ) -> None:
         """The first worker's initial weights are kept, and every worker starts from those.
@@ -82,10 +84,13 @@ class Optimizer(torch.optim.Optimizer):
             dense: The optimizer of the dense parameters, such as `{"type": "adam"}`. With None they
                 are left to an optimizer of your own, as under `DistributedDataParallel`.
             name: The name of the dense parameters' table.
+            on_change: What to do if that table was declared otherwise. `"update"` changes its
+                config, adds the model's new layers, and removes those that the model lacks.
             **config: More of that table's config.
 
         Raises:
             InvalidInput: The model has no table, and there is no `dense`.
+            Conflict: The dense table has other layers or another config.
         """
         if not isinstance(model, nn.Module):
             raise InvalidInput("give Optimizer the model itself, not its parameters")
@@ -96,7 +101,9 @@ class Optimizer(torch.optim.Optimizer):
         parts: list[tuple[list[Handle], list[Tensor]]] = []
         self._dense = None
         if dense is not None:
-            self._dense = Dense(model, self._server, name, {"optimizer": dict(dense), **config})
+            config = {"optimizer": dict(dense), "on_change": on_change, **config}
+            self._dense = Dense(model, self._server, name, config)
+            is_new_model = on_change == "error" and not self._dense.is_same_model
             parts.append(([each.table for each in self._dense.trained], [*self._dense.parameters]))
             if name == DEFAULT_NAME:
                 names = [rows.table.name for rows in self._rows]
@@ -109,7 +116,7 @@ class Optimizer(torch.optim.Optimizer):
                     RuntimeWarning,
                     stacklevel=2,
                 )
-            elif self._dense.was_trained_here and not self._dense.is_same_model:
+            elif self._dense.was_trained_here and is_new_model:
                 warnings.warn(
                     f"this new model goes on from the weights that an earlier Optimizer trained in "
                     f"table {name!r}. {_AFRESH}. To resume, use a new client",
@@ -130,6 +137,7 @@ class Optimizer(torch.optim.Optimizer):
         if self._dense is not None:
             self._dense.on_new_table = functools.partial(_replace_table, self._groups)
             self._expects_no_state = self._dense.is_same_model and self._dense.was_trained_here
+            self._expects_no_state &= on_change == "error"
         self._has_all = dense is not None or not self._others()
         for rows in self._rows:
             rows.has_optimizer, rows.gradient.is_public = True, self._has_all

@@ -122,7 +122,8 @@ class Rows:
             return None
         self._steps += 1
         config = self.table.config
-        if not (self.takes_clicks or config["admission"] or config["reduce"] == "mean_per_id"):
+        is_counted = config["accessor"]["type"] != "default" or config["admission"]
+        if not (is_counted or config["reduce"] == "mean_per_id"):
             tallies = {}
         elif isinstance(self.relay, Geo):
             tallies = {"counts": tallies["counts"]}
