@@ -39,7 +39,7 @@ def test_the_typescript_client(node, url, peers):
     files = sorted(TYPESCRIPT.glob("dist/test/*.test.js"))
     for server in (url, peers[1]):
         report = output(node, "--test", *files, env=os.environ | {"PARAMSERVER_URL": server})
-        assert "pass 17" in report
+        assert "pass 18" in report
 
 
 def test_python_typescript_and_curl_give_the_same_rows(node, client, url, name):
