@@ -121,7 +121,7 @@ class Create(Operation[Catalog]):
             catalog.tables[name] = build(self._to_build(), self.epoch, catalog.context)
         table = catalog.tables[name]
         if created and self.survivor is not None:
-            table.created_with = self.config
+            table.created_with, table.revision = self.config, self.survivor.get("revision", 0)
             table.rejoin(self.survivor["stats"])
         if self.rejoins and table.epoch != self.epoch:
             table.branch(self.epoch)

@@ -244,11 +244,16 @@ class GlobalStepStats(TableStats):
 
 
 class TableDescription(TypedDict):
-    """An entry of `Client.describe`. In a cluster, `home` is the rank of an undivided table."""
+    """An entry of `Client.describe`. In a cluster, `home` is the rank of an undivided table.
+
+    `revision` counts a table's patches, and `layout` stands for where a dense table's entries lie.
+    """
 
     config: TableConfig
     stats: TableStats
     home: NotRequired[int | None]
+    revision: NotRequired[int]
+    layout: NotRequired[str]
 
 
 class HotId(TypedDict):

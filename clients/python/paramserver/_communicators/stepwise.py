@@ -78,7 +78,7 @@ class Stepwise(Merging[Mode]):
         rows = super()._take_prefetched(table, op)
         if self._run is not None and rows is not None:
             self._epochs_read |= {(t.name, self._prefetched_in[t.name]) for t in _tables(table, op)}
-        elif self._run is not None and op.name == "pull_dense" and not op.fields:
+        elif self._run is not None and op.name == "pull_dense" and op.fields.keys() <= {"layout"}:
             self._epochs_read -= {each for each in self._epochs_read if each[0] == table.name}
         return rows
 
