@@ -117,8 +117,8 @@ class ClusterCatalog:
         if not self._agree(shares):
             raise mixed_state(call.table)
         self._engine.dry_run([call], None, sys.maxsize)
-        assert isinstance(create := call.operation, Create)
-        outcome = create.outcome(self._engine.catalog[call.table], created=False)
+        assert isinstance(call.operation, Create)
+        outcome = call.operation.outcome(self._engine.catalog[call.table], created=False)
         return Execution([merged(self._peers.layout, shares) | outcome])
 
     async def _create(self, name: str, create: Create, shares: Shares, key: RetryKey) -> Message:

@@ -13,7 +13,7 @@ from ..tables.base import KINDS, Table, TableConfig, TableContext, build
 from ..tables.differences import differences
 from ..tables.model import explain
 from ..tables.operation import NOTHING, CheckContext, Needs, Operation, internal
-from ..tables.plan import Plan
+from ..tables.plan import Plan, Result
 from ..tables.refusals import Refusal, invalid, quoted
 from .limits import over_limit
 from .transactions import Transactions

@@ -51,6 +51,16 @@ def test_only_what_the_declaration_changes_is_patched(any_client, name):
     any_client.sparse_table(name, dim=1, initializer=ZEROS, **second)
 
 
+def test_code_that_catches_up_with_a_patch_becomes_the_declaration(any_client, name):
+    def declare(lr):
+        return any_client.dense_table(name, size=1, optimizer=SGD | {"lr": lr}, on_change="update")
+
+    declare(1.0).update(optimizer={"lr": 0.5})
+    version = declare(0.5).stats()["version"]
+    assert declare(0.5).stats()["version"] == version
+    assert declare(1.0).config["optimizer"]["lr"] == 1.0
+
+
 def test_many_workers_change_the_optimizer_once(any_client, name):
     any_client.sparse_table(name, dim=1, initializer=ZEROS, optimizer=SGD)
 

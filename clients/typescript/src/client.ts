@@ -28,11 +28,12 @@ export class Client {
     if (on_change === "error") return this.request("POST", "/v1/tables", config);
     if (on_change !== "update") throw new TypeError('on_change must be "error" or "update"');
     try {
-      return await this.request("POST", "/v1/tables", config, REWRITE_SECONDS);
+      const description = await this.request("POST", "/v1/tables", config, REWRITE_SECONDS);
+      if (description.declared !== false) return description;
     } catch (error) {
       if (!(error instanceof ParamServerError && error.code === "config_conflict")) throw error;
-      return this.request("PUT", pathOf(config.name), config, REWRITE_SECONDS);
     }
+    return this.request("PUT", pathOf(config.name), config, REWRITE_SECONDS);
   }
 
   async sparseTable(name: string, config: { dim: number } & Declaration): Promise<SparseTable> {
