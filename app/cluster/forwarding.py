@@ -18,6 +18,7 @@ from ..engine.changes import Change
 from ..engine.engine import SHUTTING_DOWN, Reserve
 from ..engine.validation import Checked
 from ..tables.barrier.operations import Barrier
+from ..tables.dense import DenseTable
 from ..tables.operation import Operation
 from ..tables.pushes import SetIfUnset
 from ..tables.refusals import Refusal, invalid
@@ -156,8 +157,11 @@ class Forwarder:
             if group is not None:
                 config["padding_id"] = [each.config.padding_id for each in group]
             layout = TableLayout(config, home, servers)
+            fields = operation.fields()
+            if isinstance(table, DenseTable) and table.has_moved and "layout" in dict(operation):
+                fields["layout"] = table.layout
             try:
-                parts = split(type(operation).splitter, operation.fields(), layout)
+                parts = split(type(operation).splitter, fields, layout)
             except Refusal as refusal:
                 raise with_location(refusal, name, operation.op) from None
             operations.append((name, operation.op, operation.writes, parts))

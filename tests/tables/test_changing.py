@@ -7,8 +7,9 @@ import numpy as np
 import pytest
 
 import paramserver as ps
+from paramserver.protocol.layout import Layout
 
-from ..helpers import SGD, SUM, ZEROS, refused, until
+from ..helpers import BINARY, SGD, SUM, ZEROS, document, refused, until
 
 ADAGRAD = {"type": "adagrad", "lr": 1}
 UNIFORM = {"type": "uniform"}
@@ -141,7 +142,6 @@ def test_held_pushes_outlast_a_rewrite(anywhere, name, optimizer):
     rows.update(optimizer=SUM, shards=3, padding_id=3, accessor="ctr")
     tower.update(optimizer=SUM, shapes=entries(b=2, new=4, a=3))
     assert copy(anywhere, name, f"{name}.copy").stats()["held_pushes"] == 0
-    tower = anywhere.table(tower.name)
     rows.push([1], [[3]])
     tower.push([6, 6], name="b")
     assert (rows.pour(), tower.pour()) == (2, 2)
@@ -153,9 +153,22 @@ def test_a_trained_dense_table_refuses_initial_weights_wherever_it_moves(anywher
     tower = anywhere.dense_table(name, size=6, optimizer={"type": "rowwise_adagrad"})
     tower.assign(np.arange(6))
     tower.update(optimizer=SGD, size=7)
-    tower = anywhere.table(name)
     assert not tower.assign(np.full(7, 9), if_unset=True)
     assert tower.pull().tolist() == [0, 1, 2, 3, 4, 5, 0]
+
+
+def test_a_part_without_a_layout_is_refused_once_elements_have_moved(cluster_client, name):
+    tower = cluster_client.dense_table(name, shapes=entries(a=6), optimizer=SUM)
+    peers = cluster_client.info()["peers"]
+    url = peers[0] + Layout(peers).path(0, "parts")
+    part = document({}, ops=[{"table": name, "op": "pull_dense", "count": 2}])
+    assert httpx.post(url, content=part, headers=BINARY, trust_env=False).status_code == 200
+    tower.update(shapes=entries(new=6, a=6))
+    answer = httpx.post(url, content=part, headers=BINARY, trust_env=False)
+    refused(answer, 409, "stale_layout", "direct=False")
+    plain = send(cluster_client, "POST", f"{name}/push_dense", {"name": "a", "grads": [1] * 6})
+    assert plain.status_code == 200
+    assert tower.pull().tolist() == [0] * 6 + [1] * 6
 
 
 def test_clear_and_create_after_a_patch(anywhere, name):

@@ -45,7 +45,10 @@ class _OfEntry(Operation[DenseTable]):
     name: str | None = Field(None, description="One entry of `shapes`, in place of the table.")
     layout: str | None = Field(None, description="Refuse this unless the table has this `layout`.")
 
-    def check_layout(self, table: DenseTable) -> None:
+    def check_layout(self, table: DenseTable, context: CheckContext) -> None:
+        if self.layout is None and table.has_moved and context.is_part and not context.is_decided:
+            detail = "its elements have moved between servers, and this part names no `layout`"
+            raise Refusal("stale_layout", f"{detail}; upgrade the client, or give it direct=False")
         if self.layout not in (None, table.layout):
             detail = "its shapes, its size or its servers have changed since it was opened"
             raise Refusal("stale_layout", f"{detail}; lay the values out as its config now says")
@@ -83,7 +86,7 @@ class PullDense(_OfEntry):
     count: Index | None = None
 
     def check(self, table: DenseTable, context: CheckContext) -> Needs:
-        self.check_layout(table)
+        self.check_layout(table, context)
         count = self._count(table)
         self.check_range(self.start, count, table)
         if context.is_part:
@@ -134,7 +137,7 @@ class PushDense(Push, _OfEntry):
 
     def check(self, table: DenseTable, context: CheckContext) -> Needs:
         table.check_not_frozen()
-        self.check_layout(table)
+        self.check_layout(table, context)
         if self.start is not None:
             self.check_range(self.start, self.grads.size, table)
         elif self.rows is None:
@@ -257,7 +260,7 @@ class PushDenseParam(SetIfUnset, _OfEntry):
 
     def check(self, table: DenseTable, context: CheckContext) -> Needs:
         table.check_not_frozen()
-        self.check_layout(table)
+        self.check_layout(table, context)
         if self.start is None:
             self.check_shape("values", self.values, table)
         else:

@@ -41,6 +41,8 @@ class DenseTable(Trainable[DenseConfig]):
         self.layout = f"{digest}.{config.home(self.share.servers)}".removesuffix(".None")
         # The entries that were added and never written since, with what `if_unset` has set of each.
         self.unset: dict[str, int] = {}
+        # If so, a part that names no layout may have been cut for an earlier one.
+        self.has_moved = False
         self._added: set[str] = set()  # by the rewrite that made this table
 
     def entry(self, name: str | None) -> Entry:
@@ -68,10 +70,11 @@ class DenseTable(Trainable[DenseConfig]):
             self.unset = {each: n for each, n in self.unset.items() if name not in (None, each)}
 
     def state(self, with_open_round: bool) -> Result:
-        return super().state(with_open_round) | {"unset": dict(self.unset)}
+        return super().state(with_open_round) | {"unset": dict(self.unset), "moved": self.has_moved}
 
     def restore(self, state: Result) -> None:
         super().restore(state)
+        self.has_moved = state.get("moved", False)
         self._restore_unset(state)
 
     def _restore_unset(self, state: Result) -> None:
@@ -149,6 +152,8 @@ class DenseTable(Trainable[DenseConfig]):
     def succeed(self, source: Self, state: Result) -> None:
         self._added = self.entries.keys() - source.entries.keys() if source.entries else set()
         self.restore(state if self.is_here else state | {"held_pushes": [], "held_rates": []})
+        is_moved = source.has_moved or source.changes_owners(self.config)
+        self.has_moved = is_moved and source.name == self.name
 
     def fill(self, *parts: Iterable[Result]) -> None:
         for task in self.reset().tasks:
