@@ -175,12 +175,13 @@ class Server:
         self.flags, self.env = {"port": free_port(), **flags}, env
         self.url = f"{'https' if 'tls_cert' in flags else 'http'}://127.0.0.1:{self.flags['port']}"
         self.command, self.process = COMMAND, None
+        self.forks = "PYTEST_VERSION" in os.environ
 
     def arguments(self):
         return ["serve", *(f"--{k.replace('_', '-')}={v}" for k, v in self.flags.items())]
 
     def launch(self):
-        if "PYTEST_VERSION" in os.environ and self.command is COMMAND and self.env is None:
+        if self.forks and self.command is COMMAND and self.env is None:
             self.process = Forked(self.arguments(), os.environ)
             return
         command = [*self.command, *self.arguments()]

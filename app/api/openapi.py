@@ -1,7 +1,7 @@
 """The OpenAPI document's bodies, derived from the operations and configs themselves."""
 
 import json
-from typing import Any
+from typing import Any, NotRequired, get_args, get_origin
 
 from fastapi import FastAPI
 from pydantic import BaseModel, TypeAdapter, create_model
@@ -143,11 +143,16 @@ def add_components(app: FastAPI) -> None:
     app.openapi = openapi  # type: ignore[method-assign]
 
 
+def _reply_field(kind: Any) -> Any:
+    return (get_args(kind)[0], None) if get_origin(kind) is NotRequired else (kind, ...)
+
+
 def _completed(document: Schema) -> Schema:
     replies = [
         create_model(
             f"{operation.__name__}Reply",
-            **{name: (kind, ...) for name, kind in (operation.reply | {"epoch": str}).items()},  # type: ignore[call-overload]
+            **{name: _reply_field(kind) for name, kind in operation.reply.items()},
+            epoch=(str, ...),
         )
         for operation in OPERATIONS.values()
     ]

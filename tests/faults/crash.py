@@ -138,8 +138,10 @@ def wait_for(moment, server, folder, chance):
 def run(folder, kills, seed):
     chance, report, data, stop = random.Random(seed), Counter(), folder / "data", folder / "stop"
     context = multiprocessing.get_context("spawn")
+    server = Server(data_dir=data, snapshot_after="60MB")
+    server.forks = True  # Otherwise most of the time would go to imports.
     with (
-        Server(data_dir=data, snapshot_after="60MB") as server,
+        server,
         ProcessPoolExecutor(CLIENTS + 1, context) as pool,
     ):
         with ps.Client(server.url) as client:

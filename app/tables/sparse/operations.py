@@ -3,7 +3,7 @@
 import time
 from collections.abc import Callable
 from functools import partial
-from typing import Any, Self
+from typing import Any, NotRequired, Self
 
 import numpy as np
 from pydantic import Field, model_validator
@@ -266,7 +266,7 @@ class Delete(_OnIds):
     op = "delete"
     splitter = split_delete
     writes = True
-    reply = {"deleted": int, "checkpoints": list[str] | None}
+    reply = {"deleted": int, "checkpoints": NotRequired[list[str]]}
     example = {"ids": [7]}
 
     purge: bool | None = Field(
