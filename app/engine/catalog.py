@@ -20,8 +20,8 @@ from .transactions import Transactions
 
 _CONFLICT_REMEDY = (
     'send the same config, or open it as it is with table(). To change it, add on_change="update" '
-    "(over HTTP, PUT this config), or use PATCH or update(). To keep it, copy it or use another "
-    "name. To start again, drop it"
+    "(over HTTP, POST this to its /declare), or use PATCH or update(). To keep it, copy it or use "
+    "another name. To start again, drop it"
 )
 
 

@@ -21,7 +21,8 @@ def find_endpoint(service: Service, request: RequestContext, path: str) -> Endpo
     if path == "/v1/batch":
         request.route = "batch"
         return Endpoint(lambda message: parse_batch(message, service.engine.limits), is_batch=True)
-    if (match := _OPERATION_PATH.fullmatch(path)) and match[2] != "copy":  # That is FastAPI's.
+    match = _OPERATION_PATH.fullmatch(path)
+    if match and match[2] not in ("copy", "declare"):  # Those are FastAPI's.
         request.route = match[2] if match[2] in OPERATIONS else "other"
         return Endpoint(lambda fields: [parse_call(match[1], match[2], fields)])
     if part := cluster.PATH.fullmatch(path):

@@ -70,7 +70,7 @@ def add_routes(app: FastAPI, handler: OperationHandler) -> None:
         """Change any field but name, kind, dim and initializer. The weights are kept."""
         return await run(request, lambda changes: [Call(name, Patch(changes=changes))])
 
-    @app.put("/v1/tables/{name}", tags=["tables"], openapi_extra=openapi.of_declare())
+    @app.post("/v1/tables/{name}/declare", tags=["tables"], openapi_extra=openapi.of_declare())
     async def declare_table(request: Request, name: str) -> Response:
         """Give a whole config. The fields that differ from the last one given are patched."""
         return await run(request, partial(_parse_declare, name))

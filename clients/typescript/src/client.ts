@@ -33,7 +33,7 @@ export class Client {
     } catch (error) {
       if (!(error instanceof ParamServerError && error.code === "config_conflict")) throw error;
     }
-    return this.request("PUT", pathOf(config.name), config, REWRITE_SECONDS);
+    return this.request("POST", `${pathOf(config.name)}/declare`, config, REWRITE_SECONDS);
   }
 
   async sparseTable(name: string, config: { dim: number } & Declaration): Promise<SparseTable> {

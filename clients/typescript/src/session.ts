@@ -35,7 +35,7 @@ export class Session {
     message?: Message,
     extraSeconds = 0,
   ): Promise<Message> {
-    const isOperation = /^\/v1\/(batch|tables\/.+\/.+)$/.test(path);
+    const isOperation = /^\/v1\/(batch|tables\/.+\/(?!(copy|declare)$).+)$/.test(path);
     const binary = isOperation && this.options.encoding !== "json";
     const body = message && (binary ? encodeBinary(message) : toJson(message));
     const name = () => crypto.getRandomValues(new BigUint64Array(2)).join("");

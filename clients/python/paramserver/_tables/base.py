@@ -72,10 +72,10 @@ async def _declare(session: Session[Any], config: Message) -> Message:
     except Conflict as error:
         if error.code != "config_conflict":
             raise
-        if "layout" not in await session.features():  # which came with the PUT
+        if "layout" not in await session.features():  # which came with that route
             detail = f"{error.detail}. This server is too old for on_change; upgrade it"
             raise Conflict(detail, error.problem) from None
-    return await _change(session, "PUT", path_of("tables", config["name"]), config)
+    return await _change(session, "POST", f"{path_of('tables', config['name'])}/declare", config)
 
 
 async def _change(session: Session[Any], method: str, path: str, fields: Message) -> Message:
