@@ -166,3 +166,10 @@ def test_the_copy_command(client, name):
     assert "not JSON" in run(*command, "{dim: 1}").stderr
     assert "1 rows" in run(*command, '{"dim": 1}').stdout
     assert client.table(f"{name}.cut").pull([7]).tolist() == [[1]]
+
+
+def test_a_new_learning_rate_does_not_wait_for_a_hung_server():
+    with Server() as server, ps.Client(server.url, timeout=1) as client:
+        table = client.sparse_table("rows", dim=1, optimizer={"type": "sgd"})
+        with server.frozen(), pytest.raises(ps.Unavailable):
+            table.update(optimizer={"lr": 0.5})

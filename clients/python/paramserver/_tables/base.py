@@ -78,6 +78,12 @@ async def _declare(session: Session[Any], config: Message) -> Message:
     return await _change(session, "POST", f"{path_of('tables', config['name'])}/declare", config)
 
 
+def _cannot_rewrite(changes: Message) -> bool:
+    optimizer = changes.get("optimizer", {})
+    others = changes.keys() - {"optimizer", "schedule", "timeout", "frozen", *_RUN_FIELDS}
+    return not others and isinstance(optimizer, dict) and optimizer.keys() <= {"lr"}
+
+
 async def _change(session: Session[Any], method: str, path: str, fields: Message) -> Message:
     """A request that may rewrite a table, or wait for another caller's rewrite."""
     return await session.request(
@@ -157,7 +163,10 @@ class Table(Generic[Mode]):
             items.update(optimizer={"lr": 0.01})
             ```
         """
-        self._take(await _change(self._session, "PATCH", self._path, changes))
+        if _cannot_rewrite(changes):  # Training loops send these, and must notice a hung server.
+            self._take(await self._session.request("PATCH", self._path, changes, writes=True))
+        else:
+            self._take(await _change(self._session, "PATCH", self._path, changes))
 
     @call
     async def flush(self) -> bool:
