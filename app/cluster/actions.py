@@ -11,6 +11,7 @@ from ..engine.save_requests import LoadOptions, Named, Save
 from ..engine.transactions import Tag, Transaction
 from ..tables.model import Index, Model
 from ..tables.refusals import Refusal, quoted
+from .retries import revisions_here
 from .service import ClusterService
 
 # These keep the servers in step. Refusing one for a limit on callers could stop the cluster.
@@ -65,6 +66,11 @@ def find(action: str) -> Action:
 @_action
 async def _describe(service: ClusterService, message: Message, key: RetryKey | None) -> Message:
     return await service.executor.catalog.describe_here(_Table.parse(message).name)
+
+
+@_action
+async def _revisions(service: ClusterService, message: Message, key: RetryKey | None) -> Message:
+    return await revisions_here(service.engine, key)
 
 
 @_action

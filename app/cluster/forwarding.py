@@ -2,11 +2,12 @@
 
 import asyncio
 from collections.abc import Mapping, Sequence
+from contextlib import nullcontext
 from typing import Any
 
 from paramserver.protocol.errors import Error, from_problem
 from paramserver.protocol.keys import RetryKey
-from paramserver.protocol.splitting import Split, SplitRequest, TableLayout, split
+from paramserver.protocol.splitting import Split, SplitRequest, TableLayout, is_outdated, split
 from paramserver.protocol.wire import Message
 from paramserver.transport.key_pool import KeyPool
 from paramserver.transport.sender import CHECKPOINT_SECONDS
@@ -16,6 +17,7 @@ from ..engine.calls import tables_of, to_record, with_location
 from ..engine.catalog import Create, Drop
 from ..engine.changes import Change
 from ..engine.engine import SHUTTING_DOWN, Reserve
+from ..engine.idempotency import after_writes
 from ..engine.validation import Checked
 from ..tables.barrier.operations import Barrier
 from ..tables.dense import DenseTable
@@ -28,6 +30,10 @@ from .coordinator import Coordinator
 from .participant import Participant
 from .parts import PartRunner
 from .peers import WAIT_SECONDS, Answers, Peers, as_refusals
+from .retries import written_before_move
+
+# Calls that only need their results again, by position, as `SplitRequest` takes them.
+Repeats = Mapping[int, tuple[str, str, bool, Split]]
 
 
 class Forwarder:
@@ -88,11 +94,46 @@ class Forwarder:
     async def _forward(
         self, calls: Sequence[Call], key: RetryKey | None, max_values: int, reserve: Reserve
     ) -> Execution:
+        """Divide the calls, and again if a dense table's elements move before any is applied."""
+        while True:
+            layouts = self._layouts(calls)
+            written = await written_before_move(self._engine, self._peers, calls, key)
+            if layouts != self._layouts(calls):
+                continue
+            repeats = {
+                n: (name, operation.op, True, Split(dict.fromkeys(written[n], operation.fields())))
+                for n, (name, operation) in enumerate(calls)
+                if n in written
+            }
+            try:
+                with after_writes() if repeats else nullcontext():
+                    return await self._send_parts(calls, repeats, key, max_values, reserve)
+            except Refusal as refusal:
+                has_acted = refusal.facts.keys() & {"applied", "arrived"}
+                if has_acted or not is_outdated(refusal.code, refusal.facts):
+                    raise
+                await self._participant.until_unlocked(tables_of(calls))
+                if layouts == self._layouts(calls):
+                    raise
+
+    def _layouts(self, calls: Sequence[Call]) -> list[str]:
+        tables = (self._engine.catalog.tables.get(call.table) for call in calls)
+        return [table.layout for table in tables if isinstance(table, DenseTable)]
+
+    async def _send_parts(
+        self,
+        calls: Sequence[Call],
+        repeats: Repeats,
+        key: RetryKey | None,
+        max_values: int,
+        reserve: Reserve,
+    ) -> Execution:
         cost = sum(getattr(value, "size", 0) for call in calls for _, value in call.operation)
         compute = self._engine.scheduler.compute
-        checked = self._engine.validator.check(calls, max_values, is_whole=True)
+        rest = [call for n, call in enumerate(calls) if n not in repeats]
+        checked = self._engine.validator.check(rest, max_values, is_whole=True)
         reserve(checked.values)
-        request = await compute(lambda: self._split(checked), cost)
+        request = await compute(lambda: self._split(checked, repeats), cost)
         clears = any(isinstance(call.operation, Clear) for call in calls)
         if any(call.operation.purges for call in calls):
             if clears:
@@ -148,7 +189,7 @@ class Forwarder:
             raise with_location(SHUTTING_DOWN, call.table, "barrier")
         return waiting.result()
 
-    def _split(self, checked: Checked) -> SplitRequest:
+    def _split(self, checked: Checked, repeats: Repeats) -> SplitRequest:
         operations: list[tuple[str, str, bool, Split]] = []
         servers = self._peers.layout.servers
         for name, operation, table, _, group in checked.calls:
@@ -165,6 +206,8 @@ class Forwarder:
             except Refusal as refusal:
                 raise with_location(refusal, name, operation.op) from None
             operations.append((name, operation.op, operation.writes, parts))
+        for position, repeat in repeats.items():
+            operations.insert(position, repeat)
         return SplitRequest(operations)
 
 

@@ -21,7 +21,7 @@ from ..tables.refusals import Refusal
 from ..tables.rewrite import Rewrite
 from .calls import Call, with_location
 from .catalog import Catalog
-from .idempotency import IdempotencyCache, KeyRecord, shape_of
+from .idempotency import IdempotencyCache, KeyRecord, after_writes, shape_of
 from .log_writer import LogWriter
 from .memory import Memory
 from .rewrites import Rewrites
@@ -141,7 +141,8 @@ class Engine:
     def dry_run(self, calls: Sequence[Call], key: RetryKey | None, max_values: int) -> None:
         """Refuse what `execute` would refuse now, memory aside, and change nothing."""
         if self._check(calls, key, max_values) is None:
-            self.validator.check([call for call in calls if not call.operation.writes], max_values)
+            with after_writes():
+                self.validator.check([c for c in calls if not c.operation.writes], max_values)
 
     async def check_exactly(
         self, calls: Sequence[Call], key: RetryKey | None, max_values: int
@@ -310,13 +311,10 @@ class Engine:
         writes = [call for call in calls if call.operation.writes]
         record = key and self.idempotency.find(key, _shape(writes))
         assert record is not None
-        if isinstance(running := record.results, asyncio.Future):
-            await asyncio.wait([running])  # which ends after the record has taken its results
-            running.result()
-        assert isinstance(record.results, list)
         reads = [call for call in calls if not call.operation.writes]
-        first = iter(record.results)
-        fresh = iter((await self.execute(reads, None, max_values, reserve)).results)
+        first = iter(await record.finished())
+        with after_writes():
+            fresh = iter((await self.execute(reads, None, max_values, reserve)).results)
         if self.log_writer.always_sync:
             await self.log_writer.sync()
         results = [next(first if call.operation.writes else fresh) for call in calls]

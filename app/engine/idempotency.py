@@ -4,12 +4,15 @@ import asyncio
 import re
 import time
 from collections import OrderedDict
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
 import xxhash
 
 from paramserver.protocol.keys import RetryKey
+from paramserver.protocol.splitting import is_outdated
 
 from ..settings import Limits
 from ..tables.plan import Result
@@ -44,6 +47,25 @@ class KeyRecord:
         default_factory=lambda: time.time()
     )  # The wall clock goes on across restarts.
 
+    async def finished(self) -> list[Result]:
+        if isinstance(running := self.results, asyncio.Future):
+            await asyncio.wait([running])  # which ends after the record has taken its results
+            running.result()
+        assert isinstance(self.results, list)
+        return self.results
+
+
+@contextmanager
+def after_writes() -> Iterator[None]:
+    """For a retry's reads. A caller answers a stale layout by sending all its calls anew."""
+    try:
+        yield
+    except Refusal as refusal:
+        if not is_outdated(refusal.code, refusal.facts):
+            raise
+        detail = f"the writes were applied, but a read was refused: {refusal.detail}"
+        raise Refusal(refusal.code, detail, **refusal.facts | {"applied": True}) from None
+
 
 class IdempotencyCache:
     """The latest write of each of the clients that wrote most recently."""
@@ -70,6 +92,11 @@ class IdempotencyCache:
                 "raise it for each new request",
             )
         return record
+
+    async def results_of(self, key: RetryKey) -> list[Result] | None:
+        """Those of the writes that were made with exactly this key, if any were."""
+        record = self._records.get(key.client)
+        return await record.finished() if record and record.number == key.number else None
 
     def knows(self, key: RetryKey) -> bool:
         return key.client in self._records and key.number <= self._records[key.client].number

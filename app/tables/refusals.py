@@ -34,6 +34,7 @@ STATUSES = {
     "no_checkpoint_dir": 409,
     "stale_cursor": 409,
     "stale_layout": 409,
+    "partly_applied": 409,
     "wrong_server": 409,
     "stale_key": 409,
     "key_reused": 409,

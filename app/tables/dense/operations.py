@@ -49,6 +49,10 @@ class _OfEntry(Operation[DenseTable]):
         if self.layout is None and table.has_moved and context.is_part and not context.is_decided:
             detail = "its elements have moved between servers, and this part names no `layout`"
             raise Refusal("stale_layout", f"{detail}; upgrade the client, or give it direct=False")
+        is_flat_write = self.writes and self.name is None and not context.is_decided
+        if self.layout is None and is_flat_write and table.is_reordered:
+            detail = "it once had other `shapes` of the same size, which these values may be for"
+            raise Refusal("stale_layout", f"{detail}; send its `layout`, or name an entry")
         if self.layout not in (None, table.layout):
             detail = "its shapes, its size or its servers have changed since it was opened"
             raise Refusal("stale_layout", f"{detail}; lay the values out as its config now says")

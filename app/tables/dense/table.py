@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
 from itertools import chain, pairwise
-from typing import Self
+from typing import NamedTuple, Self
 
 import xxhash
 
@@ -20,6 +20,13 @@ from ..views import View
 from . import conversion
 from .config import SMALLEST_SHARD, DenseConfig, Entry
 from .shard import DenseShard
+
+
+class EarlierLayout(NamedTuple):
+    until: int  # the revision that replaced it
+    is_spread: bool  # over all the servers
+    size: int
+    entries: str | None  # their digest, if it had any
 
 
 @kind(DenseConfig)
@@ -38,12 +45,29 @@ class DenseTable(Trainable[DenseConfig]):
         self.entries = config.entries()
         # Clients tell a change of the entries, before the dot, from one of the servers.
         digest = xxhash.xxh64_hexdigest(repr((self.size, self.entries)).encode())
+        self._entries_digest = digest if self.entries else None
         self.layout = f"{digest}.{config.home(self.share.servers)}".removesuffix(".None")
         # The entries that were added and never written since, with what `if_unset` has set of each.
         self.unset: dict[str, int] = {}
-        # If so, a part that names no layout may have been cut for an earlier one.
-        self.has_moved = False
+        self._earlier: list[EarlierLayout] = []
         self._added: set[str] = set()  # by the rewrite that made this table
+
+    @property
+    def has_moved(self) -> bool:
+        """If so, a part that names no layout may have been cut for an earlier one."""
+        return bool(self._earlier) and self.share.servers > 1
+
+    @property
+    def is_reordered(self) -> bool:
+        """Whether a flat array of the right size may have been made for other entries."""
+        return self._entries_digest is not None and any(
+            old.size == self.size and old.entries not in (None, self._entries_digest)
+            for old in self._earlier
+        )
+
+    def earlier_layout(self, revision: int) -> EarlierLayout | None:
+        """The layout at that revision, unless it is still the table's."""
+        return next((old for old in self._earlier if revision < old.until), None)
 
     def entry(self, name: str | None) -> Entry:
         """Where the entry of `shapes` with this name lies, or without a name the whole table."""
@@ -70,11 +94,12 @@ class DenseTable(Trainable[DenseConfig]):
             self.unset = {each: n for each, n in self.unset.items() if name not in (None, each)}
 
     def state(self, with_open_round: bool) -> Result:
-        return super().state(with_open_round) | {"unset": dict(self.unset), "moved": self.has_moved}
+        own = {"unset": dict(self.unset), "layouts": [list(old) for old in self._earlier]}
+        return super().state(with_open_round) | own
 
     def restore(self, state: Result) -> None:
         super().restore(state)
-        self.has_moved = state.get("moved", False)
+        self._earlier = [EarlierLayout(*old) for old in state.get("layouts", ())]
         self._restore_unset(state)
 
     def _restore_unset(self, state: Result) -> None:
@@ -152,8 +177,12 @@ class DenseTable(Trainable[DenseConfig]):
     def succeed(self, source: Self, state: Result) -> None:
         self._added = self.entries.keys() - source.entries.keys() if source.entries else set()
         self.restore(state if self.is_here else state | {"held_pushes": [], "held_rates": []})
-        is_moved = source.has_moved or source.changes_owners(self.config)
-        self.has_moved = is_moved and source.name == self.name
+        if source.name != self.name:
+            self._earlier = []
+        elif source.layout != self.layout:
+            is_spread = source.config.home(self.share.servers) is None
+            old = EarlierLayout(self.revision, is_spread, source.size, source._entries_digest)
+            self._earlier.append(old)
 
     def fill(self, *parts: Iterable[Result]) -> None:
         for task in self.reset().tasks:

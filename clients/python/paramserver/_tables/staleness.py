@@ -8,6 +8,7 @@ from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
 from typing import Any, TypeVar
 
+from ..protocol.bags import not_padding
 from ..protocol.errors import Conflict, Error
 from .operation import Operation
 
@@ -24,8 +25,8 @@ async def with_fresh_configs(calls: Calls, send: Callable[[list[Any]], Awaitable
     try:
         result = await send(stale)
     except Conflict as error:
-        has_arrived = "arrived" in error.problem  # at a barrier, and only the reads were refused
-        if error.code not in STALE_CODES or not await _fit_to_layouts(calls) or has_arrived:
+        has_acted = error.problem.keys() & {"arrived", "applied"}  # Only the reads were refused.
+        if error.code not in STALE_CODES or not await _fit_to_layouts(calls) or has_acted:
             raise
         result = await send(stale)
     if not stale:
@@ -35,9 +36,29 @@ async def with_fresh_configs(calls: Calls, send: Callable[[list[Any]], Awaitable
         with suppress(Error):  # The calls have succeeded, and the next will try this again.
             await table._refresh()
     # In a cluster, the client pools the bags itself.
-    is_wrong = paddings != [table.config.get("padding_id") for table in stale]
-    only_pulls = all(op.name in ("pull_sparse", "pull_dense") for _, op in calls)
-    return await send([]) if is_wrong and only_pulls else result
+    changed = {
+        table: (old, new)
+        for table, old in zip(stale, paddings, strict=True)
+        if old != (new := table.config.get("padding_id")) and table._session.layout
+    }
+    if changed and all(op.name in ("pull_sparse", "pull_dense") for _, op in calls):
+        return await send([])
+    for table, op in calls:
+        for each in changed.keys() & (op.group or [table]):
+            _check_averages(each.name, op, changed[each])
+    return result
+
+
+def _check_averages(table: str, op: Operation[Any], paddings: Sequence[str | None]) -> None:
+    """A bag's size leaves out padding, so it is wrong if the bag has the old id or the new."""
+    if op.fields.get("combiner", "sum") == "sum":
+        return
+    if not all(not_padding(op.fields["ids"], padding).all() for padding in paddings):
+        raise Error(
+            f"table {table!r}: its padding_id changed from {paddings[0]} to {paddings[1]}, and "
+            "this call may have averaged its bags with the old one. Its writes were applied, so "
+            "do not repeat them. Later calls use the new padding_id"
+        )
 
 
 async def _fit_to_layouts(calls: Calls) -> bool:

@@ -38,13 +38,14 @@ class Bags:
         self._starts, self._sizes = fields["offsets"][:-1], np.diff(fields["offsets"])
         self._weights: Floats | None = fields.get("weights")
         self._divisors: Floats | None = None
+        self.counted: NDArray[np.bool_] | None = None  # the ids that the divisors count
         if (combiner := fields.get("combiner", "sum")) != "sum":
             ids = fields["ids"]
             if "tables" in fields:  # Each has a `padding_id` of its own.
                 kept = not_padding_in_group(ids, fields["lengths"], padding_id)
             else:
                 kept = not_padding(ids, padding_id)
-            counted = self.of_each_id[kept]
+            self.counted, counted = kept, self.of_each_id[kept]
             sizes = np.maximum(np.bincount(counted, minlength=self.count), 1)
             self._divisors = (np.sqrt(sizes) if combiner == "sqrtn" else sizes).astype(np.float32)
 

@@ -114,4 +114,6 @@ _BY_STATUS: dict[int, type[Error]] = {
 def from_problem(problem: Mapping[str, Any]) -> Error:
     if problem.get("code") == "barrier_timeout":
         return BarrierTimeout(problem["detail"], problem)
+    if problem.get("code") == "partly_applied":  # A `Conflict` has changed nothing.
+        return Error(problem["detail"], problem)
     return _BY_STATUS.get(problem["status"], Error)(problem["detail"], problem)

@@ -4,7 +4,7 @@ The client does this to skip a hop, and a server does it for callers that do not
 """
 
 from .base import ByRank, Split, Splitter, TableLayout, first, split, summing, to_every_server
-from .request import PART_VERSION, SplitRequest, accepted
+from .request import PART_VERSION, SplitRequest, accepted, cut_short, is_outdated
 
 __all__ = [
     "PART_VERSION",
@@ -14,7 +14,9 @@ __all__ = [
     "Splitter",
     "TableLayout",
     "accepted",
+    "cut_short",
     "first",
+    "is_outdated",
     "split",
     "summing",
     "to_every_server",

@@ -190,6 +190,22 @@ def _versions(op: Message, result: Message) -> dict[str, int]:
     return {op["table"]: result[PART_VERSION]}
 
 
+def is_outdated(code: str | None, facts: Mapping[str, object]) -> bool:
+    """Whether a refusal says that the request was made for another layout of a dense table."""
+    return code == "stale_layout" or (code == "wrong_server" and "peers" not in facts)
+
+
+def cut_short(took: Collection[int], missing: Collection[int]) -> Error:
+    """For a write whose parts arrived on both sides of a move of a dense table's elements."""
+    detail = (
+        f"servers {sorted(took)} took their parts of the write, and then a dense table's elements "
+        f"moved, so servers {sorted(missing)} cannot take theirs. It stays applied in part, and "
+        "sending it again cannot complete it"
+    )
+    facts = {"status": 409, "code": "partly_applied"}  # Callers retry a 503 until it succeeds.
+    return from_problem(facts | {"servers": sorted(missing), "detail": detail})
+
+
 def accepted(
     layout: Layout, answers: Mapping[int, Message | Error], writers: Collection[int] = ()
 ) -> ByRank:
@@ -198,6 +214,14 @@ def accepted(
     errors = {rank: answer for rank, answer in answers.items() if isinstance(answer, Error)}
     if not errors:
         return replies
+    if outdated := {n for n, error in errors.items() if is_outdated(error.code, error.problem)}:
+        applied = {rank for rank in outdated if "applied" in errors[rank].problem}
+        have = (replies.keys() | applied) & set(writers)
+        if have and (lacking := (outdated - applied) & set(writers)):
+            raise cut_short(have, lacking | (set(writers) - have))
+        if have and have == set(writers):  # Only reads were refused.
+            error = errors[min(outdated)]
+            raise from_problem(error.problem | {"applied": True})
     facts: Message
     silent = [rank for rank, error in errors.items() if isinstance(error, Unavailable)]
     # Prefer a permanent refusal to a full disk, since waiting would not help.

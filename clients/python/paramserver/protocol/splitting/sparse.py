@@ -75,6 +75,9 @@ def split_push_sparse(fields: Message, table: TableLayout) -> Split:
     bags = Bags(fields, table.config["padding_id"])
     scales, per_bag = bags.scales(), _without_bags(fields)
     ids = per_bag.pop("ids")
+    if (kept := bags.counted) is not None:
+        # So a part that arrives after `padding_id` has changed does what it would have done before.
+        positions = [own[kept[own]] for own in positions]
     parts = {}
     for rank, own in enumerate(positions):
         of_each_id = bags.of_each_id[own]
