@@ -57,10 +57,10 @@ async def written_before_move(
         if old := table.earlier_layout(revisions[n]):
             found[n] = ranks(None if old.is_spread else home_of(table.name, servers))
     needed = {rank for own in found.values() for rank in own}
-    for n, table in tables.items():
-        if n not in found and table is not None:
+    for n, other in tables.items():
+        if n not in found and other is not None:
             is_everywhere = writes[n].operation.for_every_copy
-            needed.update(ranks(None if is_everywhere else table.config.home(servers)))
+            needed.update(ranks(None if is_everywhere else other.config.home(servers)))
     if found and (missing := needed - took.keys()):
         with as_refusals():
             raise cut_short(took, missing)
