@@ -84,13 +84,15 @@ class CheckpointManager:
         return [] if self._optional_store is None else await in_thread(self.store.listing)
 
     async def holding(self, table: str) -> list[str]:
-        """The checkpoints that may hold rows of this table: also damaged and unfinished ones."""
+        """The checkpoints that may hold rows of this table: also damaged, unfinished and lost."""
         if self._optional_store is None:
             return []
         # A save that has its cut may have written no file yet.
         begun = [each["name"] for each in self.under_way.describe() if each["action"] == "save"]
         begun += self._engine.catalog.transactions.saves
-        return sorted({*begun, *await in_thread(self.store.holding, table)})
+        found = await in_thread(self.store.holding, table)
+        seen = self.store.last_seen_with(table) if self._engine.share.rank == 0 else []
+        return sorted({*begun, *found, *seen})
 
     async def pin(self, name: str, pinned: bool) -> Result:
         async with self._one_at_a_time:
@@ -127,6 +129,7 @@ class CheckpointManager:
             try:
                 # The key goes in the manifest, so that it is remembered exactly if this succeeds.
                 saved = await (write or self._save_alone)(save, key=key and str(key), **header)
+                self.store.note(name, saved)
             finally:
                 await self._discard_unfinished()
             self._newest = datetime.fromisoformat(saved.created)

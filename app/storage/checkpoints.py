@@ -33,6 +33,9 @@ class CheckpointStore:
         self._longest_chain = keep and (full_every or keep + 1)
         # Checkpoints hardly change, and without this each save would read every manifest again.
         self._summaries: dict[str, dict[str, Any]] = {}
+        # The tables of each checkpoint that was seen and not deleted. A store that is out of
+        # reach, like a disk that is no longer mounted, can look just like an empty one.
+        self._seen: dict[str, frozenset[str]] = {}
 
     def find(self, name: str) -> Snapshot | None:
         snapshot = (
@@ -40,7 +43,15 @@ class CheckpointStore:
         )
         if snapshot is not None:
             self._summaries[name] = summary(name, snapshot.manifest)
+            self.note(name, snapshot.manifest)
         return snapshot
+
+    def note(self, name: str, saved: Manifest) -> None:
+        self._seen[name] = frozenset(saved.tables)
+
+    def last_seen_with(self, table: str) -> list[str]:
+        """Also those that have vanished. Only a server that does the deleting can tell."""
+        return [name for name, tables in self._seen.copy().items() if table in tables]
 
     def probe(self) -> None:
         self._root.probe()
@@ -129,6 +140,7 @@ class CheckpointStore:
 
     def delete(self, name: str) -> None:
         if name not in self._names() or not (self._root / name).names():
+            self._seen.pop(name, None)
             raise _not_found(name)
         deltas = [entry["name"] for entry in self.listing() if entry.get("base") == name]
         if deltas:
@@ -217,6 +229,7 @@ class CheckpointStore:
     def _remove(self, name: str) -> None:
         self._summaries.pop(name, None)
         _remove(self._root / name)
+        self._seen.pop(name, None)
 
 
 def summary(name: str, saved: Manifest) -> dict[str, Any]:

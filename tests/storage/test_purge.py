@@ -102,3 +102,21 @@ def test_a_frozen_table_can_be_purged(client, name):
     with pytest.raises(ps.Conflict, match="frozen"):
         table.delete([1])
     assert table.delete([1], purge=True) == 1
+
+
+@pytest.mark.parametrize("servers", [1, 2])
+def test_it_names_checkpoints_whose_store_is_out_of_reach(tmp_path, servers):
+    saved = tmp_path / "saved"
+    with ps.local(servers=servers, checkpoint_dir=saved) as client:
+        table = filled(client, "users")
+        client.save_checkpoint("deleted")
+        assert table.delete([1], purge=True).checkpoints == ["deleted"]
+        client.delete_checkpoint("deleted")
+        client.save_checkpoint("kept")
+        saved.rename(tmp_path / "unmounted")
+        assert files_with(ROWS[2], tmp_path)
+        assert table.delete([2], purge=True).checkpoints == ["kept"]
+
+        with pytest.raises(ps.NotFound):
+            client.delete_checkpoint("kept")
+        assert table.delete([2], purge=True).checkpoints == []
