@@ -145,13 +145,20 @@ class Copy(Change):
         source = catalog[self.source]
         rewrite = Rewrite(self.conversion(source), self.epoch)
         table = rewrite.table
-        # So the source's declaration, with these changes, opens the copy.
-        table.created_with = _changed(source.config, self.changes | {"name": self.name})
+        table.created_with = self._declaration(source)
         return Plan(
             result=lambda: table.describe() | {"created": True},
             event=f"was copied to {self.name!r}",
             rewrite=rewrite,
         )
+
+    def _declaration(self, source: Table[Any]) -> TableConfig:
+        """The source's, with these changes: it opens the copy, and leaves the PATCHes standing."""
+        changes = self.changes | {"name": self.name}
+        try:
+            return _changed(source.created_with, changes)
+        except Refusal:  # They fit only what PATCHes have made of it, such as another optimizer.
+            return _changed(source.config, changes)
 
 
 @internal

@@ -34,9 +34,11 @@ def to_load(options: LoadOptions, saved: SnapshotSet, live: Tables) -> dict[str,
         taken.add(new)
 
     # A barrier or a step that only came along stays as it is if a table that stays names it.
+    # A frozen one, such as a backup copy, has no job to disturb.
     optional = needed - asked - rename.keys()
+    training = {name for name, table in live.items() if not getattr(table.config, "frozen", False)}
     while True:
-        staying = live.keys() - names.values()
+        staying = training - set(names.values())
         in_use = {each for name in staying for each in live[name].config.references().values()}
         if not (shared := optional & in_use & names.keys()):
             return names

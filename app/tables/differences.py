@@ -5,7 +5,7 @@ from typing import Any
 
 from .model import Model
 from .plan import Result
-from .refusals import invalid
+from .refusals import Refusal, invalid
 
 
 def differences(old: Any, new: Any, path: str = "") -> list[tuple[str, Any, Any]]:
@@ -30,6 +30,13 @@ def changes_between(old: Result, new: Result, live: Result) -> Result:
             continue
         if isinstance(value, dict) and isinstance(before, dict) and isinstance(now, dict):
             is_same_type = value.get("type") == before.get("type")
+            if is_same_type and value.get("type") != now.get("type"):
+                raise Refusal(
+                    "config_conflict",
+                    f"the changed options of {key} are for {value.get('type')!r}, but a PATCH has "
+                    f"made its type {now.get('type')!r}; declare that type, or PATCH it back",
+                    field=f"{key}.type",
+                )
             changes[key] = changes_between(before, value, now) if is_same_type else value
         else:
             changes[key] = value

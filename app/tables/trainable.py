@@ -224,7 +224,8 @@ class Trainable(Table[ConfigT]):
             return
         barrier = self.tables.get(self.config.barrier or "")
         if isinstance(barrier, BarrierTable) and barrier.is_in_use:
-            raise barrier.in_use(f"its table {self.name!r} must keep its mode")
+            remedy = "to train apart from that run, `copy` it with mode async and no barrier"
+            raise barrier.in_use(f"its table {self.name!r} must keep its mode ({remedy})")
         if barrier is None and self.held_pushes:
             raise Refusal("table_in_use", "it holds pushes; `pour` them before changing its mode")
 

@@ -173,3 +173,57 @@ def test_a_new_learning_rate_does_not_wait_for_a_hung_server():
         table = client.sparse_table("rows", dim=1, optimizer={"type": "sgd"})
         with server.frozen(), pytest.raises(ps.Unavailable):
             table.update(optimizer={"lr": 0.5})
+
+
+def test_options_declared_for_one_optimizer_do_not_reach_another(any_client, name):
+    def declare(**optimizer):
+        return any_client.sparse_table(name, dim=1, optimizer=optimizer, on_change="update")
+
+    declare(type="sgd", lr=1).update(optimizer={"type": "adam", "lr": 0.001})
+    assert declare(type="sgd", lr=1).config["optimizer"]["type"] == "adam"
+    with pytest.raises(ps.Conflict, match="PATCH it back"):
+        declare(type="sgd", lr=2)
+    assert any_client.table(name).config["optimizer"]["lr"] == 0.001
+    assert declare(type="adam", lr=0.002).config["optimizer"]["lr"] == 0.002
+
+
+def test_a_copy_keeps_the_declaration_apart_from_the_patches(any_client, name):
+    table = any_client.sparse_table(name, dim=1, optimizer=SGD)
+    table.update(optimizer={"lr": 0.25}, frozen=True)
+    copy = table.copy(f"{name}.wider", dim=2)
+    for options in ({}, {"on_change": "update"}):
+        config = any_client.sparse_table(copy.name, dim=2, optimizer=SGD, **options).config
+        assert (config["optimizer"]["lr"], config["frozen"]) == (0.25, True)
+
+    table.update(optimizer={"type": "adam"})
+    assert table.copy(f"{name}.adam", optimizer={"eps": 0.5}).config["optimizer"]["eps"] == 0.5
+
+
+def test_a_frozen_copy_does_not_keep_a_step_from_being_rolled_back(tmp_path):
+    with ps.local(checkpoint_dir=tmp_path) as client:
+        steps = client.global_step("steps", schedule={"type": "exponential", "gamma": 0.5})
+        table = client.sparse_table("items", dim=1, optimizer=SGD, global_step="steps")
+        client.save_checkpoint("start", tables=["items"])
+        steps.advance(10)
+        table.copy("backup", frozen=True)
+        client.load_checkpoint("start")
+        assert client.table("steps").stats()["factor"] == 1
+
+
+def test_a_copy_can_train_beside_its_sources_run(any_client, name):
+    url = any_client.url
+    config = {"dim": 1, "optimizer": SGD, "initializer": ZEROS}
+    with (
+        ps.Client(url, worker=0) as client,
+        client.communicator("sync", workers=1, barrier={"name": f"{name}.old"}) as old,
+        client.communicator("sync", workers=1, barrier={"name": f"{name}.new"}) as new,
+    ):
+        source = old.sparse_table(name, **config)
+        source.table.copy(f"{name}.tied")
+        with pytest.raises(ps.Conflict, match="`copy` it with mode async and no barrier"):
+            new.sparse_table(f"{name}.tied", **config)
+        source.table.copy(f"{name}.free", mode="async", barrier=None)
+        free = new.sparse_table(f"{name}.free", **config)
+        free.push([1], [[3]])
+        new.step()
+        assert (free.pull([1]).item(), source.pull([1]).item()) == (-3, 0)
