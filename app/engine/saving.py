@@ -125,7 +125,7 @@ class CheckpointManager:
             if save.base is not None and not await in_thread(self.store.may_build_on, save.base):
                 save = save.model_copy(update={"base": None})
             header = {"meta": save.meta, "selection": save.tables, "pinned": save.pin}
-            await self._record_saves(sorted({*self._engine.catalog.transactions.saves, name}))
+            await self._record(saves=sorted({*self._engine.catalog.transactions.saves, name}))
             try:
                 # The key goes in the manifest, so that it is remembered exactly if this succeeds.
                 saved = await (write or self._save_alone)(save, key=key and str(key), **header)
@@ -174,6 +174,13 @@ class CheckpointManager:
             result, shape = {"deleted": name}, shape_of("delete", name)
             if key and self._engine.idempotency.find(key, shape):
                 return result | _REPLAYED
+            attempt = key and f"{key} {name}"
+            if attempt and attempt == self._engine.catalog.transactions.deleting:
+                # The server may have been killed after removing it, and before answering.
+                if not await in_thread(self.store.has_files, name):
+                    return result | _REPLAYED
+            elif attempt and await in_thread(self.store.has_files, name):
+                await self._record(deleting=attempt)
             await in_thread(self.store.delete, name)
             logger.info("deleted checkpoint %r", name)
             await self._note_newest()
@@ -230,10 +237,10 @@ class CheckpointManager:
             with suppress(Refusal):
                 for name in saves:
                     await in_thread(self.store.discard, name)
-                await self._record_saves([])
+                await self._record(saves=[])
 
-    async def _record_saves(self, saves: list[str]) -> None:
-        catalog, changes = self._engine.catalog, {"saves": saves}
+    async def _record(self, **changes: Any) -> None:
+        catalog = self._engine.catalog
         try:
             await self._engine.execute([Call("", RecordTransaction(changes=changes))])
         except Refusal:  # A full data directory must not keep a model from being saved elsewhere.

@@ -35,6 +35,7 @@ class Transactions(Model):
     last: Tag | None = None  # the latest that ended, whose messages may still be on their way
     mixed: list[str] = []  # tables that missed a change which the other servers made
     saves: list[str] = []  # checkpoints that were begun, and may have left files
+    deleting: str | None = None  # the retry key and the name of the latest checkpoint to delete
 
     def updated(self, changes: dict[str, Any]) -> "Transactions":
         return self.parse(self.model_dump() | changes)

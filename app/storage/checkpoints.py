@@ -138,8 +138,11 @@ class CheckpointStore:
             snapshots.remove(folder / _SHARE.format(rank))
             folder.remove([])
 
+    def has_files(self, name: str) -> bool:
+        return name in self._names() and bool((self._root / name).names())
+
     def delete(self, name: str) -> None:
-        if name not in self._names() or not (self._root / name).names():
+        if not self.has_files(name):
             self._seen.pop(name, None)
             raise _not_found(name)
         deltas = [entry["name"] for entry in self.listing() if entry.get("base") == name]

@@ -157,6 +157,8 @@ def run(folder, kills, seed):
                 server.kill()
                 report[f"kills: {moment}"] += 1
                 server.launch()
+                for job in (job for job in (operator, *jobs) if job.done()):
+                    job.result()  # which raises, since none ends before it is told to
         finally:
             stop.touch()
         results = [job.result() for job in jobs]

@@ -319,3 +319,18 @@ def test_checkpoints_in_s3(bucket):
         server.restart()
         assert contents(client) == expected
         assert [entry["name"] for entry in client.checkpoints()] == ["full", "delta"]
+
+
+def test_a_delete_that_is_retried_after_a_kill_is_a_repeat(tmp_path):
+    with Server(data_dir=tmp_path) as server, ps.Client(server.url) as client:
+
+        def delete(key):
+            url, headers = f"{server.url}/v1/checkpoints/old", {"idempotency-key": key}
+            return httpx.delete(url, headers=headers)
+
+        client.save_checkpoint("old")
+        assert delete("me:1").json() == {"deleted": "old"}
+        server.restart()
+        assert delete("me:1").json() == {"deleted": "old", "replayed": True}
+        for _ in range(2):
+            refused(delete("me:2"), 404, "checkpoint_not_found")
