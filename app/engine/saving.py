@@ -174,13 +174,13 @@ class CheckpointManager:
             result, shape = {"deleted": name}, shape_of("delete", name)
             if key and self._engine.idempotency.find(key, shape):
                 return result | _REPLAYED
-            attempt = key and f"{key} {name}"
-            if attempt and attempt == self._engine.catalog.transactions.deleting:
-                # The server may have been killed after removing it, and before answering.
-                if not await in_thread(self.store.has_files, name):
+            if key:
+                attempt, exists = f"{key} {name}", await in_thread(self.store.has_files, name)
+                was_begun = attempt == self._engine.catalog.transactions.deleting
+                if was_begun and not exists:  # A kill came after the removal, before the answer.
                     return result | _REPLAYED
-            elif attempt and await in_thread(self.store.has_files, name):
-                await self._record(deleting=attempt)
+                if exists and not was_begun:
+                    await self._record(deleting=attempt)
             await in_thread(self.store.delete, name)
             logger.info("deleted checkpoint %r", name)
             await self._note_newest()
