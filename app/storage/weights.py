@@ -14,6 +14,7 @@ from paramserver.protocol.arrays import Floats, Ids
 from paramserver.protocol.errors import Error, InvalidInput, NotFound
 
 from ..tables.refusals import Refusal
+from ..tables.rows.codecs import saved_weights
 from . import Damaged, manifest, snapshots
 from .checkpoints import CheckpointStore
 from .folder import Folder
@@ -56,7 +57,10 @@ class SavedWeights:
                         if part["part"] == "rows":
                             kept = _absent(part["ids"], newer)
                             count += int(kept.sum())
-                            yield part["ids"][kept], part["values"][kept]
+                            yield (
+                                part["ids"][kept],
+                                saved_weights(part, self.config(table)["dim"])[kept],
+                            )
                     newer = np.sort(np.concatenate(changed))
             self._check_count(table, count)
 

@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import partial
 from itertools import chain
-from typing import Annotated, Any, Generic, Literal, NamedTuple, Self, TypeVar
+from typing import Annotated, Any, ClassVar, Generic, Literal, NamedTuple, Self, TypeVar
 
 from pydantic import Field, SerializeAsAny, model_validator
 
@@ -39,7 +39,7 @@ class TrainableConfig(TableConfig):
     shards: int = Field(2, ge=1, le=256, description="Parts that can be worked on at once.")
     frozen: bool = Field(False, description="Refuse every write to the weights.")
     run_fields = ("mode", "barrier", "reduce")
-    newer_fields = ("frozen",)
+    newer_fields: ClassVar[tuple[str, ...]] = ("frozen",)
 
     @model_validator(mode="after")
     def _sync_options_need_sync(self) -> Self:

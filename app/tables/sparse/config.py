@@ -8,6 +8,7 @@ from paramserver.protocol.layout import Share, overlap
 
 from ..arrays import Id
 from ..initializers import Uniform
+from ..rows.codecs import RowType
 from ..trainable import AnyInitializer, TrainableConfig
 from .accessors import ACCESSORS, Accessor, Default
 from .policies import ADMISSIONS, MAX_PENDING, Admission, Eviction
@@ -21,11 +22,13 @@ _SHARD_OVERHEAD = 10_240
 class SparseConfig(TrainableConfig):
     kind: Literal["sparse"] = "sparse"
     dim: int = Field(ge=1, le=MAX_DIM)
+    dtype: RowType = Field("float32", description="How weights are stored. Pulls give float32.")
     padding_id: Id | None = Field(None, description="Pulls as zeros, and is never stored.")
     initializer: AnyInitializer = Uniform()
     accessor: Annotated[SerializeAsAny[Accessor], ACCESSORS.validator()] = Default()
     admission: Annotated[SerializeAsAny[Admission], ADMISSIONS.validator()] | None = None
     eviction: Eviction = Eviction()
+    newer_fields = (*TrainableConfig.newer_fields, "dtype")
     examples = {"items": {"dim": 2, "optimizer": {"type": "adagrad", "lr": 0.1}}}
 
     @field_validator("eviction", mode="before")

@@ -7,6 +7,7 @@ import numpy as np
 
 from ..arrays import F32, U64
 from ..plan import Result
+from ..rows.codecs import saved_weights
 from . import serialization
 from .config import SparseConfig
 from .shard import SparseShard
@@ -49,11 +50,12 @@ def parts(
 
 
 def _weights(part: Result, old: SparseConfig, config: SparseConfig) -> Result:
+    """In float32, which `load` narrows. A row that keeps its dim and dtype keeps its bits."""
     count, kept = len(part["ids"]), config.optimizer.slots_kept_from(old.optimizer)
-    values = part["values"][:, : config.dim]
+    values = saved_weights(part, old.dim)[:, : config.dim]
     if config.dim > old.dim:
         values = np.hstack([values, _first_values(part["ids"], config)[:, old.dim :]])
-    converted = {"values": values}
+    converted: Result = {"values": values}
     for name, slot in config.optimizer.slots().items():
         state = np.full((count, slot.width(config.dim)), slot.initial, slot.dtype)
         if name in kept:

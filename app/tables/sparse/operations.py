@@ -332,16 +332,17 @@ class Inspect(_OnIds):
         return Needs(values=self._values(table))
 
     def _values(self, table: SparseTable) -> int:
-        return len(self.ids) * table.shards[0].rows.record_size // 4
+        rows = table.shards[0].rows
+        return len(self.ids) * (table.dim + (rows.record_size - rows.columns["weights"].size) // 4)
 
     def plan(self, table: SparseTable) -> Plan:
         write, slots = table.write_context(), table.config.optimizer.slots()
 
         def facts(shard: SparseShard, rows: I64, places: I64) -> dict[str, Any]:
-            batch = shard.rows.read(rows, "stamp", *shard.usage.columns, "weights", *slots)
+            batch = shard.rows.read(rows, "stamp", *shard.usage.columns, *shard.codec.names, *slots)
             state = {f"state_{name}": batch[name] for name in slots}
             usage = shard.usage.describe(batch, write) | {"age": write.stamp - batch["stamp"][:, 0]}
-            return {"places": places, "values": batch["weights"], **state, **usage}
+            return {"places": places, "values": shard.codec.decode(batch), **state, **usage}
 
         def inspect(shard: SparseShard, ids: U64, places: I64) -> None:
             rows, _, _ = shard.rows.find(ids)

@@ -65,9 +65,9 @@ class PageBuilder:
     def take(self, shard: SparseShard, rows: I64) -> int | None:
         """Add the rows that fit. Returns the first that does not, if any."""
         taken, left = rows[: self.room], rows[self.room :]
-        batch = shard.rows.read(taken, "id", "weights")
+        batch = shard.rows.read(taken, "id", *shard.codec.names)
         self._ids.append(batch["id"].reshape(-1))
-        self._values.append(batch["weights"])
+        self._values.append(shard.codec.decode(batch))
         self.room -= len(taken)
         return int(left[0]) if len(left) else None
 

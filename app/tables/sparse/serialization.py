@@ -11,6 +11,7 @@ from paramserver.protocol.layout import Share
 
 from ..arrays import I64, U64
 from ..plan import Result
+from ..rows.codecs import STORED_NAMES, recoded
 from ..rows.deletions import Deletions
 from ..rows.segments import partition
 from ..rows.store import RowStore
@@ -75,6 +76,8 @@ def load(
         part = select(part, share.owns(part["ids"]))
     if kind == "rows" and doomed is not None:  # Their records would stay, though free.
         part = select(part, doomed.spares(part["ids"], part["stamps"]))
+    if kind == "rows":
+        part = recoded(part, shards[0].codec)
     segments = partition(part["ids"], [(0, len(part["ids"]), len(shards))])
     for shard, (ids, places) in zip(shards, segments.each(), strict=True):
         if len(ids) == 0:
@@ -94,7 +97,7 @@ def _stored_names(shard: SparseShard, store: RowStore) -> dict[str, str]:
     """For each column, the name of its tensor. The 8-byte ones come first, to be aligned."""
     names = {"id": "ids", "stamp": "stamps"} | {name: name for name in shard.usage.columns}
     others = (name for name in store.columns if name not in names)
-    return names | {name: "values" if name == "weights" else f"state_{name}" for name in others}
+    return names | {name: STORED_NAMES.get(name, f"state_{name}") for name in others}
 
 
 def _held(shard: SparseShard) -> Iterator[Result]:

@@ -7,6 +7,7 @@ import numpy as np
 from ..arrays import I64, U64
 from ..operation import Growth
 from ..rows import deletions, journal, recency
+from ..rows.codecs import CODECS
 from ..rows.records import Column
 from ..rows.segments import distinct
 from ..rows.store import RowStore
@@ -30,15 +31,16 @@ class SparseShard(TrainableShard[list[Gradients]]):
         self.seed = config.initializer.seed_of(config.name)
         self.initializer = config.initializer
         self.initializer_key = config.initializer.model_dump_json(exclude={"seed"})
+        self.codec = CODECS[config.dtype](config.dim)
         self.usage = Usage(config)
         self.reset()
 
     def reset(self) -> None:
         dim = self._config.dim
         state = {name: Column(slot.dtype, slot.width(dim)) for name, slot in self.slots.items()}
-        self.rows = RowStore({"weights": Column(np.float32, dim), **state, **self.usage.columns})
+        self.rows = RowStore({**self.codec.columns, **state, **self.usage.columns})
         # The 8-byte columns come first, so that they are aligned in a RowBatch.
-        self.written = ("stamp", *self.usage.columns, "weights", *state)
+        self.written = ("stamp", *self.usage.columns, *self.codec.columns, *state)
         self._recency = recency.Recency(self.rows)
         self.pending = PendingIds(self.usage)
         self.writes, self.deletions = journal.Journal(), deletions.Deletions()

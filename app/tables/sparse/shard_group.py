@@ -1,6 +1,6 @@
 """Reading and updating the rows of several shards at once, so that fixed costs are paid once."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from itertools import compress, groupby
 
 import numpy as np
@@ -28,6 +28,7 @@ class ShardGroup:
         self.shards = shards
         self._config = config  # of any of the tables
         self._stamps = stamps  # for a write: the version of each shard's table
+        self._codec = shards[0].codec
 
     def cuts(self, cost: int) -> list[tuple[int, int]]:
         """Ranges of shards, one for each task. Only costly work gains from several threads."""
@@ -41,8 +42,7 @@ class ShardGroup:
     def pull(self, segments: Segments, out: F32, training: bool) -> None:
         """Put the row of each id at its place in `out`."""
         ids, places, ends = segments
-        columns, words = self.shards[0].rows.spans("weights"), out.reshape(-1).view(np.uint32)
-        _, unknown = find_rows(self._headers(), ends, ids, columns, words, places)
+        unknown = self._codec.gather(self.shards[0].rows, self._headers(), ends, ids, places, out)
         for block in self._blocks(len(unknown)):
             own = unknown[block]
             out[places[own]] = (
@@ -62,9 +62,10 @@ class ShardGroup:
         for block in self._blocks(len(rows)):
             ids, grads, tallies = pushed.take(block)
             block_ends = np.minimum(np.maximum(ends - block.start, 0), len(ids))
-            rows[block], batch = self._open(ids, block_ends, tallies, write)
+            rows[block], batch, weights = self._open(ids, block_ends, tallies, write)
             state = {name: batch[name] for name in slots}
-            write.optimizer.step(batch["weights"], grads, state, write.factor)
+            write.optimizer.step(weights, grads, state, write.factor)
+            self._codec.encode_step(weights, batch, ids, block_ends, self._seeds())
             self._preserve(rows[block], block_ends)
             store_rows(self._headers(), block_ends, rows[block], batch.spans, batch.words)
         self._note_writes(rows, ends)
@@ -94,8 +95,9 @@ class ShardGroup:
             last, ends = np.zeros(len(unique), np.int64), np.array([len(unique)])
             np.maximum.at(last, groups, places[block])
             shard.pending.discard(unique)
-            rows, batch = self._open(unique, ends, {}, write)
-            for name, source in {"weights": values, **state}.items():
+            rows, batch, _ = self._open(unique, ends, {}, write)
+            self._codec.encode(values.take(last, axis=0), batch)
+            for name, source in state.items():
                 batch[name][:] = source.take(last, axis=0)
             shard.rows.write(rows, batch)
             self._note_writes(rows, ends)
@@ -103,18 +105,20 @@ class ShardGroup:
 
     def _open(
         self, ids: U64, ends: I64, pushed: Tallies, write: WriteContext
-    ) -> tuple[I64, RowBatch]:
-        """The rows of distinct ids, made if need be, and their contents, to be written back."""
+    ) -> tuple[I64, RowBatch, F32]:
+        """Distinct ids' rows, made if need be, their contents to write back, and their weights."""
         first = self.shards[0]
         batch = first.rows.batch(len(ids), *first.written)
         rows, unknown = find_rows(self._headers(), ends, ids, batch.spans, batch.words)
+        weights = self._codec.decode(batch)
         if len(unknown):
             new, new_ends = ids[unknown], unknown.searchsorted(ends)
             each = zip(self.shards, self._stamps, spans(new_ends), strict=True)
             rows[unknown] = np.concatenate(
                 [shard.rows.add(new[span], stamp) for shard, stamp, span in each if _has_ids(span)]
             )
-            batch["weights"][unknown] = self._first_values(new, new_ends)
+            weights[unknown] = self._first_values(new, new_ends)
+            self._codec.start(batch, unknown)
             for name, slot in first.slots.items():
                 batch[name][unknown] = slot.initial
             first.usage.start(batch, unknown)
@@ -124,7 +128,7 @@ class ShardGroup:
             batch["stamp"][:, 0] = np.repeat(self._stamps, _lengths(ends))
         if first.usage.columns:
             first.usage.record(batch, pushed, write)
-        return rows, batch
+        return rows, batch, weights
 
     def _preserve(self, rows: I64, ends: I64) -> None:
         if any(shard.rows.views for shard in self.shards):
@@ -140,7 +144,7 @@ class ShardGroup:
             start = end
 
     def _first_values(self, ids: U64, ends: I64) -> F32:
-        seeds = np.array([shard.seed for shard in self.shards], np.uint64).repeat(_lengths(ends))
+        seeds = np.fromiter(self._seeds(), np.uint64).repeat(_lengths(ends))
         parts, start = [], 0
         each = zip(self.shards, ends.tolist(), strict=True)
         for _, alike in groupby(each, lambda pair: pair[0].initializer_key):
@@ -150,7 +154,11 @@ class ShardGroup:
                     shard.initializer.rows(seeds[start:end], ids[start:end], self._config.dim)
                 )
             start = end
-        return self._config.optimizer.bound(parts[0] if len(parts) == 1 else np.concatenate(parts))
+        values = parts[0] if len(parts) == 1 else np.concatenate(parts)
+        return self._codec.rounded(self._config.optimizer.bound(values))
+
+    def _seeds(self) -> Iterator[int]:
+        return (shard.seed for shard in self.shards)
 
     def _headers(self) -> list[bytes]:
         return [shard.rows.header for shard in self.shards]

@@ -27,7 +27,17 @@ from .usage import Usage, WriteContext
 
 _TICK_SLACK = 0.1
 _SAMPLED_VALUES = 8192
-_ALIKE = {"dim", "optimizer", "mode", "barrier", "reduce", "global_step", "shards", "frozen"}
+_ALIKE = {
+    "dim",
+    "dtype",
+    "optimizer",
+    "mode",
+    "barrier",
+    "reduce",
+    "global_step",
+    "shards",
+    "frozen",
+}
 
 
 @kind(SparseConfig)
@@ -127,7 +137,7 @@ class SparseTable(Trainable[SparseConfig]):
 
     def must_rewrite(self, config: SparseConfig) -> bool:
         old, new = (
-            (Usage(each).columns, each.accessor.retention(), each.padding_id)
+            (Usage(each).columns, each.accessor.retention(), each.padding_id, each.dtype)
             for each in (self.config, config)
         )
         return old != new or super().must_rewrite(config)
@@ -211,7 +221,8 @@ class SparseTable(Trainable[SparseConfig]):
     def mean_square(self, shard: SparseShard) -> float | None:
         store = shard.rows
         rows = np.arange(0, store.extent, 1 + store.extent * self.dim // _SAMPLED_VALUES)
-        return mean_square(store.read(rows[store.stamps(rows) > 0], "weights")["weights"])
+        batch = store.read(rows[store.stamps(rows) > 0], *shard.codec.names)
+        return mean_square(shard.codec.decode(batch))
 
     def norm_length(self) -> int:
         return self.dim

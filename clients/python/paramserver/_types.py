@@ -139,6 +139,7 @@ class SparseConfig(TrainableConfig):
     """`SparseTable.config`. `padding_id` is in decimal. Only a geo table has `workers`."""
 
     dim: int
+    dtype: Literal["float32", "bfloat16", "float16", "int8"]
     padding_id: str | None
     accessor: dict[str, Any]
     admission: dict[str, Any] | None
