@@ -11,6 +11,7 @@ from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from paramserver.protocol import wire
+from paramserver.protocol.text_keys import Keys
 from paramserver.protocol.wire import JSON, SAFETENSORS, Buffer, Message
 
 from ..tables.refusals import Refusal, invalid, quoted
@@ -89,7 +90,7 @@ def _for_json(value: Any) -> Any:
     if isinstance(value, list) and value and not isinstance(value[0], int):
         return [_for_json(item) for item in value]
     if not isinstance(value, np.ndarray):
-        return value
+        return value.tolist() if isinstance(value, Keys) else value
     if value.dtype == np.uint64:  # ids, which JavaScript would round as numbers
         return list(map(str, value.tolist()))
     if value.size == 0 or value.ndim == 0:

@@ -4,11 +4,11 @@ from collections.abc import Awaitable, Callable, Sequence
 from functools import partial
 from typing import NamedTuple
 
-import numpy as np
 from starlette.responses import Response
 
 from paramserver.protocol.keys import RetryKey
 from paramserver.protocol.precision import narrowed
+from paramserver.protocol.text_keys import COLUMNS, Keys
 from paramserver.protocol.wire import JSON, Message
 
 from ..engine import Call, Execution, Service
@@ -119,4 +119,5 @@ def _narrowed(calls: list[Call], results: list[Result], half: str) -> list[Resul
 
 def _size(results: list[Result]) -> int:
     values = (value for result in results for value in result.values())
-    return sum(value.size for value in values if isinstance(value, np.ndarray))
+    sized = (value for value in values if isinstance(value, COLUMNS))
+    return sum(value.nbytes // 4 if isinstance(value, Keys) else value.size for value in sized)

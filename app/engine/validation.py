@@ -46,7 +46,8 @@ class Validator:
                 group = None if names is None else self._group(name, names, operation)
                 if is_part and not operation.for_every_copy and not target.is_here:
                     raise misplaced("the table", *self._share)
-                needs = operation.check(target, context)
+                resolved = operation.resolved(target)
+                needs = resolved.check(target, context)
                 context.max_values -= needs.values
                 if context.max_values < 0:
                     raise over_limit(self._catalog.limits, "max_reply_size")
@@ -54,7 +55,7 @@ class Validator:
                 # A part's numbers are not those of the caller's batch.
                 position = number if len(calls) > 1 and not is_part else None
                 raise with_location(refusal, name, operation.op, position) from None
-            to_run = operation if needs.instead is None else needs.instead
+            to_run = resolved if needs.instead is None else needs.instead
             context.earlier.append(CheckedCall(name, to_run, target, needs, group))
         return Checked(context.earlier, max_values - context.max_values)
 

@@ -11,6 +11,7 @@ from pydantic import PlainSerializer, PlainValidator, WithJsonSchema
 
 from paramserver.protocol.arrays import MAX_MAGNITUDE, first_unfit
 from paramserver.protocol.precision import HALVES, widened
+from paramserver.protocol.text_keys import MAX_KEY_BYTES, Keys
 
 from .refusals import quoted
 
@@ -29,7 +30,7 @@ def parse_id(value: object) -> int:
     if type(value) is not int or not -(2**63) <= value < 2**64:
         raise ValueError(
             f"{quoted(value)} is not an id; send a 64-bit integer or its decimal string, "
-            "with no fraction or exponent, and hash text keys first"
+            "with no fraction or exponent, or send text as `keys`"
         )
     return value % 2**64
 
@@ -42,6 +43,17 @@ def _ids(value: object) -> U64:
     if not isinstance(value, list):
         raise ValueError(f"send a list of ids, not {quoted(value)}")
     return np.fromiter(map(parse_id, value), np.uint64, len(value))
+
+
+def _keys(value: object) -> Keys:
+    if isinstance(value, Keys):
+        value.check()
+        return value
+    if not isinstance(value, list):
+        raise ValueError(
+            f"send a list of strings, or `key_bytes` and `key_lengths`, not {quoted(value)}"
+        )
+    return Keys.of(value)
 
 
 def _floats(value: object, ndim: int | None = None) -> F32:
@@ -129,11 +141,13 @@ def _list_of(items: dict[str, Any]) -> dict[str, Any]:
 
 
 _ID = {"anyOf": [{"type": "integer"}, {"type": "string", "pattern": f"^{_DECIMAL.pattern}$"}]}
+_KEY = {"anyOf": [{"type": "string", "maxLength": MAX_KEY_BYTES}, {"type": "null"}]}
 _NUMBERS = _list_of({"type": "number"})
 _ANY_SHAPE = _list_of({"anyOf": [{"type": "number"}, _list_of({})]})
 
 Id = Annotated[int, PlainValidator(parse_id), PlainSerializer(str), WithJsonSchema(_ID)]
 Ids = Annotated[U64, PlainValidator(_ids), WithJsonSchema(_list_of(_ID))]
+TextKeys = Annotated[Keys, PlainValidator(_keys), WithJsonSchema(_list_of(_KEY))]
 Integers = Annotated[I64, PlainValidator(_integers), WithJsonSchema(_list_of({"type": "integer"}))]
 Vector = Annotated[F32, PlainValidator(lambda v: _floats(v, 1)), WithJsonSchema(_NUMBERS)]
 Matrix = Annotated[F32, PlainValidator(lambda v: _floats(v, 2)), WithJsonSchema(_list_of(_NUMBERS))]

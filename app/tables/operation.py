@@ -4,7 +4,7 @@ from abc import abstractmethod
 from collections import Counter
 from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar, Generic, NamedTuple, TypeVar, final
+from typing import Any, ClassVar, Generic, NamedTuple, Self, TypeVar, final
 
 from paramserver.protocol.splitting import Splitter, to_every_server
 
@@ -92,6 +92,10 @@ class Operation(Model, Generic[TargetT]):
     def table_names(self) -> Sequence[str] | None:
         """For an operation on a group of tables. It is sent to the first, and checks the rest."""
         return None
+
+    def resolved(self, table: TargetT) -> Self:
+        """As it is checked, logged and run, once the table is known: with the ids of its keys."""
+        return self
 
     def check(self, table: TargetT, context: CheckContext) -> Needs:
         """Raise a `Refusal` if this does not fit the table. It must change nothing."""

@@ -32,7 +32,8 @@ def test_openapi_has_each_operation_and_no_loose_reference(http):
     schemas = reply.json()["components"]["schemas"]
     assert set(re.findall(r'"#/components/schemas/([^"]+)"', reply.text)) <= set(schemas)
     assert "/v1/tables/{name}/push_sparse" in reply.json()["paths"]
-    assert {"ids", "grads"} <= set(schemas["PushSparse"]["required"])
+    assert schemas["PushSparse"]["required"] == ["grads"]
+    assert {"ids", "keys"} <= schemas["PushSparse"]["properties"].keys()
 
 
 @pytest.fixture

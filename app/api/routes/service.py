@@ -42,6 +42,7 @@ def add_routes(app: FastAPI, engine: Engine, settings: Settings, metrics: Metric
             # What a client may not assume of an older server.
             "features": [
                 "groups",
+                "keys",
                 "held_sets",
                 "layout",
                 "load_options",

@@ -15,7 +15,7 @@ from .kernel_cache import cache_for
 Kernel = Callable[..., Any]
 
 u32, u64, i64, f32 = types.uint32, types.uint64, types.int64, types.float32
-boolean = types.boolean
+boolean, u8 = types.boolean, types.uint8
 _LARGEST = float(np.finfo(np.float32).max)
 
 

@@ -5,16 +5,15 @@ from typing import Literal, Self
 import numpy as np
 from pydantic import Field, model_validator
 
-from ..arrays import F32, I64, Ids, Integers, Vector, check_boundaries, check_magnitudes
-from ..model import Model
+from ..arrays import F32, I64, Integers, Vector, check_boundaries, check_magnitudes
 from ..rows.segments import Mask
 from ..rows.sums import sum_rows
+from .naming import NamedRows
 
 
-class Bags(Model):
+class Bags(NamedRows):
     """Ids, and how they pool. Without `offsets`, each id stands alone."""
 
-    ids: Ids
     offsets: Integers | None = Field(None, description="n + 1 boundaries in `ids` for n bags.")
     combiner: Literal["sum", "mean", "sqrtn"] = "sum"
     weights: Vector | None = Field(None, description="One for each id, with the `sum` combiner.")
@@ -22,15 +21,15 @@ class Bags(Model):
     @model_validator(mode="after")
     def _bags_fit_ids(self) -> Self:
         if self.offsets is not None:
-            check_boundaries("offsets", self.offsets, len(self.ids))
+            check_boundaries("offsets", self.offsets, self.id_count)
         elif self.weights is not None or self.combiner != "sum":
             raise ValueError("`weights` and `combiner` apply to bags; give `offsets` too")
         if self.weights is not None:
             if self.combiner != "sum":
                 raise ValueError(f"`weights` go with the combiner sum, not {self.combiner}")
-            if len(self.weights) != len(self.ids):
+            if len(self.weights) != self.id_count:
                 raise ValueError(
-                    f"{len(self.weights)} weights for {len(self.ids)} ids; give one each"
+                    f"{len(self.weights)} weights for {self.id_count} ids; give one each"
                 )
             check_magnitudes("weights", self.weights, self.ids)
         return self
@@ -38,7 +37,7 @@ class Bags(Model):
     @property
     def row_count(self) -> int:
         """How many rows a pull returns and a push takes."""
-        return len(self.ids) if self.offsets is None else len(self.offsets) - 1
+        return self.id_count if self.offsets is None else len(self.offsets) - 1
 
     def pool(self, rows: F32, kept: Mask | None) -> F32:
         """From a row for each id to a row for each bag. Padding is not `kept`."""

@@ -28,7 +28,9 @@ class SparseConfig(TrainableConfig):
     accessor: Annotated[SerializeAsAny[Accessor], ACCESSORS.validator()] = Default()
     admission: Annotated[SerializeAsAny[Admission], ADMISSIONS.validator()] | None = None
     eviction: Eviction = Eviction()
-    newer_fields = (*TrainableConfig.newer_fields, "dtype")
+    namespace: str = Field("", max_length=256, description="Text keys are hashed with it.")
+    keep_keys: bool = Field(False, description="Store each row's text key with the row.")
+    newer_fields = (*TrainableConfig.newer_fields, "dtype", "namespace", "keep_keys")
     examples = {"items": {"dim": 2, "optimizer": {"type": "adagrad", "lr": 0.1}}}
 
     @field_validator("eviction", mode="before")

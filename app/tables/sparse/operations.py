@@ -1,4 +1,4 @@
-"""Pulling, pushing, setting and deleting rows by id."""
+"""Pulling, pushing, setting and deleting rows by id or by key."""
 
 import time
 from collections.abc import Callable
@@ -27,6 +27,7 @@ from ..refusals import Refusal, at_fault, invalid, misplaced
 from ..rows.pages import aligned
 from ..rows.segments import Segments
 from .gradients import merge
+from .naming import NamedRows
 from .shard import SparseShard
 from .shard_group import ShardGroup
 from .table import SparseTable
@@ -45,10 +46,8 @@ def _check_width(name: str, rows: F32, table: SparseTable) -> None:
         raise invalid(f"{name} has rows of {rows.shape[1]} values, but dim is {table.dim}")
 
 
-class _OnIds(Operation[SparseTable]):
+class _OnIds(NamedRows, Operation[SparseTable]):
     target = SparseTable
-
-    ids: Ids
 
     def check_owner(self, table: SparseTable, context: CheckContext) -> None:
         if context.is_part and not (owned := table.share.owns(self.ids)).all():
@@ -96,7 +95,7 @@ class PushSparse(Push, OnTables, _OnIds):
 
     op = "push_sparse"
     splitter = split_push_sparse
-    writes = True
+    writes = stores_keys = True
     example = {"ids": [7], "grads": [[0.1, -0.2]]}
 
     grads: Matrix
@@ -202,7 +201,7 @@ class PushSparseParam(SetIfUnset, _OnIds):
 
     op = "push_sparse_param"
     splitter = split_push_sparse_param
-    writes = True
+    writes = stores_keys = True
     reply = {"applied": bool}
     example = {"ids": [7], "values": [[1.0, 2.0]]}
 
@@ -214,10 +213,10 @@ class PushSparseParam(SetIfUnset, _OnIds):
 
     @model_validator(mode="after")
     def _values_fit_ids(self) -> Self:
-        _check_row_count("values", self.values, len(self.ids), "ids")
+        _check_row_count("values", self.values, self.id_count, "ids")
         check_magnitudes("values", self.values, self.ids)
         if self.state is not None:
-            _check_row_count("state", self.state, len(self.ids), "ids")
+            _check_row_count("state", self.state, self.id_count, "ids")
             check_magnitudes("state", self.state, self.ids)
         return self
 

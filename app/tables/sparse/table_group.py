@@ -60,8 +60,8 @@ class OnTables(Bags, Operation[SparseTable]):
             raise ValueError("give one or more `tables`, and one of `lengths` for each")
         if len(set(self.tables)) < len(self.tables):
             raise ValueError("`tables` names a table twice; make that two operations")
-        if (total := sum(self.lengths or ())) != len(self.ids):
-            raise ValueError(f"`lengths` add up to {total}, but there are {len(self.ids)} ids")
+        if (total := sum(self.lengths or ())) != self.id_count:
+            raise ValueError(f"`lengths` add up to {total}, but there are {self.id_count} ids")
         if self.offsets is not None:
             ends = np.cumsum(self.lengths or ())
             if (self.offsets[self.offsets.searchsorted(ends)] != ends).any():
@@ -85,6 +85,10 @@ class OnTables(Bags, Operation[SparseTable]):
             alike.tables.append(table)
             alike.bounds.append((start, start := start + length, len(table.shards)))
         return list(found.values())
+
+    def spans(self, first: SparseTable) -> Sequence[tuple[SparseTable, slice]]:
+        each = (pair for alike in self.alike(first) for pair in zip(*alike, strict=True))
+        return [(table, slice(start, stop)) for table, (start, stop, _) in each]
 
     def check_dims(self, first: SparseTable, groups: Sequence[Alike]) -> None:
         for table in (alike.tables[0] for alike in groups):

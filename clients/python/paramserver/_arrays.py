@@ -10,6 +10,10 @@ from numpy.typing import ArrayLike, NDArray
 from .protocol.arrays import Floats, Ids
 from .protocol.errors import InvalidInput
 from .protocol.hashing import hash_keys
+from .protocol.text_keys import Keys, utf8
+
+# One string, or strings in any shape. Beside ids, a key may be None.
+KeysLike = str | Iterable[Any] | Keys
 
 _FLOAT32, _INT64, _UINT64 = np.dtype(np.float32), np.dtype(np.int64), np.dtype(np.uint64)
 
@@ -50,6 +54,29 @@ def _utf8(key: object) -> bytes:
     raise InvalidInput(f"hash_ids takes strings, not {key!r}; convert it with str()")
 
 
+def as_keys(keys: KeysLike, namespace: str) -> tuple[Ids, Keys]:
+    """The ids in the shape of `keys`, with 0 for a None, and the keys flat."""
+    if isinstance(keys, Keys):
+        return keys.ids(namespace), keys
+    flat, shape = _flattened(keys)
+    try:
+        packed = Keys.of_utf8(encoded := utf8(flat))
+    except ValueError as error:
+        raise InvalidInput(f"keys: {error}") from None
+    if not packed.present.all():
+        return packed.ids(namespace).reshape(shape), packed
+    return np.fromiter(hash_keys(encoded, namespace), np.uint64, len(flat)).reshape(shape), packed
+
+
+def _flattened(keys: Any) -> tuple[list[Any], tuple[int, ...]]:
+    if isinstance(keys, Iterable) and not (isinstance(keys, str | bytes) or hasattr(keys, "shape")):
+        keys = list(keys)
+        if not keys or isinstance(keys[0], str):
+            return keys, (len(keys),)
+    array = np.asarray(keys, dtype=object)
+    return array.reshape(-1).tolist(), array.shape
+
+
 def as_ids(ids: ArrayLike) -> Ids:
     if type(ids) is np.ndarray and ids.dtype is _UINT64:
         return ids
@@ -63,7 +90,11 @@ def as_ids(ids: ArrayLike) -> Ids:
 
 def _as_id(value: Any) -> int:
     if isinstance(value, bool) or not hasattr(value, "__index__"):
-        remedy = "use hash_ids for text" if isinstance(value, str) else "floats lose digits"
+        remedy = (
+            "pass text as `keys`, or use hash_ids"
+            if isinstance(value, str)
+            else "floats lose digits"
+        )
         raise InvalidInput(f"ids must be integers, not {value!r}: {remedy}")
     number = operator.index(value)
     if not -(2**63) <= number < 2**64:

@@ -136,7 +136,10 @@ class DenseConfig(TrainableConfig):
 
 
 class SparseConfig(TrainableConfig):
-    """`SparseTable.config`. `padding_id` is in decimal. Only a geo table has `workers`."""
+    """`SparseTable.config`. `padding_id` is in decimal. Only a geo table has `workers`.
+
+    Older servers send neither `namespace` nor `keep_keys`.
+    """
 
     dim: int
     dtype: Literal["float32", "bfloat16", "float16", "int8"]
@@ -144,6 +147,8 @@ class SparseConfig(TrainableConfig):
     accessor: dict[str, Any]
     admission: dict[str, Any] | None
     eviction: dict[str, Any]
+    namespace: NotRequired[str]
+    keep_keys: NotRequired[bool]
     workers: NotRequired[int]
 
 

@@ -4,6 +4,7 @@ from typing import Any, Generic, Self, TypeVar, Unpack, overload
 
 from numpy.typing import ArrayLike
 
+from .._arrays import KeysLike
 from .._modes import Closing, Mode
 from .._session import Session
 from ..protocol.arrays import Floats
@@ -62,7 +63,10 @@ class Batch(Closing[Mode]):
     def pull(self, table: DenseTable[Mode], name: str | None = None) -> Pending[Floats]: ...
     @overload
     def pull(
-        self, table: SparseTable[Mode], ids: ArrayLike, **options: Unpack[SparsePullOptions]
+        self,
+        table: SparseTable[Mode],
+        ids: ArrayLike | None = None,
+        **options: Unpack[SparsePullOptions],
     ) -> Pending[Floats]: ...
     def pull(
         self, table: DenseTable[Mode] | SparseTable[Mode], *args: Any, **options: Any
@@ -82,8 +86,8 @@ class Batch(Closing[Mode]):
     def push(
         self,
         table: SparseTable[Mode],
-        ids: ArrayLike,
-        grads: ArrayLike,
+        ids: ArrayLike | None = None,
+        grads: ArrayLike | None = None,
         **options: Unpack[SparsePushOptions],
     ) -> Pending[None]: ...
     def push(
@@ -110,9 +114,10 @@ class Batch(Closing[Mode]):
     def assign(
         self,
         table: SparseTable[Mode],
-        ids: ArrayLike,
-        values: ArrayLike,
+        ids: ArrayLike | None = None,
+        values: ArrayLike | None = None,
         *,
+        keys: KeysLike | None = None,
         if_unset: bool = False,
         state: ArrayLike | None = None,
     ) -> Pending[bool]: ...
@@ -127,14 +132,19 @@ class Batch(Closing[Mode]):
         return self._add(table, table._assign(*args, **options))
 
     def delete(
-        self, table: SparseTable[Mode], ids: ArrayLike, *, purge: bool = False
+        self,
+        table: SparseTable[Mode],
+        ids: ArrayLike | None = None,
+        *,
+        keys: KeysLike | None = None,
+        purge: bool = False,
     ) -> Pending[Deleted]:
         """Queue the removal of rows from a sparse table. Purges in a batch share one snapshot.
 
         Returns:
             The number of rows that were removed, once the batch has been sent.
         """
-        return self._add(table, table._delete(ids, purge))
+        return self._add(table, table._delete(ids, purge, keys))
 
     def advance(self, table: GlobalStep[Mode], steps: int = 1) -> Pending[Progress]:
         """Queue an addition to a global step, so that it counts together with the pushes.

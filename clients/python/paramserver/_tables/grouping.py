@@ -6,10 +6,9 @@ from dataclasses import replace
 from itertools import accumulate
 from typing import Any
 
-import numpy as np
-
 from ..protocol.errors import Error
 from ..protocol.groups import joined
+from ..protocol.text_keys import COLUMNS
 from ..protocol.wire import Message
 from .operation import Operation
 from .splitting import arrays_agree
@@ -82,5 +81,5 @@ def _likeness(table: Any, op: Operation[Any]) -> Hashable:
         return op.name, config["dim"], config["barrier"]
     if not arrays_agree(fields):
         return None
-    options = [(name, isinstance(own, np.ndarray) or repr(own)) for name, own in fields.items()]
+    options = [(name, isinstance(own, COLUMNS) or repr(own)) for name, own in fields.items()]
     return op.name, config["dim"], config["barrier"], *options

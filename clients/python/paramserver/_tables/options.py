@@ -4,10 +4,13 @@ from typing import Literal, TypedDict
 
 from numpy.typing import ArrayLike
 
+from .._arrays import KeysLike
+
 Combiner = Literal["sum", "mean", "sqrtn"]
 
 
 class _BagOptions(TypedDict, total=False):
+    keys: KeysLike | None
     offsets: ArrayLike | None
     combiner: Combiner | None
     weights: ArrayLike | None

@@ -2,16 +2,17 @@
 
 import math
 from dataclasses import replace
+from functools import partial
 from operator import itemgetter
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
-from numpy.typing import ArrayLike, NDArray
+from numpy.typing import ArrayLike
 
-from .._arrays import as_floats, as_ids, as_integers
+from .._arrays import KeysLike, as_floats, as_integers
 from .._modes import Mode, call
 from .._types import SparseConfig, SparseStats
-from ..protocol.arrays import Floats, Ids
+from ..protocol.arrays import Floats
 from ..protocol.bags import check_bags
 from ..protocol.errors import InvalidInput
 from ..protocol.splitting.sparse import (
@@ -20,62 +21,20 @@ from ..protocol.splitting.sparse import (
     split_push_sparse,
     split_push_sparse_param,
 )
+from ..protocol.text_keys import COLUMNS
 from ..protocol.wire import Message
 from ..transport.sender import CHECKPOINT_SECONDS
 from .base import Operation, TrainableTable, lr_field, no_result, without_none
+from .naming import row_fields
 from .options import Combiner
-
-
-class Page(NamedTuple):
-    """One page of `SparseTable.scan`.
-
-    Attributes:
-        ids: The ids on this page.
-        values: A row of weights for each id.
-        cursor: What to pass to `scan` for the next page. It is None after the last.
-    """
-
-    ids: Ids
-    values: Floats
-    cursor: str | None
-
-
-class Changes(NamedTuple):
-    """What `SparseTable.changes` returns. Apply `deleted` first, then `ids` and `values`.
-
-    Attributes:
-        ids: The ids whose rows were written.
-        values: The present row of each.
-        deleted: The ids whose rows were removed.
-        cursor: What to pass to the next call.
-        more: Whether more changes can be read at once.
-    """
-
-    ids: Ids
-    values: Floats
-    deleted: Ids
-    cursor: str
-    more: bool
-
-
-class Deleted(int):
-    """How many rows `delete` removed.
-
-    Attributes:
-        checkpoints: After a purge, the names of those that may still hold the rows. Otherwise None.
-    """
-
-    checkpoints: list[str] | None = None
-
-
-def _deleted(reply: Message) -> Deleted:
-    count = Deleted(reply["deleted"])
-    count.checkpoints = reply.get("checkpoints")
-    return count
+from .results import Changes as Changes
+from .results import Deleted as Deleted
+from .results import Page as Page
+from .results import read_deleted, read_page
 
 
 class SparseTable(TrainableTable[Mode]):
-    """An embedding table: rows of `dim` float32 weights, found by 64-bit id.
+    """An embedding table: rows of `dim` float32 weights, found by 64-bit id or by text key.
 
     It has no fixed size. The first push of an id creates its row. A negative id means the same bits
     unsigned.
@@ -101,8 +60,9 @@ class SparseTable(TrainableTable[Mode]):
     @call
     async def pull(
         self,
-        ids: ArrayLike,
+        ids: ArrayLike | None = None,
         *,
+        keys: KeysLike | None = None,
         training: bool = True,
         offsets: ArrayLike | None = None,
         combiner: Combiner | None = None,
@@ -112,6 +72,8 @@ class SparseTable(TrainableTable[Mode]):
 
         Args:
             ids: Integers, in any shape.
+            keys: Strings in any shape, in place of `ids`. Each stands for the id that `hash_ids`
+                gives it in the table's `namespace`, and has at most 1,024 bytes of UTF-8.
             training: What an id without a row gives: the value that it will start from if True, and
                 zeros if False.
             offsets: For n bags, n + 1 boundaries in the flat `ids`.
@@ -131,15 +93,18 @@ class SparseTable(TrainableTable[Mode]):
             assert bags.shape == (2, 4)
             ```
         """
-        op = self._pull(ids, training=training, offsets=offsets, combiner=combiner, weights=weights)
+        op = self._pull(
+            ids, keys=keys, training=training, offsets=offsets, combiner=combiner, weights=weights
+        )
         return await self._fetch(op)
 
     @call
     async def push(
         self,
-        ids: ArrayLike,
-        grads: ArrayLike,
+        ids: ArrayLike | None = None,
+        grads: ArrayLike | None = None,
         *,
+        keys: KeysLike | None = None,
         offsets: ArrayLike | None = None,
         combiner: Combiner | None = None,
         weights: ArrayLike | None = None,
@@ -156,6 +121,7 @@ class SparseTable(TrainableTable[Mode]):
         Args:
             ids: Integers, in any shape. They may repeat.
             grads: The gradient of what `pull` returned: a row for each id, or for each bag.
+            keys: As for `pull`. A table with `keep_keys` stores them with their rows.
             offsets: As for `pull`.
             combiner: As for `pull`.
             weights: As for `pull`.
@@ -173,14 +139,15 @@ class SparseTable(TrainableTable[Mode]):
         options = without_none(
             offsets=offsets, combiner=combiner, weights=weights, counts=counts, lr=lr
         )
-        await self._run(self._push(ids, grads, shows=shows, clicks=clicks, **options))
+        await self._run(self._push(ids, grads, keys=keys, shows=shows, clicks=clicks, **options))
 
     @call
     async def assign(
         self,
-        ids: ArrayLike,
-        values: ArrayLike,
+        ids: ArrayLike | None = None,
+        values: ArrayLike | None = None,
         *,
+        keys: KeysLike | None = None,
         if_unset: bool = False,
         state: ArrayLike | None = None,
     ) -> bool:
@@ -191,6 +158,7 @@ class SparseTable(TrainableTable[Mode]):
         Args:
             ids: Integers. If one repeats, its last row wins.
             values: A row for each id.
+            keys: As for `push`. Beside `ids`, they are those ids' keys or None, as in a `Page`.
             if_unset: Set nothing if the table has ever been written. Every trainer can then offer
                 its initial weights.
             state: The optimizer's state, to set that too: for each id, its arrays side by side.
@@ -198,11 +166,10 @@ class SparseTable(TrainableTable[Mode]):
         Returns:
             Whether the rows were set.
         """
-        op = self._assign(ids, values, if_unset=if_unset, state=state)
+        op = self._assign(ids, values, keys=keys, if_unset=if_unset, state=state)
         floats = {name: op.fields[name] for name in ("values", "state") if name in op.fields}
-        step = await self._items_per_request(
-            8 + sum(4 * rows.shape[-1] for rows in floats.values()), 0
-        )
+        sent = 8 + sum(4 * rows.shape[-1] for rows in floats.values())
+        step = await self._ids_per_request(op.fields, sent, 0)
         if len(op.fields["ids"]) <= step:
             return await self._run(op)
         for name, rows in floats.items():
@@ -211,18 +178,21 @@ class SparseTable(TrainableTable[Mode]):
         return await self._assign_in_parts(replace(op, fields=part) for part in parts)
 
     @call
-    async def delete(self, ids: ArrayLike, *, purge: bool = False) -> Deleted:
+    async def delete(
+        self, ids: ArrayLike | None = None, *, keys: KeysLike | None = None, purge: bool = False
+    ) -> Deleted:
         """Remove rows with their optimizer state. Ids without a row are ignored.
 
         Args:
             ids: Whose rows to remove.
+            keys: As for `pull`.
             purge: Return only once the rows are in no file of the servers' data directories,
                 checkpoints aside. Each server writes a snapshot for that, while training goes on.
 
         Returns:
             The number of rows that were removed.
         """
-        return await self._run(self._delete(ids, purge))
+        return await self._run(self._delete(ids, purge, keys))
 
     @call
     async def scan(self, cursor: str | None = None, limit: int | None = None) -> Page:
@@ -244,7 +214,7 @@ class SparseTable(TrainableTable[Mode]):
             ```
         """
         fields = {"cursor": cursor, "limit": limit}
-        return Page(*await self._run(Operation("scan", fields, itemgetter(*Page._fields))))
+        return await self._run(Operation("scan", fields, partial(read_page, Page)))
 
     @call
     async def changes(self, cursor: str | None = None, limit: int | None = None) -> Changes:
@@ -274,15 +244,35 @@ class SparseTable(TrainableTable[Mode]):
         return await self._run(Operation("shrink", {}, itemgetter("deleted"), writes=True))
 
     @call
-    async def inspect(self, ids: ArrayLike) -> dict[str, NDArray[Any]]:
-        """Read all that the server keeps for some ids, for debugging.
+    async def inspect(
+        self, ids: ArrayLike | None = None, *, keys: KeysLike | None = None
+    ) -> dict[str, Any]:
+        """Read all that the server keeps for some ids or keys, for debugging.
 
         Returns:
             Arrays for the ids that have a row: `ids`, `values`, the optimizer's `state_…`, the
-                accessor's tallies, and `age`, the table's writes since the row's last.
+                accessor's tallies, and `age`, the table's writes since the row's last. With
+                `keep_keys` there is also a list, `keys`.
         """
-        reply = await self._run(Operation("inspect", {"ids": as_ids(ids).reshape(-1)}, dict))
-        return {name: value for name, value in reply.items() if isinstance(value, np.ndarray)}
+        reply = await self._run(Operation("inspect", self._named(ids, keys)[0], dict))
+        facts = {name: value for name, value in reply.items() if isinstance(value, np.ndarray)}
+        return facts | ({"keys": reply["keys"].tolist()} if "keys" in reply else {})
+
+    async def _before_send(self, op: Operation[Any]) -> None:
+        if "keys" in op.fields:
+            is_kept = any(table.config.get("keep_keys") for table in op.group or (self,))
+            if not is_kept and "keys" not in await self._session.features():
+                del op.fields["keys"]  # An older server needs only their ids.
+        await super()._before_send(op)
+
+    async def _ids_per_request(self, fields: Message, sent: int, received: int) -> int:
+        """As `_items_per_request`, with room for the keys too."""
+        if not (keys := fields.get("keys")):
+            return await self._items_per_request(sent, received)
+        count = await self._items_per_request(sent + math.ceil(keys.nbytes / len(keys)), received)
+        if max(len(keys), len(fields.get("offsets", ())) - 1) <= count:
+            return count
+        return await self._items_per_request(sent + 4 + int(keys.sizes.max()), received)
 
     def _reply_size(self, op: Operation[Any]) -> int:
         rows = max(len(op.fields.get("ids", ())), len(op.fields.get("offsets", ())) - 1)
@@ -290,7 +280,7 @@ class SparseTable(TrainableTable[Mode]):
 
     async def _fetch(self, op: Operation[Floats]) -> Floats:
         fields, pooled = op.fields, "offsets" in op.fields
-        step = await self._items_per_request(20 if pooled else 8, 4 * self.dim)
+        step = await self._ids_per_request(fields, 20 if pooled else 8, 4 * self.dim)
         if max(len(fields["ids"]), len(fields.get("offsets", ())) - 1) <= step:
             return await self._run(op)
         parts = _split_bags(fields, step) if pooled else _split_ids(fields, step)
@@ -301,20 +291,19 @@ class SparseTable(TrainableTable[Mode]):
 
     def _changes(self, cursor: str | None, limit: int | None = None) -> Operation[Changes]:
         fields = {"cursor": cursor, "limit": limit}
-        return Operation(
-            "changes", fields, lambda reply: Changes(*itemgetter(*Changes._fields)(reply))
-        )
+        return Operation("changes", fields, partial(read_page, Changes))
 
     def _pull(
         self,
-        ids: ArrayLike,
+        ids: ArrayLike | None = None,
         *,
+        keys: KeysLike | None = None,
         training: bool = True,
         offsets: ArrayLike | None = None,
         combiner: Combiner | None = None,
         weights: ArrayLike | None = None,
     ) -> Operation[Floats]:
-        fields, shape = self._bags(ids, offsets, combiner, weights)
+        fields, shape = self._bags(ids, keys, offsets, combiner, weights)
         if not training:
             fields["training"] = False
         return Operation(
@@ -327,9 +316,10 @@ class SparseTable(TrainableTable[Mode]):
 
     def _push(
         self,
-        ids: ArrayLike,
-        grads: ArrayLike,
+        ids: ArrayLike | None = None,
+        grads: ArrayLike | None = None,
         *,
+        keys: KeysLike | None = None,
         offsets: ArrayLike | None = None,
         combiner: Combiner | None = None,
         weights: ArrayLike | None = None,
@@ -338,7 +328,7 @@ class SparseTable(TrainableTable[Mode]):
         counts: ArrayLike | None = None,
         lr: float | None = None,
     ) -> Operation[None]:
-        fields, shape = self._bags(ids, offsets, combiner, weights)
+        fields, shape = self._bags(ids, keys, offsets, combiner, weights)
         fields["grads"] = self._rows(grads, "grads", shape)
         if shows is not None or clicks is not None or counts is not None:
             for name, values in without_none(shows=shows, clicks=clicks, counts=counts).items():
@@ -349,13 +339,14 @@ class SparseTable(TrainableTable[Mode]):
 
     def _assign(
         self,
-        ids: ArrayLike,
-        values: ArrayLike,
+        ids: ArrayLike | None = None,
+        values: ArrayLike | None = None,
         *,
+        keys: KeysLike | None = None,
         if_unset: bool = False,
         state: ArrayLike | None = None,
     ) -> Operation[bool]:
-        fields, shape = self._bags(ids, None, None, None)
+        fields, shape = self._bags(ids, keys, None, None, None)
         fields |= {"values": self._rows(values, "values", shape), "if_unset": if_unset}
         if state is not None:
             fields["state"] = as_floats(state, "state")
@@ -365,24 +356,31 @@ class SparseTable(TrainableTable[Mode]):
             "push_sparse_param", fields, itemgetter("applied"), True, split_push_sparse_param
         )
 
-    def _delete(self, ids: ArrayLike, purge: bool) -> Operation[Deleted]:
-        fields = without_none(ids=as_ids(ids).reshape(-1), purge=bool(purge) or None)
-        return Operation("delete", fields, _deleted, True, split_delete)
+    def _delete(
+        self, ids: ArrayLike | None, purge: bool, keys: KeysLike | None = None
+    ) -> Operation[Deleted]:
+        fields = self._named(ids, keys)[0] | without_none(purge=bool(purge) or None)
+        return Operation("delete", fields, read_deleted, True, split_delete)
 
     def _wait_seconds(self, op: Operation[Any]) -> float:
         return CHECKPOINT_SECONDS if "purge" in op.fields else 0.0
 
+    def _named(
+        self, ids: ArrayLike | None, keys: KeysLike | None
+    ) -> tuple[Message, tuple[int, ...]]:
+        return row_fields(ids, keys, self.config.get("namespace", ""))
+
     def _bags(
         self,
-        ids: ArrayLike,
+        ids: ArrayLike | None,
+        keys: KeysLike | None,
         offsets: ArrayLike | None,
         combiner: Combiner | None,
         weights: ArrayLike | None,
     ) -> tuple[Message, tuple[int, ...]]:
         """The fields that say which rows are meant, and the shape of those rows."""
-        array = as_ids(ids)
-        shape: tuple[int, ...] = array.shape
-        fields: Message = {"ids": array if len(shape) == 1 else array.reshape(-1)}
+        shape: tuple[int, ...]
+        fields, shape = self._named(ids, keys)
         if offsets is not None:
             fields["offsets"] = as_integers(offsets, "offsets")
             shape = (max(0, len(fields["offsets"]) - 1),)
@@ -392,7 +390,9 @@ class SparseTable(TrainableTable[Mode]):
             fields["weights"] = as_floats(weights, "weights").reshape(-1)
         return fields, (*shape, self.config["dim"])
 
-    def _rows(self, values: ArrayLike, name: str, shape: tuple[int, ...]) -> Floats:
+    def _rows(self, values: ArrayLike | None, name: str, shape: tuple[int, ...]) -> Floats:
+        if values is None:
+            raise TypeError(f"`{name}` is missing; after `keys=`, pass it by name too")
         array = as_floats(values, name)
         if array.shape == shape and len(shape) == 2:
             return array
@@ -406,7 +406,7 @@ class SparseTable(TrainableTable[Mode]):
 
 
 def _split_ids(fields: Message, step: int) -> list[Message]:
-    arrays = [name for name, value in fields.items() if isinstance(value, np.ndarray)]
+    arrays = [name for name, value in fields.items() if isinstance(value, COLUMNS)]
     return [
         fields | {name: fields[name][start : start + step] for name in arrays}
         for start in range(0, len(fields["ids"]), step)
@@ -422,7 +422,7 @@ def _split_bags(fields: Message, step: int) -> list[Message]:
         fitting = int(np.searchsorted(offsets, offsets[first] + step, side="right")) - 1
         last = max(first + 1, min(fitting, first + step))
         span = slice(offsets[first], offsets[last])
-        part = {name: fields[name][span] for name in ("ids", "weights") if name in fields}
+        part = {name: fields[name][span] for name in ("ids", "keys", "weights") if name in fields}
         parts.append(fields | part | {"offsets": offsets[first : last + 1] - offsets[first]})
         first = last
     return parts

@@ -6,7 +6,10 @@ from itertools import accumulate, pairwise
 import numpy as np
 from numpy.typing import NDArray
 
+from .text_keys import COLUMNS, concatenate
 from .wire import Message
+
+_FOR_EACH_ID = ("ids", "keys", "weights")  # even in bags
 
 
 def joined(tables: list[str], parts: Sequence[Message]) -> Message:
@@ -17,8 +20,8 @@ def joined(tables: list[str], parts: Sequence[Message]) -> Message:
         if name == "offsets":
             each = zip(parts, accumulate(lengths, initial=0), strict=False)
             fields[name] = np.concatenate([[0], *[part[name][1:] + start for part, start in each]])
-        elif isinstance(value, np.ndarray):
-            fields[name] = np.concatenate([part[name] for part in parts])
+        elif isinstance(value, COLUMNS):
+            fields[name] = concatenate([part[name] for part in parts])
     return fields
 
 
@@ -40,7 +43,7 @@ def restricted(op: Message, tables: Collection[str]) -> Message:
     if "offsets" in op:  # The other tables' bags stay, and are empty.
         own["offsets"] = np.append(0, kept.cumsum())[op["offsets"]]
     for name, value in op.items():
-        if isinstance(value, np.ndarray) and ("offsets" not in op or name in ("ids", "weights")):
+        if isinstance(value, COLUMNS) and ("offsets" not in op or name in _FOR_EACH_ID):
             own[name] = value[kept]
     return op | own | {"table": own["tables"][0]}
 

@@ -2,6 +2,7 @@
 
 A message is a dict. Its arrays become tensors, and the rest is JSON in `__metadata__["fields"]`.
 The arrays of the third entry of `ops` or `results` are named `2.ids`, `2.values`.
+The field `keys` travels as the two tensors `key_bytes` and `key_lengths`.
 """
 
 import ctypes
@@ -13,6 +14,8 @@ from typing import Any
 import numpy as np
 import orjson
 from numpy.typing import NDArray
+
+from .text_keys import NULL, Keys
 
 JSON = "application/json"
 SAFETENSORS = "application/x-safetensors"
@@ -32,6 +35,7 @@ DTYPES: dict[str, np.dtype[Any]] = {
 }  # fmt: skip
 _DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
 _LISTS = ("ops", "results")
+_KEY_TENSORS = ("key_bytes", "key_lengths")
 _JOIN_BELOW = 32 << 10
 _MAX_CACHED_HEADER = 16 << 10
 
@@ -110,6 +114,7 @@ def decode(
     if check_json is not None:
         check_json(fields)
     message, position = _json_object(fields, "__metadata__.fields"), 0
+    with_keys: list[Message] = []
     for start, position, name, dtype, shape in tensors:
         if position > len(data):
             raise WireError(
@@ -119,10 +124,28 @@ def decode(
             array = np.ndarray(shape, dtype, data[start:position])
         except ValueError:
             raise WireError(f"tensor {name!r} has an impossible shape") from None
-        _put_array(message, name, array if array.flags.aligned else array.copy())
+        entry = _put_array(message, name, array if array.flags.aligned else array.copy())
+        if name.endswith(_KEY_TENSORS):
+            with_keys.append(entry)
     if position != len(data):
         raise WireError(f"{len(data) - position} bytes follow the last tensor")
+    for entry in with_keys:
+        _join_keys(entry)
     return message
+
+
+def _join_keys(message: Message) -> None:
+    data, lengths = (message.pop(name, None) for name in _KEY_TENSORS)
+    if data is None and lengths is None:
+        return
+    for tensor, dtype in (data, np.uint8), (lengths, np.int32):
+        if not isinstance(tensor, np.ndarray) or tensor.dtype != dtype or tensor.ndim != 1:
+            raise WireError("keys need two flat tensors: `key_bytes` of U8, `key_lengths` of I32")
+    if "keys" in message:
+        raise WireError("`keys` is given twice, once as `key_bytes`")
+    keys = message["keys"] = Keys(data, lengths)
+    if lengths.min(initial=0) < NULL or keys.sizes.sum() != len(data):
+        raise WireError(f"`key_lengths` must add up to {len(data)}, with {NULL} for a null")
 
 
 def _read_header(text: bytes) -> tuple[bytes, list[_TensorEntry]]:
@@ -151,12 +174,16 @@ def _take_arrays(
     for name, value in message.items():
         if isinstance(value, np.ndarray):
             tensors[prefix + name] = value
+        elif type(value) is Keys:
+            tensors[f"{prefix}key_bytes"] = value.packed().data
+            tensors[f"{prefix}key_lengths"] = value.lengths
         else:
             rest[name] = value
     return rest
 
 
-def _put_array(message: Message, name: str, array: NDArray[Any]) -> None:
+def _put_array(message: Message, name: str, array: NDArray[Any]) -> Message:
+    """Gives the entry of the message that it went to."""
     number, dot, field = name.partition(".")
     if dot:
         entries = message.get("ops", message.get("results"))
@@ -171,6 +198,7 @@ def _put_array(message: Message, name: str, array: NDArray[Any]) -> None:
     if field in message:
         raise WireError(f"{name!r} is given twice")
     message[field] = array
+    return message
 
 
 def _split(document: memoryview, max_header_size: int) -> tuple[bytes, memoryview]:

@@ -7,6 +7,7 @@ from numpy.typing import NDArray
 
 from ..bags import FIELDS, Bags
 from ..layout import owners
+from ..text_keys import COLUMNS, with_nulls
 from ..wire import Message
 from .base import ByRank, Split, TableLayout, first, summing
 
@@ -21,7 +22,7 @@ def _positions(fields: Message, table: TableLayout) -> list[Positions]:
 
 def _rows_at(fields: Message, positions: Positions) -> Message:
     return {
-        name: value.take(positions, axis=0) if isinstance(value, np.ndarray) else value
+        name: value.take(positions, axis=0) if isinstance(value, COLUMNS) else value
         for name, value in fields.items()
     }
 
@@ -74,7 +75,7 @@ def split_push_sparse(fields: Message, table: TableLayout) -> Split:
         return Split(_by_id(fields, positions))
     bags = Bags(fields, table.config["padding_id"])
     scales, per_bag = bags.scales(), _without_bags(fields)
-    ids = per_bag.pop("ids")
+    per_id: Message = {name: per_bag.pop(name) for name in ("ids", "keys") if name in per_bag}
     if (kept := bags.counted) is not None:
         # So a part that arrives after `padding_id` has changed does what it would have done before.
         positions = [own[kept[own]] for own in positions]
@@ -83,7 +84,7 @@ def split_push_sparse(fields: Message, table: TableLayout) -> Split:
         of_each_id = bags.of_each_id[own]
         starts = np.flatnonzero(np.diff(of_each_id, prepend=-1))
         parts[rank] = _rows_at(per_bag, of_each_id[starts])
-        parts[rank] |= {"ids": ids[own], "offsets": np.append(starts, len(own))}
+        parts[rank] |= _rows_at(per_id, own) | {"offsets": np.append(starts, len(own))}
         if scales is not None:
             parts[rank]["weights"] = scales[own]
     return Split(_with_lengths(parts, fields, positions))
@@ -121,9 +122,14 @@ def split_inspect(fields: Message, table: TableLayout) -> Split:
 
 def concatenated(replies: ByRank) -> Message:
     """The first reply, with each array followed by those of the others."""
-    return {
+    joined = {
         name: np.concatenate([reply[name] for reply in replies.values()])
         if isinstance(value, np.ndarray)
         else value
         for name, value in first(replies).items()
     }
+    # Only some have keys if a PATCH came between them.
+    each = [(reply.get("keys"), len(reply["ids"])) for reply in replies.values()]
+    if (keys := with_nulls(each)) is not None:
+        joined["keys"] = keys
+    return joined
