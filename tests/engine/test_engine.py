@@ -32,6 +32,15 @@ async def running(**flags):
         await service.stop(task)
 
 
+def run_without_collecting(scenario):
+    """So that only counting references can free anything."""
+    gc.disable()
+    try:
+        asyncio.run(scenario)
+    finally:
+        gc.enable()
+
+
 def test_fsync_always_answers_after_a_sync_that_writers_share(tmp_path):
     async def scenario():
         async with running(data_dir=tmp_path, fsync="always") as engine:
@@ -74,11 +83,7 @@ def test_a_dropped_table_is_freed_at_once():
             await engine.execute([Call("rows", Drop(name="rows"))])
             assert rows() is None
 
-    gc.disable()
-    try:
-        asyncio.run(scenario())
-    finally:
-        gc.enable()
+    run_without_collecting(scenario())
 
 
 def test_a_rewrite_frees_the_old_rows_at_once():
@@ -92,8 +97,4 @@ def test_a_rewrite_frees_the_old_rows_at_once():
             await asyncio.sleep(0.01)  # for the thread to let go of its job
             assert rows() is None
 
-    gc.disable()
-    try:
-        asyncio.run(scenario())
-    finally:
-        gc.enable()
+    run_without_collecting(scenario())
