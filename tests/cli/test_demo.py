@@ -28,10 +28,10 @@ def scores(*arguments):
     return float(last[1]), float(last[2]), result.stdout
 
 
-def test_on_two_servers_in_half_precision():
-    error, baseline, output = scores(
-        "--servers", 2, "--mode", "sync", "--epochs", 6, "--precision", "bfloat16"
-    )
+def test_on_two_servers_in_half_precision_with_int8_rows():
+    narrow = "--precision", "bfloat16", "--dtype", "int8"
+    error, baseline, output = scores("--servers", 2, "--mode", "sync", "--epochs", 6, *narrow)
+    assert "stored as int8" in output
     assert error < 0.7 * baseline
     assert "2 servers" in output
 

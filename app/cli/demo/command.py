@@ -14,7 +14,7 @@ from rich.progress import Progress
 import paramserver as ps
 
 from ..failure import Failure
-from .model import BATCH_SIZE, Examples, Recommender
+from .model import BATCH_SIZE, TABLE_CONFIG, Examples, Recommender
 from .ratings import generate
 from .reader import read_ratings
 from .trainer import TRAINERS, train
@@ -33,6 +33,13 @@ class Precision(StrEnum):
     BFLOAT16 = "bfloat16"
 
 
+class Dtype(StrEnum):
+    FLOAT32 = "float32"
+    BFLOAT16 = "bfloat16"
+    FLOAT16 = "float16"
+    INT8 = "int8"
+
+
 _FILE_HELP = (
     "User, item, rating and optionally time, separated by spaces, tab, comma, ';' or '::', "
     "with or without a header, gzipped or not. Without it, data is generated."
@@ -45,6 +52,7 @@ def demo(
     epochs: Annotated[int, typer.Option(min=1, help="Passes over the training data.")] = 12,
     servers: Annotated[int, typer.Option(min=1, max=64, help="Spread the model over so many.")] = 1,
     precision: Annotated[Precision, typer.Option(help="Of what travels.")] = Precision.FLOAT32,
+    dtype: Annotated[Dtype, typer.Option(help="How the server stores weights.")] = Dtype.FLOAT32,
 ) -> None:
     """Start a server and two trainer processes, and train a recommender."""
     ratings = generate() if file is None else read_ratings(file)
@@ -59,24 +67,26 @@ def demo(
     typer.echo(f"Starting {starting}. The first start compiles a few kernels, and takes longer.")
     with ps.local(servers=servers) as client:
         typer.echo(f"{TRAINERS} trainers are training in {mode} mode through {client.url}")
-        _run_trainers(
-            {"url": client.url, "precision": precision.value}, mode, recommender.examples, epochs
-        )
+        reach = {"url": client.url, "precision": precision.value}
+        config = TABLE_CONFIG | {"dtype": dtype.value}
+        _run_trainers(reach, config, mode, recommender.examples, epochs)
         predictions = recommender.predict(client, test)
+        if dtype is not Dtype.FLOAT32:
+            typer.echo(f"The weights were stored as {client.table('users').config['dtype']}.")
     error, baseline = _rmse(predictions, test.values), _rmse(recommender.mean, test.values)
     typer.echo(f"test RMSE {error:.3f} (baseline {baseline:.3f})")
 
 
-def _run_trainers(reach: dict[str, Any], mode: Mode, examples: Examples, epochs: int) -> None:
+def _run_trainers(
+    reach: dict[str, Any], config: dict[str, Any], mode: Mode, examples: Examples, epochs: int
+) -> None:
     steps = epochs * math.ceil(len(examples.targets) / TRAINERS / BATCH_SIZE)
     spawn = multiprocessing.get_context("spawn")
     done = spawn.RawArray("q", TRAINERS)
+    shares = [examples.take(slice(worker, None, TRAINERS)) for worker in range(TRAINERS)]
     trainers = [
-        spawn.Process(
-            target=train,
-            args=(reach, worker, mode, examples.take(slice(worker, None, TRAINERS)), steps, done),
-        )
-        for worker in range(TRAINERS)
+        spawn.Process(target=train, args=(reach, config, worker, mode, share, steps, done))
+        for worker, share in enumerate(shares)
     ]
     try:
         for trainer in trainers:

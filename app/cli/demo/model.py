@@ -15,7 +15,7 @@ Floats = NDArray[np.float32]
 FACTORS = 8
 BATCH_SIZE = 1024
 # The L2 penalty on a row over one epoch, however often it occurs: rare ids stay near zero.
-_PENALTY = np.array([2.0] + [10.0] * FACTORS, np.float32)
+_BIAS_PENALTY, _FACTOR_PENALTY = 2.0, 10.0
 
 
 class Examples(NamedTuple):
@@ -66,10 +66,11 @@ TABLE_CONFIG: dict[str, Any] = {
 def gradients(batch: Examples, users: Floats, items: Floats) -> tuple[Floats, Floats]:
     """Of the squared error and the penalty, for the rows of each example."""
     errors = (_score(users, items) - batch.targets)[:, None]
+    penalty = np.array([_BIAS_PENALTY] + [_FACTOR_PENALTY] * (users.shape[1] - 1), np.float32)
 
     def gradient(own: Floats, other: Floats, counts: Floats) -> Floats:
         slopes = np.concatenate([np.ones_like(errors), other[:, 1:]], axis=1)
-        grads: Floats = errors * slopes + _PENALTY * own / counts[:, None]
+        grads: Floats = errors * slopes + penalty * own / counts[:, None]
         return grads
 
     return gradient(users, items, batch.user_counts), gradient(items, users, batch.item_counts)

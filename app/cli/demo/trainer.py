@@ -6,21 +6,27 @@ from typing import Any
 
 import paramserver as ps
 
-from .model import TABLE_CONFIG, Examples, gradients
+from .model import Examples, gradients
 
 TRAINERS = 2
 
 
 def train(
-    reach: dict[str, Any], worker: int, mode: Any, examples: Examples, steps: int, progress: Any
+    reach: dict[str, Any],
+    config: dict[str, Any],
+    worker: int,
+    mode: Any,
+    examples: Examples,
+    steps: int,
+    progress: Any,
 ) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # The parent stops us.
     with (
         ps.Client(**reach, worker=worker, token="") as client,
         client.communicator(mode, workers=TRAINERS) as server,
     ):
-        users = server.sparse_table("users", **TABLE_CONFIG)
-        items = server.sparse_table("items", **TABLE_CONFIG)
+        users = server.sparse_table("users", **config)
+        items = server.sparse_table("items", **config)
         for batch, upcoming in pairwise(chain(examples.batches(steps, seed=worker), [None])):
             assert batch is not None
             rows = users.pull(batch.users), items.pull(batch.items)
