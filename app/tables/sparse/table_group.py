@@ -87,8 +87,10 @@ class OnTables(Bags, Operation[SparseTable]):
         return list(found.values())
 
     def spans(self, first: SparseTable) -> Sequence[tuple[SparseTable, slice]]:
-        each = (pair for alike in self.alike(first) for pair in zip(*alike, strict=True))
-        return [(table, slice(start, stop)) for table, (start, stop, _) in each]
+        if self.tables is None or self.lengths is None:
+            return super().spans(first)
+        tables: list[Any] = [first.tables[name] for name in self.tables]
+        return list(zip(tables, row_spans(self.lengths, None), strict=True))
 
     def check_dims(self, first: SparseTable, groups: Sequence[Alike]) -> None:
         for table in (alike.tables[0] for alike in groups):
