@@ -31,6 +31,7 @@ nav:
           - server.md
           - durability.md
           - cluster.md
+          - replicas.md
           - deploy.md
           - operations.md
           - dashboard.md

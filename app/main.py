@@ -18,6 +18,7 @@ from .api.middleware import Middleware
 from .api.routes import checkpoints, cluster, keys, operations, pages, service, tables
 from .cluster import ClusterService
 from .engine import Service
+from .replica import ReplicaService
 from .settings import Settings
 from .tables.optimizers import load_plugins
 
@@ -25,7 +26,7 @@ from .tables.optimizers import load_plugins
 def create_app(settings: Settings | None = None) -> FastAPI:
     settings = settings or Settings()
     load_plugins()
-    served = ClusterService(settings) if settings.share.servers > 1 else Service(settings)
+    served = _service(settings)
 
     @asynccontextmanager
     async def lifespan(app: FastAPI) -> AsyncIterator[None]:
@@ -55,7 +56,7 @@ def create_app(settings: Settings | None = None) -> FastAPI:
     tables.add_routes(app, handler)
     checkpoints.add_routes(app, handler)
     cluster.add_routes(app, handler)
-    service.add_routes(app, served.engine, settings, metrics)
+    service.add_routes(app, served, settings, metrics)
     keys.add_routes(app)
     pages.add_routes(app)
     _add_head_routes(app)
@@ -65,6 +66,12 @@ def create_app(settings: Settings | None = None) -> FastAPI:
         Middleware, authenticator=Authenticator(settings), handler=handler, metrics=metrics
     )
     return app
+
+
+def _service(settings: Settings) -> Service:
+    if settings.follow is not None:
+        return ReplicaService(settings.follow, settings)
+    return ClusterService(settings) if settings.share.servers > 1 else Service(settings)
 
 
 def _add_head_routes(app: FastAPI) -> None:

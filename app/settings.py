@@ -53,7 +53,7 @@ class Access(BaseModel):
     insecure: bool = _flag(False, "Listen beyond loopback without a token.")
     tls_cert: FilePath | None = _flag(None, "Serve HTTPS with this PEM certificate chain.")
     tls_key: FilePath | None = _flag(None, "Its private key, if that is in another file.")
-    tls_ca: FilePath | None = _flag(None, "Trust this CA when calling the other servers.")
+    tls_ca: FilePath | None = _flag(None, "Trust this CA when calling other servers.")
 
     @model_validator(mode="after")
     def _is_guarded(self) -> Self:
@@ -147,6 +147,50 @@ class Cluster(BaseModel):
         return 1 if self.rank is None else hosts.count(hosts[self.rank])
 
 
+class Following(BaseModel):
+    follow: str | None = _flag(None, "Be a read-only replica of the server or cluster at this URL.")
+    follow_tables: Annotated[list[str], NoDecode] = _flag(
+        [], "Only the tables that match, such as 'item*'. Put commas between patterns."
+    )
+    follow_dtype: Literal["float32", "bfloat16", "float16", "int8"] | None = _flag(
+        None, "Narrow sparse rows to this: bfloat16, float16 or int8."
+    )
+    follow_token: SecretStr | None = _flag(None, "The source's token. Its read token will do.")
+    follow_token_file: FilePath | None = _flag(None, "Read --follow-token from this file.")
+
+    @field_validator("follow")
+    @classmethod
+    def _is_a_url(cls, url: str | None) -> str | None:
+        if url is not None and "@" in urlsplit(url).netloc:  # The URL is shown to every caller.
+            raise ValueError("leave the password out of the URL, and give --follow-token")
+        if url is not None:
+            check_url(url)
+        return url and url.rstrip("/")
+
+    @field_validator("follow_tables", mode="before")
+    @classmethod
+    def _are_patterns(cls, patterns: Any) -> Any:
+        return patterns.replace(",", " ").split() if isinstance(patterns, str) else patterns
+
+    @model_validator(mode="after")
+    def _fits_a_replica(self) -> Self:
+        given = [
+            (name, f"--{name.replace('_', '-')}")
+            for name, field in type(self).model_fields.items()
+            if name in self.model_fields_set and getattr(self, name) != field.default
+        ]
+        for name, flag in given:
+            if self.follow is None and name in Following.model_fields:
+                raise ValueError(f"{flag} needs --follow")
+            if self.follow and name in Storage.model_fields | Cluster.model_fields:
+                raise ValueError(
+                    f"{flag} does not go with --follow: a replica is one server, and keeps no "
+                    f"files. Leave it out, and unset PARAMSERVER_{name.upper()}"
+                )
+        self.follow_token = _token("--follow-token", self.follow_token, self.follow_token_file)
+        return self
+
+
 _OR_LESS = "The default is lower if memory is short."
 
 
@@ -190,10 +234,10 @@ class Logging(BaseModel):
     log_level: Literal["info", "warning", "error"] = _flag("info", "The least that is logged.")
 
 
-GROUPS: list[type[BaseModel]] = [Access, Storage, Cluster, Limits, Logging]
+GROUPS: list[type[BaseModel]] = [Access, Storage, Cluster, Following, Limits, Logging]
 
 
-class Settings(BaseSettings, Access, Storage, Cluster, Limits, Logging):
+class Settings(BaseSettings, Access, Storage, Cluster, Following, Limits, Logging):
     model_config = SettingsConfigDict(
         env_prefix="PARAMSERVER_", env_ignore_empty=True, hide_input_in_errors=True
     )

@@ -9,7 +9,7 @@ from urllib.parse import urlsplit
 from pydantic import SecretStr
 
 from ..engine import Call
-from ..settings import Access, is_loopback
+from ..settings import Settings, is_loopback
 from ..tables.operation import OPERATIONS, Operation
 from ..tables.refusals import Refusal
 
@@ -22,13 +22,21 @@ def is_open(path: str) -> bool:
 
 
 class Authenticator:
-    def __init__(self, settings: Access) -> None:
+    def __init__(self, settings: Settings) -> None:
+        self._follows = settings.follow
         self._token, self._read_token = _digest(settings.token), _digest(settings.read_token)
         self._on_loopback = is_loopback(settings.host)
         self._last_local_host = "localhost"
 
     def may_write(self, method: str, path: str, headers: Mapping[str, str]) -> bool:
-        """Refuse a wrong token. Returns False for the read token, whose body must not write."""
+        """False for the read token and on a replica. Then the body must not write either."""
+        may_write = self._has_full_access(headers) and self._follows is None
+        if not may_write and not _may_be_a_read(method, path):
+            raise _read_only(self._follows)
+        return may_write
+
+    def _has_full_access(self, headers: Mapping[str, str]) -> bool:
+        """Refuses a wrong token."""
         if not self._token:
             self._check_is_no_foreign_page(headers)
             return True
@@ -44,8 +52,6 @@ class Authenticator:
                 "the token is missing or wrong; send 'Authorization: Bearer <token>', "
                 "or from Python pass token= or set PARAMSERVER_TOKEN",
             )
-        if not is_full and not _may_be_a_read(method, path):
-            raise _read_only()
         return is_full
 
     def _check_is_no_foreign_page(self, headers: Mapping[str, str]) -> None:
@@ -73,9 +79,9 @@ class Authenticator:
         return True
 
 
-def check_only_reads(calls: Sequence[Call]) -> None:
+def check_only_reads(calls: Sequence[Call], follows: str | None) -> None:
     if not all(_only_reads(type(call.operation)) for call in calls):
-        raise _read_only()
+        raise _read_only(follows)
 
 
 def _only_reads(operation: type[Operation[Any]]) -> bool:
@@ -91,7 +97,10 @@ def _may_be_a_read(method: str, path: str) -> bool:
     return method in ("GET", "HEAD")
 
 
-def _read_only() -> Refusal:
+def _read_only(follows: str | None) -> Refusal:
+    if follows is not None:
+        detail = f"this is a read-only replica; open tables with table(), and write to {follows}"
+        return Refusal("read_only", detail)
     return Refusal("read_only", "this token is for pulls and stats; send the one of --token")
 
 

@@ -55,7 +55,7 @@ class OperationHandler:
         cost = len(body) * _JSON_COST if sent == JSON else len(body) // _BINARY_BYTES_PER_COST
         calls = await self._compute(lambda: endpoint.parse(limiter.decode(body, sent)), cost)
         if not request.may_write:
-            authentication.check_only_reads(calls)
+            authentication.check_only_reads(calls, self.service.engine.limits.follow)
 
         value_size = _JSON_VALUE_SIZE if wanted == JSON else 4
         execute = endpoint.execute or self.service.executor.execute

@@ -71,7 +71,12 @@ class Metrics:
             yield CounterMetricFamily(
                 "paramserver_checkpoint_timer_failures", about, timer.failures
             )
+        standing = self._service.standing()
+        role = GaugeMetricFamily("paramserver_role", "1 for the role it has.", labels=["role"])
+        role.add_metric([standing.role], 1)
+        yield role
         for name, about, value in [
+            ("lag_seconds", "How far it may be behind its source.", standing.lag_seconds),
             ("ready", "1 once it has recovered.", engine.ready),
             ("requests_under_way", "Against --max-requests.", limiter.requests),
             ("in_flight_bytes", "Against --max-in-flight.", limiter.in_flight),

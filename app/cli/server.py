@@ -130,6 +130,7 @@ def _announcement(settings: Settings, port: int) -> str:
     scheme = "https" if settings.tls_cert else "http"
     rank, servers = settings.share
     place = f" as rank {rank} of {servers}" if servers > 1 else ""
+    place = f" as a replica of {settings.follow}" if settings.follow else place
     line = f"paramserver is listening on {scheme}://{host}:{port}{place} (state is {kept})"
     if settings.token is None and not is_loopback(settings.host):
         line += "; whoever reaches it has full access"

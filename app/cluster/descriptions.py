@@ -19,7 +19,7 @@ def merged(layout: Layout, shares: Mapping[int, Message]) -> Message:
     for name in stats.keys() & _ADDED_UP:
         stats[name] = sum(own[name] for own in each.values())
     stats["servers"] = [
-        {"url": url, "rows": each[rank]["rows"], "bytes": each[rank]["bytes"]}
+        {"url": url} | {name: each[rank][name] for name in ("rows", "bytes", "version")}
         if rank in each
         else {"url": url, "missing": True}
         for rank, url in enumerate(layout.peers)

@@ -26,6 +26,8 @@ _CONFLICT_REMEDY = (
 
 
 class Catalog:
+    remedy_for_missing = "create it with POST /v1/tables"
+
     def __init__(self, limits: Limits, share: Share) -> None:
         self.tables: dict[str, Table[Any]] = {}
         self.context = TableContext(self.tables, share)
@@ -42,7 +44,7 @@ class Catalog:
         names = sorted(self.tables)
         listed = ", ".join(names[:20]) + (", ..." if len(names) > 20 else "")
         known = f"the tables are {listed}" if names else "there are none yet"
-        detail = f"there is no table {quoted(name)} ({known}); create it with POST /v1/tables"
+        detail = f"there is no table {quoted(name)} ({known}); {self.remedy_for_missing}"
         return Refusal("table_not_found", detail)
 
     def is_locked(self, name: str) -> bool:

@@ -1,7 +1,7 @@
 """Keeping what requests leave behind within --max-memory, at almost no cost while far from it."""
 
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from paramserver.protocol.keys import RetryKey
@@ -32,6 +32,7 @@ class Memory:
     def __init__(self, catalog: Catalog, idempotency: IdempotencyCache, rewrites: Rewrites) -> None:
         self._catalog = catalog
         self._rewrites = rewrites
+        self.unserved: Mapping[str, Table[Any]] = {}  # the tables that a replica is building
         self._results = KeptResults(idempotency)
         self._spare = 0
         self._spare_addresses: int | None = 0  # None while the system sets no limit
@@ -149,7 +150,8 @@ class Memory:
     def _settled(self) -> list[Table[Any]]:
         """All tables but those that rewrites are filling."""
         filling = [rewrite.table for rewrite in self._rewrites.running]
-        return [table for table in self._catalog.tables.values() if table not in filling]
+        tables = [*self._catalog.tables.values(), *self.unserved.values()]
+        return [table for table in tables if table not in filling]
 
     def _rewriting(self) -> int:
         return sum(rewrite.nbytes for rewrite in self._rewrites.running)

@@ -5,7 +5,7 @@ import logging
 from collections.abc import Coroutine, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
-from typing import Any, Protocol
+from typing import Any, Literal, NamedTuple, Protocol
 
 from paramserver.protocol.keys import RetryKey
 from paramserver.protocol.layout import LEAD
@@ -49,6 +49,15 @@ class Checkpoints(Protocol):
     async def delete(self, name: str, key: RetryKey | None) -> Result: ...
 
 
+class Standing(NamedTuple):
+    """A server's role, and how far it is behind the server that it follows."""
+
+    role: Literal["primary", "standby", "replica", "spare"] = "primary"
+    lag_seconds: float | None = 0.0  # None until it has first caught up
+    follows: str | None = None
+    follow_error: str | None = None
+
+
 class Service:
     def __init__(self, settings: Settings) -> None:
         self.engine = Engine(settings)
@@ -88,6 +97,9 @@ class Service:
         self.engine.ready = True
         self.started.set()
         await asyncio.gather(*self._background())
+
+    def standing(self) -> Standing:
+        return Standing()
 
     async def checkpointing(self) -> Result:
         """The saves and loads that are under way, and how the timer is doing."""

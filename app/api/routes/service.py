@@ -8,14 +8,14 @@ from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 
 from paramserver.protocol.layout import Layout
 
-from ...engine import Engine
+from ...engine import Service
 from ...settings import Limits, Settings
 from ...tables.base import KINDS
 from ...tables.optimizers import OPTIMIZERS
 from ..metrics import Metrics
 
 
-def add_routes(app: FastAPI, engine: Engine, settings: Settings, metrics: Metrics) -> None:
+def add_routes(app: FastAPI, served: Service, settings: Settings, metrics: Metrics) -> None:
     @app.get("/healthz", tags=["service"])
     async def alive() -> dict[str, str]:
         """The process answers."""
@@ -23,15 +23,16 @@ def add_routes(app: FastAPI, engine: Engine, settings: Settings, metrics: Metric
 
     @app.get("/readyz", tags=["service"])
     async def ready() -> dict[str, str]:
-        """The server has recovered its tables, and takes requests."""
-        engine.check_ready()
+        """The server has its tables, recovered or copied from its source, and takes requests."""
+        served.engine.check_ready()
         return {"status": "ready"}
 
     @app.get("/v1/info", tags=["service"])
     async def info() -> dict[str, Any]:
-        """The version, the limits, and what tables can be made of."""
+        """The version, the role, the limits, and what tables can be made of."""
         return {
             "version": app.version,
+            **served.standing()._asdict(),
             "limits": settings.model_dump(include=set(Limits.model_fields)),
             "peers": settings.peers,
             "rank": settings.share.rank,

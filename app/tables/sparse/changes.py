@@ -118,6 +118,8 @@ class Changes(Paged):
         since, until, *position = (number - 1 for number in numbers)
         if max(since, until) > table.version:
             raise stale("the server lost writes")
+        if row_order != table.row_order and table.has_own_stamps:
+            raise stale("another replica answered, or this one copied the table again")
         # After a restart the rows lie elsewhere, so the pass starts over.
         if row_order != table.row_order or min(position) < 0:
             return CursorPosition(since, until)

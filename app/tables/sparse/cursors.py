@@ -22,6 +22,12 @@ def cursor_text(epoch: str, row_order: str, *numbers: int) -> str:
     return "-".join([epoch, row_order, *map(str, numbers)])
 
 
+def row_orders(cursor: str) -> dict[int, str]:
+    """By rank, for the servers that the cursor has reached."""
+    cursors = enumerate(cursor.split(CURSOR_JOINT))
+    return {rank: own.split("-")[1] for rank, own in cursors if own}
+
+
 def _cursors(fields: Message, table: TableLayout) -> list[str]:
     if "cursor" not in fields:
         return [""] * table.servers

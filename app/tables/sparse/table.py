@@ -43,6 +43,7 @@ _ALIKE = {
 @kind(SparseConfig)
 class SparseTable(Trainable[SparseConfig]):
     shards: list[SparseShard]
+    has_own_stamps = False  # On a replica, they mean nothing to other tables of the same epoch.
 
     def __init__(self, config: SparseConfig, epoch: str, context: TableContext) -> None:
         super().__init__(config, epoch, context)

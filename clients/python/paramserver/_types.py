@@ -30,7 +30,8 @@ class ServerInfo(TypedDict):
 
     `peers` has every server's URL, and is empty outside a cluster. `rank` is this server's place in
     it. `durable` says whether there is a data directory. `kinds`, `optimizers` and `features` list
-    what this version can do.
+    what this version can do. `role` is "replica" or "primary". A replica `follows` a URL, is at
+    most `lag_seconds` behind it, and has a `follow_error` while it cannot follow.
     """
 
     version: str
@@ -42,6 +43,10 @@ class ServerInfo(TypedDict):
     kinds: list[str]
     optimizers: list[str]
     features: NotRequired[list[str]]
+    role: NotRequired[str]
+    lag_seconds: NotRequired[float | None]
+    follows: NotRequired[str | None]
+    follow_error: NotRequired[str | None]
 
 
 class CheckpointInfo(TypedDict):
