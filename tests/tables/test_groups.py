@@ -17,6 +17,8 @@ CONFIGS = [
     {"optimizer": ADAGRAD, "padding_id": 3, "initializer": {"type": "truncated_normal"}},
     {"optimizer": ADAGRAD, "shards": 5},
     {"optimizer": ADAGRAD, "dim": 3},
+    *[{"optimizer": ADAGRAD, "dtype": "int8"}] * 2,
+    *[{"optimizer": ADAGRAD, **SYNC, "dtype": "bfloat16"}] * 2,
     {"optimizer": ADAGRAD, "dim": 3, "initializer": {"type": "normal", "seed": 7}},
     {"optimizer": ADAGRAD, "admission": {"type": "probability", "p": 0.5}},
     {"optimizer": ADAGRAD, "eviction": {"max_rows": 50}},
