@@ -6,6 +6,8 @@ from typing import Protocol
 
 import numpy as np
 
+from paramserver.protocol.text_keys import Keys
+
 from ..arrays import I64, U64
 from .compiled import i64, kernel, load, reads, store, u64, writes
 from .index import HashIndex
@@ -52,6 +54,7 @@ class RowStore(Records):
         self._next: IncrementalRehash | None = None
         self.extent = 0  # No row at or above this was ever used.
         self._first_free = self._free_count = 0
+        self.longest_key = 0  # that it has ever kept, in bytes
         # Views read from another thread, with this lock. Writes need it only while there are any.
         self.views: tuple[_View, ...] = ()
         self.lock = threading.Condition()
@@ -80,6 +83,21 @@ class RowStore(Records):
 
     def stamps(self, rows: I64) -> I64:
         return self.read(rows, "stamp")["stamp"].reshape(-1)
+
+    @property
+    def key_bytes(self) -> int:
+        """What text keys take, beside `nbytes`. Only a `KeyedStore` keeps any."""
+        return 0
+
+    def keys(self, rows: I64) -> Keys | None:
+        return None
+
+    def set_keys(self, rows: I64, keys: Keys) -> None:
+        """For those of these distinct rows that have none yet."""
+
+    def key_growth(self, rows: I64, keys: Keys) -> int:
+        """The bytes that `set_keys` would add. A row that is yet to be made is -1."""
+        return 0
 
     def add(self, ids: U64, stamp: int) -> I64:
         """Rows for distinct new ids. The caller must write every other column."""

@@ -4,8 +4,11 @@ import asyncio
 from collections import deque
 from collections.abc import Mapping
 from contextlib import suppress
+from typing import NamedTuple
 
 import numpy as np
+
+from paramserver.protocol.text_keys import Keys
 
 from ..arrays import I64
 from ..plan import Result
@@ -20,14 +23,26 @@ _LARGEST_BACKLOG = 16 * PART_BYTES
 _LONGEST_WAIT = 30.0
 
 
+class _Rows(NamedTuple):
+    batch: RowBatch
+    keys: Keys | None
+
+    @property
+    def nbytes(self) -> int:
+        keys = 0 if self.keys is None else self.keys.data.nbytes + self.keys.lengths.nbytes
+        return self.batch.words.nbytes + keys + _BATCH_OVERHEAD
+
+
 class RowsView:
     def __init__(self, store: RowStore, kind: str, names: Mapping[str, str], after: int) -> None:
         """The rows written `after` this stamp, as parts of this kind. `names` are the columns'."""
         self._store, self._kind, self._names, self._after = store, kind, names, after
         self._swept, self._extent = 0, store.extent
         self._is_copied = np.zeros(store.extent, bool)
-        self._copies: deque[RowBatch] = deque()
-        self._chunk = max(1, PART_BYTES // _CHUNKS_A_PART // store.record_size)
+        self._copies: deque[_Rows] = deque()
+        self._chunk = max(
+            1, PART_BYTES // _CHUNKS_A_PART // (store.record_size + store.longest_key)
+        )
         self._is_closed = False
         self.backlog = 0
         with store.lock:
@@ -44,9 +59,8 @@ class RowsView:
             rows = rows[(rows >= self._swept) & (rows < self._extent)]
             wanted = self._wanted(rows)
             for start in range(0, len(wanted), self._chunk):
-                batch = self._store.read(wanted[start : start + self._chunk], *self._names)
-                self._copies.append(batch)
-                self.backlog += _size(batch)
+                self._copies.append(copied := self._read(wanted[start : start + self._chunk]))
+                self.backlog += copied.nbytes
             self._is_copied[rows] = True
         except MemoryError:  # The write has been logged, so it is the save that must fail.
             self.close()
@@ -54,15 +68,20 @@ class RowsView:
     def next_part(self) -> Result | None:
         room, count = min(max(1, PART_BYTES // self._store.record_size), self._extent), 0
         part = self._store.batch(room, *self._names)
-        while (batch := self._next_batch(room - count)) is not None:
-            for name, values in batch.items():
-                part[name][count : count + batch.count] = values
-            count += batch.count
+        keys, key_room = [], PART_BYTES
+        while key_room > 0 and (rows := self._next_rows(room - count)) is not None:
+            for name, values in rows.batch.items():
+                part[name][count : count + len(values)] = values
+            count += rows.batch.count
+            if rows.keys is not None:
+                keys.append(rows.keys)
+                key_room -= rows.keys.data.nbytes
         if count == 0:
             return None
         fields = {self._names[name]: values[:count] for name, values in part.items()}
         flat = {name: fields[name][:, 0] for name in ("ids", "stamps")}
-        return fields | flat | {"part": self._kind}
+        named = {"keys": Keys.concatenate(keys)} if keys else {}
+        return fields | flat | named | {"part": self._kind}
 
     def close(self) -> None:
         with self._store.lock:
@@ -70,22 +89,25 @@ class RowsView:
             self._store.views = tuple(view for view in self._store.views if view is not self)
             self._store.lock.notify_all()
 
-    def _next_batch(self, room: int) -> RowBatch | None:
+    def _next_rows(self, room: int) -> _Rows | None:
         """Up to `room` rows, or None if no more fit. Copies come first, as they take memory."""
         with self._store.lock:
             if self._is_closed:
                 raise Abandoned
             if self._copies:
-                if self._copies[0].count > room:
+                if self._copies[0].batch.count > room:
                     return None
-                self.backlog -= _size(batch := self._copies.popleft())
+                self.backlog -= (copied := self._copies.popleft()).nbytes
                 self._store.lock.notify_all()
-                return batch
+                return copied
             if room == 0 or self._swept == self._extent:
                 return None
             rows = np.arange(self._swept, min(self._swept + min(room, self._chunk), self._extent))
             self._swept += len(rows)
-            return self._store.read(self._wanted(rows), *self._names)
+            return self._read(self._wanted(rows))
+
+    def _read(self, rows: I64) -> _Rows:
+        return _Rows(self._store.read(rows, *self._names), self._store.keys(rows))
 
     def _wanted(self, rows: I64) -> I64:
         rows = rows[~self._is_copied[rows]]
@@ -93,10 +115,6 @@ class RowsView:
 
     def _has_room(self) -> bool:
         return self.backlog < _LARGEST_BACKLOG
-
-
-def _size(batch: RowBatch) -> int:
-    return batch.words.nbytes + _BATCH_OVERHEAD
 
 
 def _is_on_event_loop() -> bool:

@@ -6,11 +6,11 @@ visits the shards in turn, and lists first a shard's deleted ids, then its writt
 
 from collections.abc import Iterable
 from functools import partial
-from typing import NamedTuple
+from typing import NamedTuple, NotRequired
 
 import numpy as np
 
-from ..arrays import I64, U64, Ids, Matrix
+from ..arrays import I64, U64, Ids, Matrix, TextKeys
 from ..operation import public
 from ..plan import Plan, Result, ShardTask
 from .cursors import LATEST, cursor_text, split_changes, stale
@@ -28,8 +28,8 @@ class CursorPosition(NamedTuple):
 
 
 class _ChangesPage(PageBuilder):
-    def __init__(self, room: int, dim: int, start: CursorPosition) -> None:
-        super().__init__(room, dim)
+    def __init__(self, room: int, table: SparseTable, start: CursorPosition) -> None:
+        super().__init__(room, table)
         self.start = start
         self.stop: CursorPosition | None = None  # where the next page starts, if this pass has one
         self.deleted: list[U64] = [np.empty(0, np.uint64)]
@@ -75,7 +75,14 @@ class Changes(Paged):
 
     op = "changes"
     splitter = split_changes
-    reply = {"ids": Ids, "values": Matrix, "deleted": Ids, "cursor": str, "more": bool}
+    reply = {
+        "ids": Ids,
+        "values": Matrix,
+        "keys": NotRequired[TextKeys],
+        "deleted": Ids,
+        "cursor": str,
+        "more": bool,
+    }
 
     def check_cursor(self, table: SparseTable) -> None:
         since = self._place(table).since
@@ -86,13 +93,13 @@ class Changes(Paged):
         epoch = table.epoch
         if self.cursor not in (None, LATEST) and not str(self.cursor).startswith(epoch):
             # Cleared earlier in this batch. The next call is refused.
-            empty = PageBuilder(0, table.dim).arrays()
+            empty = PageBuilder(0, table).arrays()
             rest = {"deleted": empty["ids"], "cursor": self.cursor, "more": True}
             return Plan(result=lambda: empty | rest)
         start = self._place(table)
         if start.until < 0:
             start = start._replace(until=table.version)
-        reading = _ChangesPage(self.page_size(table), table.dim, start)
+        reading = _ChangesPage(self.page_size(table), table, start)
 
         def result() -> Result:
             place = reading.stop or CursorPosition(since=start.until)

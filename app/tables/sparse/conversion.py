@@ -38,6 +38,8 @@ def parts(
         while (part := view.next_part()) is not None:
             if part["part"] not in kinds:
                 continue
+            if not config.keep_keys:
+                part.pop("keys", None)
             if config.padding_id is not None:
                 part = serialization.select(part, part["ids"] != np.uint64(config.padding_id))
             if part["part"] == "held":
@@ -90,4 +92,5 @@ def _held(part: Result, config: SparseConfig) -> Result:
     names = config.tallies() + (("count",) if config.reduce == "mean_per_id" else ())
     occurrences = part.get("count", np.ones((len(part["ids"]), 1)))
     tallies = {name: part.get(name, occurrences * (name != "clicks")) for name in names}
-    return {name: part[name] for name in ("part", "worker", "ids", "grads")} | tallies
+    kept = ("part", "worker", "ids", "grads", "keys")
+    return {name: part[name] for name in kept if name in part} | tallies

@@ -6,9 +6,9 @@ from typing import ClassVar, Self
 import numpy as np
 from pydantic import Field, model_validator
 
-from paramserver.protocol.text_keys import MAX_KEY_BYTES
+from paramserver.protocol.text_keys import MAX_KEY_BYTES, Keys
 
-from ..arrays import Ids, TextKeys
+from ..arrays import I64, Ids, TextKeys
 from ..model import Model
 from ..refusals import at_fault, invalid
 from ..rows.xxh64 import hash_into
@@ -46,6 +46,10 @@ class NamedRows(Model):
     def spans(self, first: SparseTable) -> Sequence[tuple[SparseTable, slice]]:
         """Each table, and where its ids are."""
         return [(first, slice(None))]
+
+    def keys_for(self, table: SparseTable, which: slice | I64) -> Keys | None:
+        """These of the keys, if there are any and the table keeps them."""
+        return self.keys[which] if self.keys is not None and table.config.keep_keys else None
 
     def resolved(self, table: SparseTable) -> Self:
         """Only the keys that a table will keep go on, so no other reaches the log."""

@@ -16,8 +16,9 @@ from paramserver.protocol.splitting.sparse import (
     split_push_sparse,
     split_push_sparse_param,
 )
+from paramserver.protocol.text_keys import concatenate
 
-from ..arrays import F32, I64, U64, Ids, Matrix, Vector, check_magnitudes
+from ..arrays import F32, I64, U64, Ids, Matrix, TextKeys, Vector, check_magnitudes
 from ..model import Index
 from ..operation import CheckContext, Claims, Growth, Needs, Operation, public
 from ..optimizers.base import STEP_COUNT, State
@@ -26,7 +27,7 @@ from ..pushes import Push, SetIfUnset, applied
 from ..refusals import Refusal, at_fault, invalid, misplaced
 from ..rows.pages import aligned
 from ..rows.segments import Segments
-from .gradients import merge
+from .gradients import held_key_bytes, merge
 from .naming import NamedRows
 from .shard import SparseShard
 from .shard_group import ShardGroup
@@ -55,6 +56,7 @@ class _OnIds(NamedRows, Operation[SparseTable]):
 
     def needs_rows(self, table: SparseTable, growth: int) -> Needs:
         """For a write that may create a row for each of its ids."""
+        growth += 2 * held_key_bytes(self.keys)  # They may be held, and then stored.
         return Needs(0, growth, len(self.ids) * (_SCRATCH_AN_ID + 8 * table.dim))
 
 
@@ -134,9 +136,8 @@ class PushSparse(Push, OnTables, _OnIds):
 
     def growth(self, table: SparseTable, claims: Claims) -> Growth:
         return Growth.total(
-            each.growth(self.ids[start:stop], claims, held=True)
-            for alike in self.alike(table)
-            for each, (start, stop, _) in zip(*alike, strict=True)
+            each.growth(self.ids[span], self.keys_for(each, span), claims, held=True)
+            for each, span in self.spans(table)
         )
 
     def plan(self, table: SparseTable) -> Plan:
@@ -172,7 +173,8 @@ class PushSparse(Push, OnTables, _OnIds):
             sources = places if bags is None else bags[places]
             own_scales = None if scales is None else scales[places]
             own_tallies = {name: values[sources] for name, values in tallies.items()}
-            pushed, ends = merge(ids, ends, self.grads, sources, own_scales, own_tallies)
+            keys = self.keys_for(table, places)
+            pushed, ends = merge(ids, ends, self.grads, sources, own_scales, own_tallies, keys)
             if worker is None:
                 shards.step(pushed, ends, write)
             else:
@@ -228,7 +230,7 @@ class PushSparseParam(SetIfUnset, _OnIds):
         return self.needs_rows(table, len(self.ids) * table.row_bytes)
 
     def growth(self, table: SparseTable, claims: Claims) -> Growth:
-        return table.growth(self.ids, claims, held=False)
+        return table.growth(self.ids, self.keys, claims, held=False)
 
     def _slots(self, table: SparseTable) -> State:
         if self.state is None or len(self.ids) == 0:
@@ -252,7 +254,7 @@ class PushSparseParam(SetIfUnset, _OnIds):
 
         def assign(shard: SparseShard, ids: U64, places: I64) -> None:
             group = ShardGroup([shard], write.config, [write.stamp])
-            group.assign(ids, places, self.values, state, write)
+            group.assign(ids, places, self.values, state, self.keys, write)
 
         tasks = table.tasks(self.ids, assign)
         return Plan(tasks, partial(applied, True), cost=len(self.ids) * (table.dim + 8))
@@ -287,7 +289,13 @@ class Delete(_OnIds):
     def plan(self, table: SparseTable) -> Plan:
         counts: list[int] = []
         write = table.write_context()
-        tasks = table.tasks(self.ids, lambda shard, ids, _: counts.append(shard.delete(ids, write)))
+
+        def delete(shard: SparseShard, ids: U64, _: I64) -> None:
+            counts.append(shard.delete(ids, write))
+            if self.purge:
+                shard.erase_held_keys(ids)
+
+        tasks = table.tasks(self.ids, delete)
         return Plan(tasks, lambda: {"deleted": sum(counts)}, cost=16 * len(self.ids))
 
 
@@ -323,7 +331,7 @@ class Inspect(_OnIds):
 
     op = "inspect"
     splitter = split_inspect
-    reply = {"ids": Ids, "values": Matrix}
+    reply = {"ids": Ids, "values": Matrix, "keys": NotRequired[TextKeys]}
     example = {"ids": [7]}
 
     def check(self, table: SparseTable, context: CheckContext) -> Needs:
@@ -332,7 +340,8 @@ class Inspect(_OnIds):
 
     def _values(self, table: SparseTable) -> int:
         rows = table.shards[0].rows
-        return len(self.ids) * (table.dim + (rows.record_size - rows.columns["weights"].size) // 4)
+        others = (rows.record_size - rows.columns["weights"].size) // 4 + table.key_values()
+        return len(self.ids) * (table.dim + others)
 
     def plan(self, table: SparseTable) -> Plan:
         write, slots = table.write_context(), table.config.optimizer.slots()
@@ -341,14 +350,21 @@ class Inspect(_OnIds):
             batch = shard.rows.read(rows, "stamp", *shard.usage.columns, *shard.codec.names, *slots)
             state = {f"state_{name}": batch[name] for name in slots}
             usage = shard.usage.describe(batch, write) | {"age": write.stamp - batch["stamp"][:, 0]}
-            return {"places": places, "values": shard.codec.decode(batch), **state, **usage}
+            named = {} if (keys := shard.rows.keys(rows)) is None else {"keys": keys}
+            return {
+                "places": places,
+                "values": shard.codec.decode(batch),
+                **named,
+                **state,
+                **usage,
+            }
 
         def inspect(shard: SparseShard, ids: U64, places: I64) -> None:
             rows, _, _ = shard.rows.find(ids)
             parts.append(facts(shard, rows[rows >= 0], places[rows >= 0]))
 
         def result() -> Result:
-            joined = {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
+            joined = {name: concatenate([part[name] for part in parts]) for name in parts[0]}
             order = np.argsort(joined["places"])
             joined["ids"] = self.ids[joined.pop("places")]
             return {name: values[order] for name, values in joined.items()}

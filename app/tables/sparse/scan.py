@@ -3,11 +3,14 @@
 import re
 from abc import abstractmethod
 from functools import partial
+from typing import NotRequired
 
 import numpy as np
 from pydantic import Field
 
-from ..arrays import F32, I64, U64, Ids, Matrix
+from paramserver.protocol.text_keys import Keys
+
+from ..arrays import F32, I64, U64, Ids, Matrix, TextKeys
 from ..model import Count
 from ..operation import CheckContext, Needs, Operation, public
 from ..plan import Plan, Result, ShardTask
@@ -19,6 +22,10 @@ from .table import SparseTable
 _DEFAULT_PAGE_VALUES = 1 << 18
 
 
+def _row_values(table: SparseTable) -> int:
+    return table.dim + 2 + table.key_values()
+
+
 class Paged(Operation[SparseTable]):
     target = SparseTable
     checked_by_owners = True
@@ -27,12 +34,12 @@ class Paged(Operation[SparseTable]):
     limit: Count | None = Field(None, description="The most rows in the page.")
 
     def page_size(self, table: SparseTable) -> int:
-        return self.limit or max(1, _DEFAULT_PAGE_VALUES // table.dim)
+        return self.limit or max(1, _DEFAULT_PAGE_VALUES // (table.dim + table.key_values()))
 
     def check(self, table: SparseTable, context: CheckContext) -> Needs:
         if not context.is_whole:
             self.check_cursor(table)
-        fitting = max(1, context.max_values // (table.dim + 2))
+        fitting = max(1, context.max_values // _row_values(table))
         trimmed = self.model_copy(update={"limit": min(self.page_size(table), fitting)})
         return Needs(values=trimmed.values_read(table), instead=trimmed)
 
@@ -40,7 +47,7 @@ class Paged(Operation[SparseTable]):
     def check_cursor(self, table: SparseTable) -> None: ...
 
     def values_read(self, table: SparseTable) -> int:
-        return min(self.page_size(table), table.row_count()) * (table.dim + 2)
+        return min(self.page_size(table), table.row_count()) * _row_values(table)
 
     def read_cursor(self, table: SparseTable, numbers: int) -> tuple[str, list[int]]:
         """The order of rows that the cursor was made in, and its numbers."""
@@ -57,10 +64,11 @@ class Paged(Operation[SparseTable]):
 class PageBuilder:
     """Rows collected from one shard after another, until there is no more room."""
 
-    def __init__(self, room: int, dim: int) -> None:
+    def __init__(self, room: int, table: SparseTable) -> None:
         self.room = room
         self._ids: list[U64] = [np.empty(0, np.uint64)]
-        self._values: list[F32] = [np.empty((0, dim), np.float32)]
+        self._values: list[F32] = [np.empty((0, table.dim), np.float32)]
+        self._keys = [Keys.nulls(0)] if table.config.keep_keys else []
 
     def take(self, shard: SparseShard, rows: I64) -> int | None:
         """Add the rows that fit. Returns the first that does not, if any."""
@@ -68,11 +76,14 @@ class PageBuilder:
         batch = shard.rows.read(taken, "id", *shard.codec.names)
         self._ids.append(batch["id"].reshape(-1))
         self._values.append(shard.codec.decode(batch))
+        if (keys := shard.rows.keys(taken)) is not None:
+            self._keys.append(keys)
         self.room -= len(taken)
         return int(left[0]) if len(left) else None
 
     def arrays(self) -> Result:
-        return {"ids": np.concatenate(self._ids), "values": np.concatenate(self._values)}
+        named = {"keys": Keys.concatenate(self._keys)} if self._keys else {}
+        return {"ids": np.concatenate(self._ids), "values": np.concatenate(self._values), **named}
 
 
 @public
@@ -81,7 +92,7 @@ class Scan(Paged):
 
     op = "scan"
     splitter = split_scan
-    reply = {"ids": Ids, "values": Matrix, "cursor": str | None}
+    reply = {"ids": Ids, "values": Matrix, "keys": NotRequired[TextKeys], "cursor": str | None}
     example = {"limit": 100}
 
     def check_cursor(self, table: SparseTable) -> None:
@@ -90,7 +101,7 @@ class Scan(Paged):
 
     def plan(self, table: SparseTable) -> Plan:
         first_shard, first_row = self._start
-        page, epoch = PageBuilder(self.page_size(table), table.dim), table.epoch
+        page, epoch = PageBuilder(self.page_size(table), table), table.epoch
         cursor = None
 
         def scan(number: int, shard: SparseShard) -> None:

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from paramserver.protocol.layout import Share
+from paramserver.protocol.text_keys import COLUMNS
 
 from ..arrays import I64, U64
 from ..plan import Result
@@ -86,8 +87,9 @@ def load(
         if kind == "deleted":
             _load_deletions(shard, ids, own["stamps"])
         elif kind == "held":
-            tallies = {name: own[name] for name in own.keys() - {"worker", "ids", "grads"}}
-            shard.hold(Gradients(ids.copy(), own["grads"], tallies), own["worker"])
+            tallies = {name: own[name] for name in own.keys() - {"worker", "ids", "grads", "keys"}}
+            keys = own["keys"][:].packed() if "keys" in own else None
+            shard.hold(Gradients(ids.copy(), own["grads"], tallies, keys), own["worker"])
         else:
             store = {"rows": shard.rows, "pending": shard.pending.rows}[kind]
             _load_records(store, _stored_names(shard, store), ids, own)
@@ -96,14 +98,15 @@ def load(
 def _stored_names(shard: SparseShard, store: RowStore) -> dict[str, str]:
     """For each column, the name of its tensor. The 8-byte ones come first, to be aligned."""
     names = {"id": "ids", "stamp": "stamps"} | {name: name for name in shard.usage.columns}
-    others = (name for name in store.columns if name not in names)
+    others = (name for name in store.columns if name not in (*names, "key"))
     return names | {name: STORED_NAMES.get(name, f"state_{name}") for name in others}
 
 
 def _held(shard: SparseShard) -> Iterator[Result]:
     for worker, pushes in shard.held.items():
-        ids, grads, tallies = deepcopy(combine(pushes))  # A pour may work in these arrays.
-        yield {"part": "held", "worker": worker, "ids": ids, "grads": grads, **tallies}
+        ids, grads, tallies, keys = deepcopy(combine(pushes))  # A pour may work in these arrays.
+        named = {} if keys is None else {"keys": keys}
+        yield {"part": "held", "worker": worker, "ids": ids, "grads": grads, **tallies, **named}
 
 
 def _load_records(store: RowStore, names: dict[str, str], ids: U64, part: Result) -> None:
@@ -115,6 +118,8 @@ def _load_records(store: RowStore, names: dict[str, str], ids: U64, part: Result
             name: part[stored][block].reshape(len(rows), -1) for name, stored in names.items()
         }
         store.set(rows, **columns)
+        if "keys" in part:
+            store.set_keys(rows, part["keys"][block])
 
 
 def _deletions(deletions: Deletions, since: int) -> Iterator[Result]:
@@ -134,6 +139,5 @@ def _load_deletions(shard: SparseShard, ids: U64, stamps: Any) -> None:
 
 def select(part: Result, places: Any) -> Result:
     return {
-        name: value[places] if isinstance(value, np.ndarray) else value
-        for name, value in part.items()
+        name: value[places] if isinstance(value, COLUMNS) else value for name, value in part.items()
     }

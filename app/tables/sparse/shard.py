@@ -1,13 +1,17 @@
 """The rows of a sparse table whose ids hash to one shard."""
 
 from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 import numpy as np
+
+from paramserver.protocol.text_keys import Keys, with_nulls
 
 from ..arrays import I64, U64
 from ..operation import Growth
 from ..rows import deletions, journal, recency
 from ..rows.codecs import CODECS
+from ..rows.keyed import SLACK_A_ROW, KeyedStore
 from ..rows.records import Column
 from ..rows.segments import distinct
 from ..rows.store import RowStore
@@ -19,6 +23,13 @@ from .usage import Usage, WriteContext
 
 _MOST_HELD_APART = 16
 _LEAST_INDEX_BYTES, _INDEX_BYTES = 6, 12  # for each row, before and after the index doubles
+
+
+class Unknown(NamedTuple):
+    """What a shard lacks of some ids and their keys."""
+
+    rows: int = 0
+    key_bytes: int = 0
 
 
 class SparseShard(TrainableShard[list[Gradients]]):
@@ -38,7 +49,8 @@ class SparseShard(TrainableShard[list[Gradients]]):
     def reset(self) -> None:
         dim = self._config.dim
         state = {name: Column(slot.dtype, slot.width(dim)) for name, slot in self.slots.items()}
-        self.rows = RowStore({**self.codec.columns, **state, **self.usage.columns})
+        store = KeyedStore if self._config.keep_keys else RowStore
+        self.rows: RowStore = store({**self.codec.columns, **state, **self.usage.columns})
         # The 8-byte columns come first, so that they are aligned in a RowBatch.
         self.written = ("stamp", *self.usage.columns, *self.codec.columns, *state)
         self._recency = recency.Recency(self.rows)
@@ -57,6 +69,8 @@ class SparseShard(TrainableShard[list[Gradients]]):
         extent = max(store.extent, live)
         size = store.nbytes + (extent - store.extent) * (store.record_size + _INDEX_BYTES)
         size += 8 * journal.room_for(extent)
+        if config.keep_keys:
+            size += store.key_bytes + SLACK_A_ROW * extent
         if config.eviction.max_rows or config.eviction.ttl_seconds:
             size += recency.BYTES_A_ROW * extent
         if (pending := self.pending.rows).extent:
@@ -71,6 +85,7 @@ class SparseShard(TrainableShard[list[Gradients]]):
 
     def most_row_bytes(self) -> int:
         lists = 8 + recency.BYTES_A_ROW + deletions.BYTES_AN_ID
+        lists += SLACK_A_ROW * self._config.keep_keys
         counted = self.pending_bytes() if self._config.max_pending() else 0
         return self.rows.record_size + _INDEX_BYTES + lists + counted
 
@@ -89,25 +104,30 @@ class SparseShard(TrainableShard[list[Gradients]]):
     def next_mapping(self) -> int:
         return self.rows.next_mapping() + self.pending.rows.next_mapping()
 
-    def promised(self) -> int:
-        """How many held ids have no row. They are looked up only when asked for, and once."""
+    def unknown(self, ids: U64, keys: Keys | None) -> Unknown:
+        unique, groups = distinct(ids)
+        rows, _, new = self.rows.find(unique)
+        if keys is None:
+            return Unknown(len(new))
+        return Unknown(len(new), self.rows.key_growth(rows, keys.of_groups(groups, len(unique))))
+
+    def promised(self) -> Unknown:
+        """Of the held pushes. They are looked up only when asked for, and once."""
         while self._unchecked:
-            worker = self._unchecked.pop()
-            ids = distinct(np.concatenate([pushed.ids for pushed in self.held[worker]]))[0]
-            count = len(self.rows.find(ids)[2])
-            self._promised += count - self._unknown.get(worker, 0)
-            self._unknown[worker] = count
-        return self._promised
+            held = self.held[worker := self._unchecked.pop()]
+            ids = np.concatenate([pushed.ids for pushed in held])
+            keys = with_nulls([(pushed.keys, len(pushed.ids)) for pushed in held])
+            self._unknown[worker] = self.unknown(ids, keys)
+        return Unknown(*map(sum, zip(*self._unknown.values(), strict=True)))
 
     def discard(self, worker: int) -> None:
         super().discard(worker)
         self._unchecked.discard(worker)
-        self._promised -= self._unknown.pop(worker, 0)
+        self._unknown.pop(worker, None)
 
     def take_held(self, workers: Sequence[int]) -> list[list[Gradients]]:
         self._unchecked: set[int] = set()
-        self._unknown: dict[int, int] = {}  # by worker
-        self._promised = 0
+        self._unknown: dict[int, Unknown] = {}  # by worker
         return super().take_held(workers)
 
     def admit(self, pushed: Gradients, write: WriteContext) -> Gradients:
@@ -130,6 +150,14 @@ class SparseShard(TrainableShard[list[Gradients]]):
         self.pending.discard(unique)
         rows, _, _ = self.rows.find(unique)
         return self._remove(rows[rows >= 0], write)
+
+    def erase_held_keys(self, ids: U64) -> None:
+        """Otherwise a snapshot of the open round would have them."""
+        for held in self.held.values():
+            for n, pushed in enumerate(held):
+                if pushed.keys is not None:
+                    others = pushed.keys.only(~np.isin(pushed.ids, ids))
+                    held[n] = pushed._replace(keys=others.packed())
 
     def shrink(self, write: WriteContext) -> int:
         """Drop the rows that have grown too old or score too little. Returns how many."""

@@ -5,6 +5,8 @@ from itertools import compress, groupby
 
 import numpy as np
 
+from paramserver.protocol.text_keys import Keys
+
 from ..arrays import F32, I64, U64
 from ..optimizers import State
 from ..plan import THREAD_COST
@@ -60,7 +62,7 @@ class ShardGroup:
             pushed, ends = concatenate(parts), np.cumsum([len(part.ids) for part in parts])
         rows = np.empty(len(pushed.ids), np.int64)
         for block in self._blocks(len(rows)):
-            ids, grads, tallies = pushed.take(block)
+            ids, grads, tallies, _ = pushed.take(block)
             block_ends = np.minimum(np.maximum(ends - block.start, 0), len(ids))
             rows[block], batch, weights = self._open(ids, block_ends, tallies, write)
             state = {name: batch[name] for name in slots}
@@ -68,6 +70,9 @@ class ShardGroup:
             self._codec.encode_step(weights, batch, ids, block_ends, self._seeds())
             self._preserve(rows[block], block_ends)
             store_rows(self._headers(), block_ends, rows[block], batch.spans, batch.words)
+        if pushed.keys is not None:
+            for shard, span in zip(self.shards, spans(ends), strict=True):
+                shard.rows.set_keys(rows[span], pushed.keys[span])
         self._note_writes(rows, ends)
         if config.eviction.max_rows:
             for shard in compress(self.shards, _lengths(pushed_ends)):
@@ -87,7 +92,15 @@ class ShardGroup:
                 total = total._replace(grads=grads)
             self.step(total, ends, write)
 
-    def assign(self, ids: U64, places: I64, values: F32, state: State, write: WriteContext) -> None:
+    def assign(
+        self,
+        ids: U64,
+        places: I64,
+        values: F32,
+        state: State,
+        keys: Keys | None,
+        write: WriteContext,
+    ) -> None:
         """For one shard: set each id's row to the one at its place in `values`. The last wins."""
         (shard,) = self.shards
         for block in self._blocks(len(ids)):
@@ -100,6 +113,8 @@ class ShardGroup:
             for name, source in state.items():
                 batch[name][:] = source.take(last, axis=0)
             shard.rows.write(rows, batch)
+            if keys is not None:
+                shard.rows.set_keys(rows, keys[places[block]].of_groups(groups, len(unique)))
             self._note_writes(rows, ends)
         shard.evict_excess(write)
 

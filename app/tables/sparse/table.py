@@ -9,18 +9,21 @@ from typing import Any, Self
 import numpy as np
 
 from paramserver.protocol.layout import Share, overlap
+from paramserver.protocol.text_keys import Keys
 
 from ..activity import mean_square
 from ..arrays import I64, U64
 from ..base import SavedCounts, TableContext, kind
 from ..operation import Claims, Growth, Operation, internal
 from ..plan import Plan, Result, ShardTask
+from ..refusals import invalid
 from ..rows.recency import SCRATCH_A_ROW
 from ..rows.segments import distinct, partition
 from ..trainable import HELD_OVERHEAD, PUSHER_OVERHEAD, Pour, Trainable
 from ..views import View
 from . import conversion, serialization
 from .config import SparseConfig
+from .gradients import held_key_bytes
 from .shard import SparseShard
 from .shard_group import ShardGroup
 from .usage import Usage, WriteContext
@@ -30,6 +33,7 @@ _SAMPLED_VALUES = 8192
 _ALIKE = {
     "dim",
     "dtype",
+    "keep_keys",
     "optimizer",
     "mode",
     "barrier",
@@ -73,6 +77,7 @@ class SparseTable(Trainable[SparseConfig]):
         shard, total = SparseShard(config, 0, 1), 0
         for origin, counts in saved.items():
             size = shard.least_bytes(counts.rows, counts.state.get("pending", 0))
+            size += counts.state.get("key_bytes", 0)
             total += size * len(overlap(origin.slots(), share.slots())) // len(origin.slots())
         return total
 
@@ -141,12 +146,22 @@ class SparseTable(Trainable[SparseConfig]):
             (Usage(each).columns, each.accessor.retention(), each.padding_id, each.dtype)
             for each in (self.config, config)
         )
-        return old != new or super().must_rewrite(config)
+        is_alike = old == new and config.keep_keys == self.config.keep_keys
+        return not is_alike or super().must_rewrite(config)
+
+    def check_conversion(self, config: SparseConfig) -> None:
+        if config.namespace != self.config.namespace and config.keep_keys and self.config.keep_keys:
+            raise invalid(
+                "rows keep their ids, which their keys would not give in another namespace; "
+                "`scan` the table, and set its rows by `keys` in a new one"
+            )
+        super().check_conversion(config)
 
     def bytes_as(self, config: SparseConfig) -> int:
         empty, count = SparseShard(config, 0, 1), config.shard_count()
         pending = sum(len(shard.pending.rows) for shard in self.shards)
         rows = count * empty.nbytes(config, -(-self.row_count() // count))
+        rows += self.key_bytes() * config.keep_keys
         return rows + (pending * empty.pending_bytes() if config.max_pending() else 0)
 
     def converted(
@@ -180,6 +195,8 @@ class SparseTable(Trainable[SparseConfig]):
             own["rewritten"] = self._rewritten
         if self.config.max_pending():  # which tells beforehand whether a load fits
             own["pending"] = sum(len(shard.pending.rows) for shard in self.shards)
+        if self.config.keep_keys:
+            own["key_bytes"] = self.key_bytes()
         return super().state(with_open_round) | own
 
     def restore(self, state: Result) -> None:
@@ -231,27 +248,39 @@ class SparseTable(Trainable[SparseConfig]):
     def nbytes(self) -> int:
         return sum([shard.nbytes(self.config) for shard in self.shards])
 
+    def key_bytes(self) -> int:
+        return sum([shard.rows.key_bytes for shard in self.shards])
+
+    def key_values(self) -> int:
+        """How many float32s of a reply a row's key may be worth."""
+        if not self.config.keep_keys:
+            return 0
+        return 2 + max([shard.rows.longest_key for shard in self.shards]) // 4
+
     def bytes_promised(self) -> int:
-        holding = (shard for shard in self.shards if shard.held)
-        return sum(shard.growth(self.config, 0, shard.promised()).new for shard in holding)
+        each = ((shard, shard.promised()) for shard in self.shards if shard.held)
+        return sum(shard.growth(self.config, 0, rows).new + keys for shard, (rows, keys) in each)
 
     def scratch(self) -> int:
         evicts = bool(self.config.eviction.max_rows or self.config.eviction.ttl_seconds)
         sorted_rows = sum(evicts * len(s.rows) + len(s.pending.rows) for s in self.shards)
-        return SCRATCH_A_ROW * sorted_rows
+        return SCRATCH_A_ROW * sorted_rows + self.key_bytes()  # which a compaction copies
 
     def next_mapping(self) -> int:
         return sum(shard.next_mapping() for shard in self.shards)
 
-    def growth(self, ids: U64, claims: Claims, held: bool) -> Growth:
+    def growth(self, ids: U64, keys: Keys | None, claims: Claims, held: bool) -> Growth:
         """What rows for these ids would add, and with `held` their gradients until then."""
         parts = []
 
-        def count(shard: SparseShard, own: U64, _: I64) -> None:
-            unique = distinct(own)[0]
-            new = len(shard.rows.find(unique)[2])
-            parts.append(shard.growth(self.config, shard.promised() + claims[shard], new))
-            parts.append(Growth(held=held * len(unique) * self.held_id_bytes))
+        def count(shard: SparseShard, own: U64, places: I64) -> None:
+            own_keys = None if keys is None else keys[places]
+            new, key_bytes = shard.unknown(own, own_keys)
+            parts.append(shard.growth(self.config, shard.promised().rows + claims[shard], new))
+            parts.append(Growth(new=key_bytes, mapped=2 * key_bytes))
+            if held and self.held_id_bytes:
+                gradients = len(distinct(own)[0]) * self.held_id_bytes
+                parts.append(Growth(held=gradients + held_key_bytes(own_keys)))
             claims[shard] += new
 
         for step in self.tasks(ids, count):
