@@ -32,7 +32,8 @@ from .team import Team
 class Parameters(Generic[Mode]):
     """A dense or a sparse table, reached through a communicator.
 
-    Each call takes the arguments of the table's own `pull` or `push`.
+    Each call takes the arguments of the table's own `pull` or `push`, such as `keys` in place of
+    `ids`.
 
     Attributes:
         table: The table's ordinary handle, for calls such as `stats` and `assign`.
@@ -47,7 +48,10 @@ class Parameters(Generic[Mode]):
     def pull(self: "Parameters[Blocking]", /, name: str | None = None) -> Floats: ...
     @overload
     def pull(
-        self: "Parameters[Blocking]", /, ids: ArrayLike, **options: Unpack[SparsePullOptions]
+        self: "Parameters[Blocking]",
+        /,
+        ids: ArrayLike | None = None,
+        **options: Unpack[SparsePullOptions],
     ) -> Floats: ...
     @overload
     def pull(
@@ -55,7 +59,10 @@ class Parameters(Generic[Mode]):
     ) -> Coroutine[Any, Any, Floats]: ...
     @overload
     def pull(
-        self: "Parameters[Awaiting]", /, ids: ArrayLike, **options: Unpack[SparsePullOptions]
+        self: "Parameters[Awaiting]",
+        /,
+        ids: ArrayLike | None = None,
+        **options: Unpack[SparsePullOptions],
     ) -> Coroutine[Any, Any, Floats]: ...
     def pull(self, /, *args: Any, **options: Any) -> Any:
         """Get the weights to compute with: `pull(ids)` if sparse, and `pull()` if dense.
@@ -71,7 +78,10 @@ class Parameters(Generic[Mode]):
     def prefetch(self: "Parameters[Blocking]", /, name: str | None = None) -> None: ...
     @overload
     def prefetch(
-        self: "Parameters[Blocking]", /, ids: ArrayLike, **options: Unpack[SparsePullOptions]
+        self: "Parameters[Blocking]",
+        /,
+        ids: ArrayLike | None = None,
+        **options: Unpack[SparsePullOptions],
     ) -> None: ...
     @overload
     def prefetch(
@@ -79,7 +89,10 @@ class Parameters(Generic[Mode]):
     ) -> Coroutine[Any, Any, None]: ...
     @overload
     def prefetch(
-        self: "Parameters[Awaiting]", /, ids: ArrayLike, **options: Unpack[SparsePullOptions]
+        self: "Parameters[Awaiting]",
+        /,
+        ids: ArrayLike | None = None,
+        **options: Unpack[SparsePullOptions],
     ) -> Coroutine[Any, Any, None]: ...
     def prefetch(self, /, *args: Any, **options: Any) -> Any:
         """Announce a `pull` that will follow the next `step`, so that it need not wait.
@@ -97,8 +110,8 @@ class Parameters(Generic[Mode]):
     def push(
         self: "Parameters[Blocking]",
         /,
-        ids: ArrayLike,
-        grads: ArrayLike,
+        ids: ArrayLike | None = None,
+        grads: ArrayLike | None = None,
         **options: Unpack[SparsePushOptions],
     ) -> None: ...
     @overload
@@ -109,8 +122,8 @@ class Parameters(Generic[Mode]):
     def push(
         self: "Parameters[Awaiting]",
         /,
-        ids: ArrayLike,
-        grads: ArrayLike,
+        ids: ArrayLike | None = None,
+        grads: ArrayLike | None = None,
         **options: Unpack[SparsePushOptions],
     ) -> Coroutine[Any, Any, None]: ...
     def push(self, /, *args: Any, **options: Any) -> Any:
@@ -127,11 +140,17 @@ class Parameters(Generic[Mode]):
 
     async def _pull(self, /, *args: Any, **options: Any) -> Floats:
         self._communicator._check()
-        return await self._communicator._pull(self.table, self.table._pull(*args, **options))
+        return await self._communicator._pull(self.table, self._pull_by_id(*args, **options))
 
     async def _prefetch(self, /, *args: Any, **options: Any) -> None:
         self._communicator._check()
-        await self._communicator._prefetch(self.table, _copied(self.table._pull(*args, **options)))
+        await self._communicator._prefetch(self.table, _copied(self._pull_by_id(*args, **options)))
+
+    def _pull_by_id(self, /, *args: Any, **options: Any) -> Operation[Floats]:
+        """A pull makes no row, so its keys need not travel. It matches a prefetch by its ids."""
+        op: Operation[Floats] = self.table._pull(*args, **options)
+        op.fields.pop("keys", None)
+        return op
 
     async def _push(self, /, *args: Any, **options: Any) -> None:
         self._communicator._check()

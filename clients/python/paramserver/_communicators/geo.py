@@ -86,6 +86,8 @@ class Geo(Communicator[Mode]):
         counted = not_padding(ids, _padding_id(table))
         positions = await self._positions(table, ids[counted])
         self._replicas[table].step(positions, grads[counted], fields.get("lr"))
+        if "keys" in fields:
+            self._replicas[table].note_keys(positions, fields["keys"][counted])
 
     def _assign(self, table: Handle, op: Operation[None]) -> None:
         """Set a flat part of a dense table: here at once, and on the server at the exchange."""
@@ -103,14 +105,15 @@ class Geo(Communicator[Mode]):
     async def _flush(self) -> None:
         pushes, self._assigns = list(self._assigns.values()), {}
         for table, replica in self._replicas.items():
-            ids, deltas = replica.take_deltas()
+            ids, keys, deltas = replica.take_deltas()
             deltas /= np.float32(self._workers)
             if isinstance(table, DenseTable):
                 pushes += [Queued(table, table._push(deltas))] if len(ids) else []
                 continue
-            size = await table._items_per_request(8 + 4 * table.dim, 0)
-            for start in range(0, len(ids), size):
-                pushes.append(Queued(table, table._push(ids[start:][:size], deltas[start:][:size])))
+            size = await table._ids_per_request({"keys": keys}, 8 + 4 * table.dim, 0)
+            for part in (slice(start, start + size) for start in range(0, len(ids), size)):
+                op = table._push(ids[part], deltas[part], keys=keys and keys[part])
+                pushes.append(Queued(table, op))
         await self._outbox.send([[push] for push in pushes])
         for table, replica in self._replicas.items():
             if isinstance(table, DenseTable):
@@ -156,7 +159,7 @@ def _padding_id(table: Handle) -> str | None:
 
 def _supported(op: Operation[Any]) -> Message:
     others = op.fields.keys() - {"ids", "grads", "offsets", "combiner", "weights", "counts", "lr"}
-    if others := others - {"layout"}:
+    if others := others - {"keys", "layout"}:
         raise InvalidInput(f"geo mode does not take {', '.join(sorted(others))}")
     check_bags(op.fields)
     return op.fields

@@ -12,6 +12,8 @@ import numpy as np
 from .._modes import Mode
 from .._tables.base import Operation
 from ..protocol.arrays import Floats, first_unfit
+from ..protocol.text_keys import with_nulls
+from ..protocol.wire import Message
 from . import outbox
 from .base import Communicator
 from .outbox import Handle, Queued
@@ -117,7 +119,7 @@ def _merged(items: Sequence[Queued], across_steps: bool) -> list[Queued]:
     assigns: Counter[Handle] = Counter()  # No push may move to before one.
     for number, item in enumerate(items):
         assigns[item.table] += "values" in item.op.fields
-        names = frozenset(item.op.fields)
+        names = frozenset(item.op.fields) - {"keys"}
         plain = item.op.writes and names <= _PER_ROW | _SETTINGS
         step = 0 if across_steps else item.step
         settings = repr([item.op.fields.get(name) for name in _SETTINGS]) if plain else None
@@ -134,7 +136,10 @@ def _merge_group(items: list[Queued]) -> list[Queued]:
         name: [item.op.fields[name] for item in items] for name in first.fields.keys() & _PER_ROW
     }
     if "ids" in parts:
-        fields = {name: np.concatenate(arrays) for name, arrays in parts.items()}
+        fields: Message = {name: np.concatenate(arrays) for name, arrays in parts.items()}
+        named = [(item.op.fields.get("keys"), len(item.op.fields["ids"])) for item in items]
+        if (keys := with_nulls(named)) is not None:
+            fields["keys"] = keys
     else:
         fields = {"grads": functools.reduce(np.add, parts["grads"])}
         if first_unfit(fields["grads"]) is not None:

@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 from .._old_pickles import restore_attributes
 from ..protocol.arrays import Floats, Ids
 from ..protocol.errors import InvalidInput
+from ..protocol.text_keys import Keys
 from ..protocol.wire import Message
 
 Positions = NDArray[np.intp]
@@ -29,6 +30,8 @@ def local_rule(optimizer: Any) -> Message:
 
 
 class Replica:
+    _named: tuple[tuple[Positions, Keys], ...] = ()  # the keys pushed since the last exchange
+
     def __init__(self, width: int, rule: Message) -> None:
         self._rule = rule
         self.lr: float = rule.get("lr", 1.0)
@@ -84,18 +87,28 @@ class Replica:
         self._rows["local"][positions] += sums if rule["type"] == "sum" else -lr * sums
         self._touched.append(positions)
 
+    def note_keys(self, positions: Positions, keys: Keys) -> None:
+        """Keep the keys of rows that were just stepped, until their changes are taken."""
+        distinct, groups = np.unique(positions, return_inverse=True)
+        self._named += ((distinct, keys.of_groups(groups, len(distinct)).packed()),)
+
     def set_columns(self, start: int, values: Floats) -> None:
         """As the server will have them, so they have no unsent change."""
         for copy in ("local", "shared"):
             self._rows[copy][:, start : start + len(values)] = values
 
-    def take_deltas(self) -> tuple[Ids, Floats]:
+    def take_deltas(self) -> tuple[Ids, Keys | None, Floats]:
         """Each row's change since the last exchange, which is then marked as sent."""
         positions = np.unique(np.concatenate([np.empty(0, np.intp), *self._touched]))
-        self._touched = []
+        keys = None
+        if self._named:
+            places, parts = zip(*self._named, strict=True)
+            groups = positions.searchsorted(np.concatenate(places))
+            keys = Keys.concatenate(parts).of_groups(groups, len(positions))
+        self._touched, self._named = [], ()
         rows = self._rows[positions]
         self._rows["shared"][positions] = rows["local"]
-        return np.ascontiguousarray(rows["id"]), rows["local"] - rows["shared"]
+        return np.ascontiguousarray(rows["id"]), keys, rows["local"] - rows["shared"]
 
     def receive(self, ids: Ids, values: Floats) -> None:
         """Update the local rows among `ids` from the server's values, keeping unsent changes."""

@@ -12,8 +12,9 @@ from ._embeddings import Embedding, EmbeddingBag
 from ._look_up import Feature, announce, look_up
 from ._module import NO_TRACING, Lookup, join
 from ._rows import Rows, Source
+from ._text import Input, is_text
 
-Inputs = Mapping[str, Tensor | Sequence[Any]]
+Inputs = Mapping[str, Input]
 
 _PLAIN_FORWARDS = (Embedding.forward, EmbeddingBag.forward)
 
@@ -70,7 +71,8 @@ class EmbeddingCollection(nn.Module):
         """Look up the features that `inputs` names.
 
         Args:
-            inputs: Each feature's ids. For a bag, a tuple of `EmbeddingBag.forward`'s arguments.
+            inputs: Each feature's ids or text keys. For a bag that has offsets or weights, a tuple
+                of `EmbeddingBag.forward`'s arguments.
             shows: A count for each example, for the tables that have the ctr accessor.
             clicks: Likewise.
 
@@ -116,10 +118,17 @@ class EmbeddingCollection(nn.Module):
     def _features(self, inputs: Inputs) -> dict[str, Feature]:
         if isinstance(inputs, torch.fx.Proxy):
             raise InvalidInput(NO_TRACING)
-        return {
-            name: (self[name], each if isinstance(each, tuple | list) else [each])
-            for name, each in inputs.items()
-        }
+        return {name: (self[name], _arguments(each)) for name, each in inputs.items()}
+
+
+def _arguments(given: Any) -> Sequence[Any]:
+    """A list or a tuple is the arguments of `forward`, unless it is itself keys or bags of keys."""
+    if not isinstance(given, tuple | list) or not given or isinstance(given[0], str):
+        return [given]
+    first, *rest = given
+    if isinstance(first, Tensor) or (rest and not any(map(is_text, rest))):
+        return given
+    return [given]
 
 
 def _is_plain(module: Lookup) -> bool:

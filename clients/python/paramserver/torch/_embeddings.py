@@ -1,5 +1,7 @@
 """`nn.Embedding` and `nn.EmbeddingBag`, with a table in place of their weight."""
 
+from collections.abc import Sequence
+from itertools import accumulate, chain
 from typing import Any, Literal, Self
 
 import numpy as np
@@ -8,17 +10,19 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from ..protocol.errors import InvalidInput
+from ..protocol.text_keys import Keys
 from ._ids import per_id
 from ._look_up import announce, look_up
 from ._module import Lookup
 from ._rows import MAX_ACCUMULATION, Source
 from ._spread import Output
+from ._text import Input, list_lengths
 
 
 class _Prefetching(Lookup):
     @torch.compiler.disable  # type: ignore[untyped-decorator]
-    def prefetch(self, input: Tensor) -> None:
-        """Announce the ids of the next forward call, so that their rows come with `step`.
+    def prefetch(self, input: Input) -> None:
+        """Announce the input of the next forward call, so that its rows come with `step`.
 
         Call it between `backward` and `step`. It saves a round trip.
         """
@@ -26,7 +30,7 @@ class _Prefetching(Lookup):
 
 
 class Embedding(_Prefetching):
-    """`nn.Embedding` with its weight in a sparse table, for any int64 ids.
+    """`nn.Embedding` with its weight in a sparse table, for any int64 ids or text keys.
 
     `backward` gathers the gradients, and `step` or an `Optimizer` sends them. In `eval()`, an id
     that has no row gives zeros.
@@ -90,12 +94,12 @@ class Embedding(_Prefetching):
         """
         return cls(table, module.embedding_dim)._take_over(module, if_unset, freeze)
 
-    def to_torch(self, ids: int | Tensor) -> nn.Embedding:
+    def to_torch(self, ids: int | Input) -> nn.Embedding:
         """Copy rows into a plain, frozen `nn.Embedding` that needs no server.
 
         Args:
-            ids: A number n, for the ids 0 to n - 1. Or a tensor of ids, whose rows the copy has in
-                that order. An id without a row gives zeros.
+            ids: A number n, for the ids 0 to n - 1. Or a tensor of ids or a list of keys, whose
+                rows the copy has in that order. An id without a row gives zeros.
         """
         weights, padding = self._download(ids)
         module: nn.Embedding = nn.Embedding.from_pretrained(weights, padding_idx=padding)
@@ -103,12 +107,12 @@ class Embedding(_Prefetching):
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def forward(
-        self, input: Tensor, *, shows: Tensor | None = None, clicks: Tensor | None = None
+        self, input: Input, *, shows: Tensor | None = None, clicks: Tensor | None = None
     ) -> Tensor:
         """Look ids up on the server. Each distinct id travels once.
 
         Args:
-            input: Ids, in any shape.
+            input: A tensor of ids in any shape, or text keys in a list, nested lists or an array.
             shows: For the ctr accessor, a count for each example or each id. The default is 1.
             clicks: Likewise, with a default of 0.
 
@@ -122,7 +126,7 @@ class Embedding(_Prefetching):
 
 
 class EmbeddingBag(_Prefetching):
-    """`nn.EmbeddingBag` with its weight in a sparse table, for any int64 ids.
+    """`nn.EmbeddingBag` with its weight in a sparse table, for any int64 ids or text keys.
 
     It has the methods and properties of `Embedding`.
 
@@ -175,7 +179,7 @@ class EmbeddingBag(_Prefetching):
         bag = cls(table, module.embedding_dim, **_options(module))
         return bag._take_over(module, if_unset, freeze)
 
-    def to_torch(self, ids: int | Tensor) -> nn.EmbeddingBag:
+    def to_torch(self, ids: int | Input) -> nn.EmbeddingBag:
         """Copy rows into a plain, frozen `nn.EmbeddingBag`, as `Embedding.to_torch` does."""
         weights, padding = self._download(ids)
         return nn.EmbeddingBag.from_pretrained(weights, padding_idx=padding, **_options(self))
@@ -183,7 +187,7 @@ class EmbeddingBag(_Prefetching):
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def forward(
         self,
-        input: Tensor,
+        input: Input,
         offsets: Tensor | None = None,
         per_sample_weights: Tensor | None = None,
         *,
@@ -193,7 +197,8 @@ class EmbeddingBag(_Prefetching):
         """Look ids up on the server, and pool each bag's rows.
 
         Args:
-            input: Flat ids with `offsets`, or a matrix with a bag in each row.
+            input: Flat ids or keys with `offsets`, or a matrix with a bag in each row. Lists of
+                keys, one for each bag, may differ in length.
             offsets: Where each bag starts in `input`.
             per_sample_weights: A factor for each id, with the mode `"sum"`.
             shows: For the ctr accessor, a count for each bag or each id. The default is 1.
@@ -203,6 +208,16 @@ class EmbeddingBag(_Prefetching):
             A tensor of the shape `(bags, dim)`.
         """
         return look_up([(self, [input, offsets, per_sample_weights])], shows, clicks)[0]
+
+    def _hashed(self, text: Any, *rest: Any) -> tuple[Sequence[Any], Keys]:
+        offsets, weights = (*rest, None, None)[:2]
+        lengths = list_lengths(text) if offsets is None else None
+        # torch takes a matrix only if it has columns.
+        if lengths is not None and (len(set(lengths)) > 1 or not any(lengths)):
+            bounds = [0, *accumulate(lengths)]
+            offsets = np.array(bounds if self.include_last_offset else bounds[:-1], np.int64)
+            text = [*chain.from_iterable(text)]
+        return super()._hashed(text, None if offsets is None else torch.as_tensor(offsets), weights)
 
     def _per_id(self, name: str, given: Any, input: Tensor, *rest: Any) -> NDArray[Any]:
         if not rest or rest[0] is None:

@@ -5,6 +5,7 @@ import torch
 from torch import Tensor
 
 from ..protocol.arrays import Ids
+from ..protocol.text_keys import Keys, with_nulls
 from ._ids import Distinct, Tallies
 from ._placeholder import EmptyGradient, set_grad
 from ._torch_optimizers import is_held
@@ -18,6 +19,7 @@ class Gradient:
         # The values are this tensor's `grad`, where GradScaler and clipping find them.
         self.holder = torch.empty(0, requires_grad=True)
         self.ids: Ids = np.empty(0, np.uint64)
+        self.keys: Keys | None = None  # of the ids, if any came as text
         self.tallies: Tallies = {}
         # Whether `model.parameters()` may have the values too. Beside another optimizer it may
         # not: that one's GradScaler would unscale them, and DDP's ranks would clip differently.
@@ -36,7 +38,14 @@ class Gradient:
     def is_owed(self) -> bool:
         return any(isinstance(grad, EmptyGradient) and grad.is_owed for _, grad in self._shown)
 
-    def add(self, ids: Ids, values: Tensor, tallies: Tallies, placeholders: list[Tensor]) -> None:
+    def add(
+        self,
+        ids: Ids,
+        keys: Keys | None,
+        values: Tensor,
+        tallies: Tallies,
+        placeholders: list[Tensor],
+    ) -> None:
         is_owed = False
         if (earlier := self.values) is not None:
             is_owed = self.is_owed
@@ -44,11 +53,13 @@ class Gradient:
             places = torch.from_numpy(merged.places).to(values.device)
             both = torch.cat([earlier.to(values), values])
             values = values.new_zeros(len(merged.ids), values.shape[1]).index_add_(0, places, both)
+            if (named := with_nulls([(self.keys, len(self.ids)), (keys, len(ids))])) is not None:
+                keys = named.of_groups(merged.places, len(merged.ids))
             ids = merged.ids
             tallies = {n: merged.sums(np.append(self.tallies[n], t)) for n, t in tallies.items()}
             placeholders = [*{*placeholders, *(each for each, _ in self._shown)}]
             self.discard()
-        self.ids, self.tallies, self._version = ids, tallies, values._version
+        self.ids, self.keys, self.tallies, self._version = ids, keys, tallies, values._version
         self.holder.data = values.new_empty_strided(values.shape, (0, 0))
         self.holder.grad = values
         if self.is_public and not any(map(is_held, placeholders)):
@@ -72,7 +83,7 @@ class Gradient:
             self._version = values._version
 
     def discard(self) -> None:
-        self.holder.grad = None
+        self.holder.grad = self.keys = None
         for placeholder, _ in self._shown:
             set_grad(placeholder, None)
         self._shown = []

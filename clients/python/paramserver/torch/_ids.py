@@ -18,13 +18,14 @@ _MIXER = 0x9E3779B97F4A7C15
 _SLOTS_PER_ID = 4
 
 
-def ids_of(tensor: torch.Tensor) -> Ids:
+def ids_of(tensor: Any) -> Ids:
     """Flat. It may share the tensor's memory."""
     if type(tensor) is torch.Tensor and tensor.dtype is torch.int64 and tensor.is_cpu:
         return tensor.numpy().view(np.uint64).reshape(-1)
     if not isinstance(tensor, torch.Tensor):
         raise InvalidInput(
-            f"ids must be a tensor, not {type(tensor).__name__}; use torch.as_tensor"
+            f"the input must be a tensor of ids, or strings in a list or an array, not "
+            f"{type(tensor).__name__}; for numbers, use torch.as_tensor"
         )
     if tensor.is_floating_point() or tensor.is_complex() or tensor.dtype == torch.bool:
         raise InvalidInput(

@@ -14,11 +14,13 @@ from .._tables.base import Operation
 from ..protocol.arrays import Floats, Ids
 from ..protocol.bags import not_padding_in_group
 from ..protocol.errors import InvalidInput
+from ..protocol.text_keys import Keys, with_nulls
 from ..transport.io import Blocking
 from ._ids import Distinct, Tallies, ids_of
 from ._module import NO_TRACING, Lookup
 from ._rows import Rows
 from ._spread import Gather, Output, Spread, Tracked
+from ._text import is_text
 
 Feature = tuple[Lookup, Sequence[Any]]  # a module, and the arguments of its forward call
 Feedback = Mapping[str, Any]  # `shows` and `clicks`, where they are given
@@ -95,6 +97,7 @@ def look_up(features: Sequence[Feature], shows: Any = None, clicks: Any = None) 
         return []
     if _is_traced(features[0][1][0]):
         raise InvalidInput(NO_TRACING)
+    features, keys = _hashed(features)
     groups, relay = groups_of(features), features[0][0]._rows.relay
     feedback = {n: each for n, each in [("shows", shows), ("clicks", clicks)] if each is not None}
     if feedback and (isinstance(relay, Geo) or not any(m._rows.takes_clicks for m, _ in features)):
@@ -105,16 +108,27 @@ def look_up(features: Sequence[Feature], shows: Any = None, clicks: Any = None) 
     for group, each, rows in zip(groups, distinct, pulled, strict=True):
         numbers = [number for reading in group.readings for number in reading.numbers]
         own = [features[number] for number in numbers]
-        outputs |= zip(numbers, _outputs(own, group, each, rows, feedback), strict=True)
+        named = [keys.get(number) for number in numbers] if keys else None
+        outputs |= zip(numbers, _outputs(own, named, group, each, rows, feedback), strict=True)
     return [outputs[number] for number in range(len(features))]
 
 
 def announce(features: Sequence[Feature]) -> None:
     """Prefetch what `look_up` will pull for these."""
-    for group in groups_of(features) if features else ():
+    for group in groups_of(_hashed(features)[0]) if features else ():
         rows = group.readings[0].rows
         rows.announced = group.distinct()
         Blocking.drive(rows.relay._prefetch(*group.pull(rows.announced)))
+
+
+def _hashed(features: Sequence[Feature]) -> tuple[list[Feature], dict[int, Keys]]:
+    """The features with ids in place of text, and the keys of those that had text, by number."""
+    with_ids, keys = list(features), {}
+    for number, (module, arguments) in enumerate(features):
+        if type(arguments[0]) is not Tensor and is_text(arguments[0]):
+            arguments, keys[number] = module._hashed(*arguments)
+            with_ids[number] = module, arguments
+    return with_ids, keys
 
 
 class Room(NamedTuple):
@@ -141,7 +155,12 @@ def _is_traced(input: Any) -> bool:
 
 
 def _outputs(
-    features: list[Feature], group: Group, distinct: Distinct, pulled: Floats, feedback: Feedback
+    features: list[Feature],
+    keys: list[Keys | None] | None,
+    group: Group,
+    distinct: Distinct,
+    pulled: Floats,
+    feedback: Feedback,
 ) -> list[Tensor]:
     outputs = [output for reading in group.readings for output in reading.outputs]
     spread = Spread(distinct, outputs, _not_padding(group, distinct)) if outputs else None
@@ -153,7 +172,8 @@ def _outputs(
         tables = [(each.rows, len(each.numbers)) for each in group.readings]
         for table, _ in tables:
             table.count_pass()
-        tracked = Tracked(rows, distinct, tallies, tables, spread)
+        named = None if keys is None else _distinct_keys(features, keys, distinct)
+        tracked = Tracked(rows, distinct, named, tallies, tables, spread)
         results = Gather.apply(tracked, *[module._placeholder for module, _ in features])  # type: ignore[no-untyped-call]
     else:
         results = [rows] if spread is None else spread.forward(rows)
@@ -163,6 +183,14 @@ def _outputs(
         result if len(output.shape) == 1 else result.view(*output.shape, result.shape[1])
         for result, output in zip(results, outputs, strict=True)
     ]
+
+
+def _distinct_keys(
+    features: list[Feature], keys: list[Keys | None], distinct: Distinct
+) -> Keys | None:
+    counts = [arguments[0].numel() for _, arguments in features]
+    named = with_nulls([*zip(keys, counts, strict=True)])
+    return None if named is None else named.of_groups(distinct.places, len(distinct.ids))
 
 
 def _not_padding(group: Group, distinct: Distinct) -> NDArray[np.bool_] | None:

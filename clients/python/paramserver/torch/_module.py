@@ -1,6 +1,6 @@
 """What `Embedding` and `EmbeddingBag` share: a table, behind the manners of an `nn.Module`."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, Self
 
 import numpy as np
@@ -12,11 +12,13 @@ from .._communicators import Communicator
 from .._tables.sparse import SparseTable
 from ..protocol.bags import not_padding
 from ..protocol.errors import InvalidInput
+from ..protocol.text_keys import Keys
 from . import _placeholder, _stepping
 from ._ids import ids_of, per_id
 from ._placeholder import Weight
 from ._rows import Rows, Source, share_relay
 from ._spread import Output
+from ._text import Input, hashed, is_text
 
 NO_TRACING = (
     "a look-up in a table calls the server, so it cannot be scripted, traced, exported or "
@@ -206,6 +208,11 @@ class Lookup(nn.Module):
                 vars(self)["_watched"] = placeholder
         return is_training
 
+    def _hashed(self, text: Any, *rest: Any) -> tuple[Sequence[Any], Keys]:
+        """The arguments of a forward call with ids in place of text, and the keys flat."""
+        ids, keys = hashed(text, self.table)
+        return [ids, *rest], keys
+
     def _output(self, input: Tensor, *rest: Any) -> Output | None:
         """None if only `_compute` can make it."""
         if self._placeholder.dtype is not torch.float32 or not (count := input.numel()):
@@ -243,7 +250,8 @@ class Lookup(nn.Module):
     def _shows_padding(self) -> bool:
         return True
 
-    def _download(self, ids: int | Tensor) -> tuple[Tensor, int | None]:
+    def _download(self, ids: int | Input) -> tuple[Tensor, int | None]:
+        ids = hashed(ids, self.table)[0] if is_text(ids) else ids
         wanted = np.arange(ids, dtype=np.uint64) if isinstance(ids, int) else ids_of(ids)
         weights = torch.from_numpy(self.table.pull(wanted, training=False))
         return weights.to(self._placeholder), self._padding_among(wanted)
@@ -266,9 +274,8 @@ def join(modules: Iterable[Lookup], relay: Communicator[Any] | None = None) -> l
         for module in (module for module in sharers if module._rows is not kept):
             own, module._rows = module._rows, kept
             kept.max_accumulation = max(kept.max_accumulation, own.max_accumulation)
-            if (values := own.gradient.values) is not None:
-                own.gradient.discard()
-                kept.gradient.add(
-                    own.gradient.ids, values, own.gradient.tallies, [module._placeholder]
-                )
+            if (values := (gradient := own.gradient).values) is not None:
+                ids, keys, tallies = gradient.ids, gradient.keys, gradient.tallies
+                gradient.discard()
+                kept.gradient.add(ids, keys, values, tallies, [module._placeholder])
     return [sharers[0]._rows for sharers in by_table.values()]

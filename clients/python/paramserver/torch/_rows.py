@@ -15,6 +15,7 @@ from .._tables.sparse import SparseTable
 from ..protocol.arrays import Ids
 from ..protocol.errors import InvalidInput
 from ..protocol.splitting.sparse import split_push_sparse
+from ..protocol.text_keys import Keys
 from ..transport.io import Blocking
 from ..transport.tokens import is_carried
 from ._gradient import Gradient
@@ -105,8 +106,15 @@ class Rows:
             return known
         return Distinct.of(ids, given)
 
-    def gather(self, ids: Ids, grads: Tensor, tallies: Tallies, placeholders: list[Tensor]) -> None:
-        self.gradient.add(ids, grads, tallies, placeholders)
+    def gather(
+        self,
+        ids: Ids,
+        keys: Keys | None,
+        grads: Tensor,
+        tallies: Tallies,
+        placeholders: list[Tensor],
+    ) -> None:
+        self.gradient.add(ids, keys, grads, tallies, placeholders)
         self._gathered_since_pull = True
 
     def take_push(self, scale: float = 1) -> Operation[None] | None:
@@ -116,8 +124,9 @@ class Rows:
                 f"table {self.table.name!r} was pickled without its sync communicator, so this "
                 "copy only reads. To train, build the model from a communicator of this process"
             )
-        grads, ids, tallies = self.gradient.values, self.gradient.ids, self.gradient.tallies
-        self.gradient.discard()
+        gradient = self.gradient
+        grads, ids, keys, tallies = gradient.values, gradient.ids, gradient.keys, gradient.tallies
+        gradient.discard()
         if grads is None or len(ids) == 0:
             return None
         self._steps += 1
@@ -129,8 +138,8 @@ class Rows:
             tallies = {"counts": tallies["counts"]}
         if scale != 1 or grads.dtype is not torch.float32 or not grads.is_cpu:
             grads = (grads / scale).float().cpu()
-        if tallies:
-            return self.table._push(ids, grads.numpy(), **tallies)  # type: ignore[arg-type]
+        if tallies or keys is not None:
+            return self.table._push(ids, grads.numpy(), keys=keys, **tallies)  # type: ignore[arg-type]
         fields = {"ids": ids, "grads": grads.numpy()}  # They need none of `_push`'s conversions.
         return Operation("push_sparse", fields, no_result, True, split_push_sparse)
 

@@ -8,6 +8,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
+from ..protocol.text_keys import Keys
 from ._ids import Distinct, Positions, Tallies
 from ._rows import Rows
 
@@ -88,6 +89,7 @@ class Tracked(NamedTuple):
 
     pulled: Tensor
     distinct: Distinct
+    keys: Keys | None  # of the distinct ids
     tallies: Tallies
     tables: Sequence[tuple[Rows, int]]  # each with its number of features
     spread: Spread | None  # Without one there is one table, and the output is its rows.
@@ -99,7 +101,7 @@ class Gather(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, look_up: Tracked, *placeholders: Tensor) -> tuple[Tensor, ...]:
         ctx.set_materialize_grads(False)  # A table whose outputs go unused must not step.
-        pulled, ctx.distinct, ctx.tallies, ctx.tables, ctx.spread = look_up
+        pulled, ctx.distinct, ctx.keys, ctx.tallies, ctx.tables, ctx.spread = look_up
         ctx.placeholders = placeholders
         return (pulled,) if ctx.spread is None else tuple(ctx.spread.forward(pulled))
 
@@ -134,4 +136,5 @@ def _gather(ctx: Any, grads: Sequence[Any], trained: Sequence[Tensor | None]) ->
         placeholders = [each for each in trained[own] if each is not None]
         if placeholders and (spread is None or any(each is not None for each in grads[own])):
             tallies = {name: counted[span] for name, counted in ctx.tallies.items()}
-            rows.gather(distinct.ids[span], values, tallies, placeholders)
+            keys = ctx.keys[span] if ctx.keys and ctx.keys.present[span].any() else None
+            rows.gather(distinct.ids[span], keys, values, tallies, placeholders)

@@ -17,16 +17,19 @@ Pushes = Sequence[tuple[Handle, Operation[None] | None]]
 def first_fault(pushes: Pushes) -> InvalidInput | None:
     for table, op in pushes:
         if op is not None and (place := first_unfit(op.fields["grads"])) is not None:
-            owner = (
-                f"id {op.fields['ids'][place[0]]}" if "ids" in op.fields else f"weight {place[0]}"
-            )
             return InvalidInput(
-                f"table {table.name!r}: the gradient of {owner} has {op.fields['grads'][place]}, "
-                f"which is not a number within ±{MAX_MAGNITUDE:g}. The step was dropped, and no "
-                "table changed. If the loss is NaN, check the inputs or lower the learning rate; "
-                "if it is scaled, pass scale="
+                f"table {table.name!r}: the gradient of {_owner(op, place[0])} has "
+                f"{op.fields['grads'][place]}, which is not a number within ±{MAX_MAGNITUDE:g}. "
+                "The step was dropped, and no table changed. If the loss is NaN, check the inputs "
+                "or lower the learning rate; if it is scaled, pass scale="
             )
     return None
+
+
+def _owner(op: Operation[None], row: int) -> str:
+    if "keys" in op.fields and (key := op.fields["keys"].tolist()[row]) is not None:
+        return f"key {key!r}"
+    return f"id {op.fields['ids'][row]}" if "ids" in op.fields else f"weight {row}"
 
 
 def send(relay: Communicator[Any], pushes: Pushes) -> None:
@@ -50,12 +53,17 @@ def _check_sizes(relay: Communicator[Any], pushes: Pushes) -> None:
         2 if session._half_precision else 1
     )
     for table, op in () if isinstance(relay, Geo) else pushes:
-        if op is not None and op.fields["grads"].nbytes + 8 * len(op.fields.get("ids", ())) > limit:
+        if op is not None and _size(op) > limit:
             raise TooLarge(
                 f"table {table.name!r}: its gradient is too large for one request. The step was "
                 "dropped, and no table changed. Use smaller batches, or raise --max-body-size",
                 {"code": "body_too_large", "status": 413},
             )
+
+
+def _size(op: Operation[None]) -> int:
+    size: int = op.fields["grads"].nbytes + 8 * len(op.fields.get("ids", ()))
+    return size + op.fields["keys"].nbytes if "keys" in op.fields else size
 
 
 def step(everyone: Sequence[Rows], scale: float | None) -> bool:
