@@ -15,6 +15,7 @@ _NEEDS = {
     "torch_rpc": ["torch==2.13.0", "numpy"],
     "ray_actor": ["ray==2.61.0", "numpy"],
     "fbgemm": ["torch==2.13.0", "fbgemm-gpu-cpu==1.8.*", "numpy"],
+    "valkey_reads": ["redis[hiredis]", "numpy", "psutil"],
     "valkey_saves": ["redis[hiredis]", "numpy", "psutil"],
 }
 

@@ -1,18 +1,15 @@
 """Valkey forks and saves under load: VARIANT ROWS ROUNDS FOLDER. A value is as large as our row."""
 
 import os
-import socket
-import subprocess
 import sys
 import time
-from contextlib import suppress
 from functools import partial
 
 import numpy as np
-import psutil
 import redis
 
 from .under_load import Write, measure
+from .valkey_process import valkey
 
 _VALUE = np.random.default_rng(0).bytes(128)  # 16 weights, and Adagrad's state
 
@@ -30,26 +27,14 @@ def save(store: redis.Redis) -> None:
 
 
 def main(rows: int, rounds: int, folder: str) -> None:
-    with socket.create_server(("127.0.0.1", 0)) as unused:
-        port = unused.getsockname()[1]
-    flags = {"bind": "127.0.0.1", "port": port, "save": "", "rdbcompression": "no", "dir": folder}
-    words = [word for name, value in flags.items() for word in (f"--{name}", str(value))]
-    server = subprocess.Popen(["valkey-server", *words], stdout=subprocess.DEVNULL)
-    try:
+    with valkey(folder) as (port, server):
         store = redis.Redis("127.0.0.1", port)
-        for _ in range(100):
-            with suppress(redis.ConnectionError):
-                store.ping()
-                break
-            time.sleep(0.1)
         write = connect(port)
         for start in range(0, rows, 10_000):
             write(np.arange(start, min(start + 10_000, rows)))
         for _ in range(rounds):
             os.sync()
-            measure(partial(connect, port), partial(save, store), psutil.Process(server.pid), rows)
-    finally:
-        server.kill()
+            measure(partial(connect, port), partial(save, store), server, rows)
 
 
 if __name__ == "__main__":
