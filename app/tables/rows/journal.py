@@ -39,4 +39,8 @@ class Journal:
         """What was touched after one stamp and up to another, sorted, and each once."""
         recent = takewhile(lambda entry: entry[0] > after, reversed(self._entries))
         touched = [numbers for stamp, numbers in recent if stamp <= until]
-        return np.unique(np.frombuffer(b"".join(touched), np.int64))
+        # `np.unique` hashes, which takes twenty times as long.
+        rows = np.sort(np.frombuffer(b"".join(touched), np.int64))
+        is_first = np.ones(len(rows), bool)
+        np.not_equal(rows[1:], rows[:-1], out=is_first[1:])
+        return rows[is_first]
