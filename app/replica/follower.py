@@ -18,7 +18,7 @@ from .store import Store
 logger = logging.getLogger("paramserver")
 
 # A row that is written many times between two looks is sent once, so looking less often costs less.
-POLL_SECONDS = 0.4
+POLL_SECONDS = 0.6
 # A table that this server refuses, as for its size, would only be copied in vain again.
 _REFUSED_SECONDS = 10.0
 
