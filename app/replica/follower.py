@@ -7,6 +7,7 @@ from contextlib import suppress
 from fnmatch import fnmatchcase
 
 from paramserver.protocol.errors import Error
+from paramserver.protocol.wire import Message
 
 from ..settings import Following
 from ..tables.refusals import Refusal
@@ -18,7 +19,7 @@ from .store import Store
 logger = logging.getLogger("paramserver")
 
 # A row that is written many times between two looks is sent once, so looking less often costs less.
-POLL_SECONDS = 0.6
+_POLL_SECONDS = 0.6
 # A table that this server refuses, as for its size, would only be copied in vain again.
 _REFUSED_SECONDS = 10.0
 
@@ -61,6 +62,10 @@ class FollowedTable:
                 self._fail(refusal.detail)
                 if self._store.is_building(self._name):
                     self._start_over()
+                await asyncio.sleep(_REFUSED_SECONDS)
+            except Exception as error:  # Whatever goes wrong in following, serving must go on.
+                self._fail(repr(error))
+                self._start_over()
                 await asyncio.sleep(_REFUSED_SECONDS)
             else:
                 self.as_of, self.error = original.seen_at, None
@@ -114,7 +119,7 @@ class Follower:
                 while True:
                     start = time.monotonic()
                     await self._look(tasks)
-                    await asyncio.sleep(start + POLL_SECONDS - time.monotonic())
+                    await asyncio.sleep(start + _POLL_SECONDS - time.monotonic())
         finally:
             await self._source.close()
 
@@ -123,17 +128,12 @@ class Follower:
             if self._listed_at is None or self._error:
                 await self._source.connect()
             now = time.monotonic()
-            descriptions = await self._source.tables()
-        except Error as error:
-            self._fail(error.detail)
+            originals = self._wanted(await self._source.tables(), now)
+        except Exception as error:
+            self._fail(error.detail if isinstance(error, Error) else f"it answers oddly: {error!r}")
             return
         if self._error:
-            logger.info("the source answers again")
-        originals = {
-            each["config"]["name"]: Original.described(each, now)
-            for each in descriptions
-            if each["config"]["kind"] in MIRRORS and self._is_wanted(each["config"]["name"])
-        }
+            logger.info("the source answers")
         for name in self._tables.keys() - originals.keys():
             self._tasks.pop(name).cancel()
             self._store.drop(name)
@@ -149,9 +149,14 @@ class Follower:
         table = FollowedTable(name, self._listed_at, self._source, self._store, self._settings)
         self._tables[name], self._tasks[name] = table, tasks.create_task(table.run())
 
-    def _is_wanted(self, name: str) -> bool:
+    def _wanted(self, descriptions: list[Message], seen_at: float) -> dict[str, Original]:
         patterns = self._settings.follow_tables or ["*"]
-        return any(fnmatchcase(name, pattern) for pattern in patterns)
+        by_name = {each["config"]["name"]: each for each in descriptions}
+        return {
+            name: Original.described(each, seen_at)
+            for name, each in by_name.items()
+            if each["config"]["kind"] in MIRRORS and any(fnmatchcase(name, p) for p in patterns)
+        }
 
     def _fail(self, detail: str) -> None:
         if self._error is None:

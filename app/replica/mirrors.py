@@ -8,11 +8,12 @@ import numpy as np
 from paramserver.protocol.errors import Error
 from paramserver.protocol.wire import Message
 
+from ..tables.arrays import U64
 from ..tables.dense.operations import PushDenseParam
 from ..tables.operation import Operation
 from ..tables.rows.codecs import RowType
 from ..tables.sparse.cursors import row_orders
-from ..tables.sparse.operations import Delete, PushSparseParam
+from ..tables.sparse.operations import Delete, Inspect, PushSparseParam
 from .originals import Original
 from .source import Source
 from .store import Store
@@ -71,8 +72,7 @@ class SparseMirror(Mirror):
             async with self._source.turns:
                 page = await self._read("changes", cursor=self._cursor, limit=limit)
                 self._check_same_rows(page["cursor"])
-                if writes := _writes(page):
-                    await self._store.write(self._name, writes)
+                await self._apply(page)
             self._cursor, self._is_within_pass = page["cursor"], page["more"]
             if not page["more"]:
                 return
@@ -83,16 +83,26 @@ class SparseMirror(Mirror):
         if any(order != now.get(rank) for rank, order in before.items()):
             raise Outdated
 
+    async def _apply(self, page: Message) -> None:
+        """The writes are not validated: training can take a weight past what a caller may send."""
+        writes: list[Operation[Any]] = []
+        if len(deleted := np.concatenate([page["deleted"], await self._lost_keys(page)])):
+            writes.append(Delete.model_construct(ids=deleted))
+        if len(page["ids"]):
+            rows = {name: page[name] for name in ("ids", "values", "keys") if name in page}
+            writes.append(PushSparseParam.model_construct(**rows))
+        if writes:
+            await self._store.run(self._name, writes)
 
-def _writes(page: Message) -> list[Operation[Any]]:
-    """Not validated, since training can take a weight past what a caller may send."""
-    writes: list[Operation[Any]] = []
-    if len(page["deleted"]):
-        writes.append(Delete.model_construct(ids=page["deleted"]))
-    if len(page["ids"]):
-        rows = {name: page[name] for name in ("ids", "values", "keys") if name in page}
-        writes.append(PushSparseParam.model_construct(**rows))
-    return writes
+    async def _lost_keys(self, page: Message) -> U64:
+        """The ids that were deleted and then written without their keys. A set erases no key."""
+        keys = page.get("keys") if self._config.keep_keys else None
+        if keys is None or keys.present.all():
+            return np.empty(0, np.uint64)
+        inspect = Inspect.model_construct(ids=page["ids"][~keys.present])
+        (own,) = await self._store.run(self._name, [inspect])
+        ids: U64 = own["ids"][own["keys"].present]
+        return ids
 
 
 class DenseMirror(Mirror):
@@ -104,7 +114,7 @@ class DenseMirror(Mirror):
                 reply = await self._read("pull_dense", **span, layout=original.layout)
                 parts.append(reply["values"])
             values = parts[0] if len(parts) == 1 else np.concatenate(parts)
-            await self._store.write(self._name, [PushDenseParam.model_construct(values=values)])
+            await self._store.run(self._name, [PushDenseParam.model_construct(values=values)])
 
 
 MIRRORS: dict[str, type[Mirror]] = {

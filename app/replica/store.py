@@ -12,7 +12,7 @@ from ..engine.catalog import Catalog, Create
 from ..engine.validation import Validator
 from ..tables.base import TableConfig
 from ..tables.operation import Operation
-from ..tables.plan import THREAD_COST
+from ..tables.plan import THREAD_COST, Result
 from ..tables.sparse import SparseTable
 from ..tables.trainable import Trainable
 
@@ -45,10 +45,10 @@ class Store:
     def stop_building(self, name: str) -> None:
         self._building.tables.pop(name, None)
 
-    async def write(self, name: str, operations: Sequence[Operation[Any]]) -> None:
-        """As one step, to the table that is being built, or else to the one that is served."""
+    async def run(self, name: str, operations: Sequence[Operation[Any]]) -> list[Result]:
+        """As one step, on the table that is being built, or else on the one that is served."""
         catalog = self._building if self.is_building(name) else self._served
-        await self._commit(catalog, name, operations)
+        return await self._commit(catalog, name, operations)
 
     def serve(self, name: str, revision: int) -> None:
         """Swap in the table that was being built, if any. Reads under way end on the old one."""
@@ -67,13 +67,13 @@ class Store:
 
     async def _commit(
         self, catalog: Catalog, name: str, operations: Sequence[Operation[Any]]
-    ) -> None:
+    ) -> list[Result]:
         engine, calls = self._engine, [Call(name, operation) for operation in operations]
         async with self._lock:
             checked = Validator(catalog).check(calls, sys.maxsize)
-            if not engine.memory.surely_fits(checked.writes, None):
+            if checked.writes and not engine.memory.surely_fits(checked.writes, None):
                 await engine.scheduler.drain()  # A write goes on even if its caller was cancelled.
                 measure = partial(engine.memory.refusal, checked.writes, None)
                 if refusal := await engine.scheduler.compute(measure, THREAD_COST):
                     raise refusal
-            await asyncio.shield((await engine.commit(checked, None)).done)
+            return await asyncio.shield((await engine.commit(checked, None)).done)

@@ -172,3 +172,43 @@ def test_a_table_that_does_not_fit_is_not_served_and_holds_up_no_other():
             source.table("larger").drop()
             catch_up(replica)
             assert replica.info()["follow_error"] is None
+
+
+@pytest.mark.parametrize("servers", [1, 2])
+def test_keys_live_as_long_as_their_rows(servers):
+    def keys(client, name="words"):
+        page = client.table(name).scan()
+        return dict(zip(page.ids.tolist(), page.keys, strict=True))
+
+    with ps.local(servers=servers) as source:
+        words = source.sparse_table("words", dim=1, optimizer=SGD, namespace="en", keep_keys=True)
+        plain = source.sparse_table("plain", dim=1, optimizer=SGD, namespace="de")
+        words.assign(keys=["apple", "pear", "fig"], values=[[1], [2], [3]])
+        plain.assign(keys=["Apfel"], values=[[4]])
+        with ps.local(follow=source.url, follow_dtype="bfloat16") as replica:
+            assert replica.table("plain").pull(keys=["Apfel"]).tolist() == [[4]]
+            with source.batch() as batch:
+                batch.delete(words, keys=["pear", "fig"])
+                batch.assign(words, ps.hash_ids(["fig"], "en"), [[5]])
+                batch.assign(words, keys=["łódź"], values=[[6]])
+            plain.update(keep_keys=True)
+            plain.assign(keys=["Birne"], values=[[7]])
+            catch_up(replica)
+            assert keys(replica) == keys(source)
+            assert set(keys(replica).values()) == {"apple", None, "łódź"}
+            assert set(keys(replica, "plain").values()) == {None, "Birne"}
+            assert replica.table("words").pull(keys=["fig", "łódź"]).tolist() == [[5], [6]]
+
+
+def test_an_open_handle_outlasts_a_reordering_of_shapes():
+    shapes = [{"name": "a", "shape": [1]}, {"name": "b", "shape": [2]}]
+    with ps.local() as source:
+        tower = source.dense_table("tower", shapes=shapes, optimizer=SGD)
+        tower.assign([1, 2, 3])
+        with ps.local(follow=source.url) as replica:
+            served = replica.table("tower")
+            assert served.pull("b").tolist() == [2, 3]
+            tower.update(shapes=shapes[::-1])
+            catch_up(replica)
+            assert served.pull("b").tolist() == [2, 3]
+            assert replica.table("tower").pull().tolist() == [2, 3, 1]

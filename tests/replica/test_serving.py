@@ -3,12 +3,13 @@
 import httpx
 import numpy as np
 import pytest
+import safetensors.numpy
 from pydantic import ValidationError
 
 import paramserver as ps
 from paramserver.app.settings import Settings
 
-from ..helpers import SGD, Server, refused, until
+from ..helpers import SGD, Server, refused, run, until
 
 ROWS = np.random.default_rng(0).standard_normal((100, 16), "f4")
 IDS = np.arange(1, 101)
@@ -131,3 +132,11 @@ def test_it_says_why_it_cannot_follow(source, replica):
 def test_flags_that_make_no_sense_are_refused(flags, reason):
     with pytest.raises(ValidationError, match=reason):
         Settings(**{"follow": "http://127.0.0.1:1"} | flags)
+
+
+def test_a_replica_can_be_exported(replica, tmp_path):
+    path = tmp_path / "items.safetensors"
+    done = run("export", "items", path, "--url", replica.url)
+    assert done.returncode == 0, done.stderr
+    saved = safetensors.numpy.load_file(path)
+    assert saved["values"][saved["ids"].argsort()].tolist() == ROWS.tolist()
