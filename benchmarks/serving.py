@@ -134,7 +134,7 @@ def reads(turns: int) -> str:
             reading.check(pulls[name], tolerance)
             sizes[name] = (replica.process.memory_info().rss - empty) / reading.ROWS
 
-        command = [python_for("valkey_reads"), "-m", "benchmarks.contenders.valkey_reads"]
+        command = [str(python_for("valkey_reads")), "-m", "benchmarks.contenders.valkey_reads"]
         pipes: dict[str, Any] = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
         valkey: Any = stack.enter_context(subprocess.Popen(command, cwd=ROOT, **pipes))
         sizes["Valkey"] = float(valkey.stdout.readline())

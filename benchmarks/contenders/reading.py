@@ -11,7 +11,8 @@ from ..workloads import spread_ids
 ROWS, DIM, BATCH = 1_000_000, 64, 512
 _READS_A_TURN, _CHUNK = 200, 5000
 
-Ids, Weights = NDArray[np.uint64], NDArray[np.float32]
+Ids = NDArray[np.uint64]
+Weights = NDArray[np.float32]
 Read = Callable[[Ids], Weights]
 
 

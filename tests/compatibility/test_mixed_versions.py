@@ -12,6 +12,7 @@ import paramserver as ps
 from paramserver.app.storage import FORMAT
 
 from ..helpers import COMMAND, Cluster, Server, until
+from ..replica.watching import assert_follows
 from . import job
 from .releases import CURRENT
 
@@ -84,6 +85,16 @@ def test_its_client_drives_todays_servers(release, count, today, tmp_path):
 def test_todays_client_drives_its_servers(release, count, stored, tmp_path):
     with release.servers(count, tmp_path) as servers:
         assert CURRENT.run("job.py", "everything", url_of(servers)) == stored[1]
+
+
+def test_todays_replica_follows_its_servers(release, count, tmp_path):
+    with release.servers(count, tmp_path) as servers, ps.Client(url_of(servers)) as source:
+        rows = source.sparse_table("rows", dim=2, optimizer={"type": "adam"})
+        tower = source.dense_table("tower", size=3, optimizer={"type": "adam"})
+        with ps.local(follow=source.url) as replica:
+            rows.push([1, 2, 3], [[1, 2]] * 3)
+            tower.push([1, 2, 3])
+            assert_follows(replica, source)
 
 
 def test_todays_servers_answer_as_its_own_did(stored, today):

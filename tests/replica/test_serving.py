@@ -136,7 +136,7 @@ def test_flags_that_make_no_sense_are_refused(flags, reason):
 
 def test_a_replica_can_be_exported(replica, tmp_path):
     path = tmp_path / "items.safetensors"
-    done = run("export", "items", path, "--url", replica.url)
+    done = run("export", path, "--table", "items", "--url", replica.url)
     assert done.returncode == 0, done.stderr
     saved = safetensors.numpy.load_file(path)
     assert saved["values"][saved["ids"].argsort()].tolist() == ROWS.tolist()
