@@ -75,7 +75,7 @@ def kubernetes(tmp_path_factory):
         f"--service-account-key-file={key} --service-account-signing-key-file={key} "
         "--service-cluster-ip-range=10.0.0.0/24 --authorization-mode=RBAC",
         "kube-controller-manager": f"--kubeconfig={config} --secure-port=0 --leader-elect=false "
-        "--controllers=statefulset,serviceaccount",
+        "--controllers=statefulset,deployment,replicaset,serviceaccount",
     }
     with ExitStack() as programs:
         for program, flags in commands.items():
@@ -159,6 +159,38 @@ def test_the_chart_gives_pods_that_form_a_cluster(kubernetes, monkeypatch):
     assert get("secret", "ctr-paramserver")["data"] == token
 
     kubernetes("helm", "install", "ctr", CHART, values, "-n", "new", "--create-namespace")
+
+
+def test_replicas_join_a_running_release_and_leave_its_servers_alone(kubernetes):
+    def kubectl(*words):
+        return kubernetes("kubectl", "-n", "serving", *words).stdout
+
+    def get(*what):
+        return json.loads(kubectl("get", *what, "-o", "json"))
+
+    def selected(service):
+        labels = get("service", service)["spec"]["selector"].items()
+        pods = get("pods", "-l", ",".join(map("=".join, labels)))["items"]
+        return [pod["spec"]["containers"][0]["name"] for pod in pods]
+
+    kubectl("create", "namespace", "serving")
+    kubectl("label", "ns", "serving", "pod-security.kubernetes.io/enforce=restricted")
+    kubectl("create", "secret", "generic", "mine", "--from-literal=token=full")
+    release = ["ctr", CHART, "-n", "serving"]
+    values = "--set=image.repository=localhost/ps,token.existingSecret=mine,replicas=null"
+    kubernetes("helm", "install", *release, values)
+    before = get("statefulset", "ctr-paramserver")["spec"]
+    released = {"app.kubernetes.io/name": "paramserver", "app.kubernetes.io/instance": "ctr"}
+    assert before["selector"] == {"matchLabels": released}
+
+    upgrade = ["helm", "upgrade", *release, "--reuse-values", "--set=replicas.count=3"]
+    assert "replicas need the key read-token" in kubernetes(*upgrade, check=False).stderr
+    kubectl("patch", "secret", "mine", "-p", '{"stringData": {"read-token": "reader"}}')
+    assert kubernetes(*upgrade).stderr == ""
+    until(lambda: len(get("pods")["items"]) == 5, 60)
+    assert get("statefulset", "ctr-paramserver")["spec"] == before
+    assert selected("ctr-paramserver") == selected("ctr-paramserver-peers") == ["server"] * 2
+    assert selected("ctr-paramserver-replicas") == ["replica"] * 3
 
 
 def render(*values):

@@ -16,7 +16,7 @@ token:
 
 tls:
   # Serve HTTPS, to callers and among the servers, from a Secret with `tls.crt` and `tls.key`. The
-  # certificate must name the callers' Service, and *.NAME-peers.NAMESPACE.svc.CLUSTERDOMAIN.
+  # certificate must name the callers' Services, and *.NAME-peers.NAMESPACE.svc.CLUSTERDOMAIN.
   existingSecret: ""
   # The key in that Secret of the CA by which the servers trust each other. "" for a public CA.
   caKey: ca.crt
@@ -50,6 +50,23 @@ envFrom: []
 resources:
   requests: {cpu: "1", memory: 4Gi}
   limits: {memory: 4Gi}
+
+# Read-only copies of the weights, behind the Service NAME-replicas. Each holds all servers' rows.
+replicas:
+  count: 0
+  # bfloat16, float16 or int8, to hold rows in less memory. "" keeps each table's own type.
+  dtype: ""
+  # Names or patterns, such as ["items", "ads.*"]. [] is all tables.
+  tables: []
+  # The key in the token's Secret with which replicas call the servers, and callers call them.
+  tokenKey: read-token
+  # {} is the same as the servers'.
+  resources: {}
+  # Replicas do not get the servers' values of these names.
+  extraArgs: []
+  env: []
+  nodeSelector: {}
+  tolerations: []
 
 clusterDomain: cluster.local
 podAnnotations: {}

@@ -15,6 +15,17 @@ app.kubernetes.io/version: {{ .Chart.AppVersion | quote }}
 app.kubernetes.io/managed-by: {{ .Release.Service }}
 {{- end -}}
 
+{{/* Another name, and not one more label: an installed StatefulSet's selector cannot change, and
+neither it nor the servers' Services may match a replica. */}}
+{{- define "paramserver.replicaSelector" -}}
+app.kubernetes.io/name: {{ .Chart.Name }}-replica
+app.kubernetes.io/instance: {{ .Release.Name | quote }}
+{{- end -}}
+
+{{- define "paramserver.replicaLabels" -}}
+{{- merge (include "paramserver.replicaSelector" . | fromYaml) (include "paramserver.labels" . | fromYaml) | toYaml -}}
+{{- end -}}
+
 {{- define "paramserver.secret" -}}
 {{- .Values.token.existingSecret | default (include "paramserver.name" .) -}}
 {{- end -}}

@@ -1,5 +1,4 @@
 {{- $name := include "paramserver.name" . }}
-{{- $scheme := include "paramserver.scheme" . | upper }}
 {{- $tls := .Values.tls | default dict }}
 {{- $running := lookup "apps/v1" "StatefulSet" .Release.Namespace $name }}
 {{- $before := dig "metadata" "annotations" "paramserver/servers" (toString .Values.servers) $running }}
@@ -35,11 +34,7 @@ spec:
       {{- with .Values.serviceAccountName }}
       serviceAccountName: {{ . | quote }}
       {{- end }}
-      automountServiceAccountToken: false
-      # A Service named paramserver would otherwise set PARAMSERVER_PORT to a tcp:// address.
-      enableServiceLinks: false
-      terminationGracePeriodSeconds: 60
-      imagePullSecrets: {{- toYaml .Values.image.pullSecrets | nindent 8 }}
+      {{- include "paramserver.pod" . | nindent 6 }}
       nodeSelector: {{- toYaml .Values.nodeSelector | nindent 8 }}
       tolerations: {{- toYaml .Values.tolerations | nindent 8 }}
       topologySpreadConstraints:
@@ -48,20 +43,10 @@ spec:
           whenUnsatisfiable: ScheduleAnyway
           labelSelector:
             matchLabels: {{- include "paramserver.selector" . | nindent 14 }}
-      securityContext:
-        runAsNonRoot: true
-        runAsUser: 10001
-        runAsGroup: 10001
-        fsGroup: 10001
-        fsGroupChangePolicy: OnRootMismatch
-        seccompProfile: {type: RuntimeDefault}
       containers:
         - name: server
-          image: {{ printf "%s:%s" (required "set image.repository to where you pushed the image" .Values.image.repository) (.Values.image.tag | default .Chart.AppVersion | toString) | quote }}
-          imagePullPolicy: {{ .Values.image.pullPolicy }}
+          {{- include "paramserver.container" . | nindent 10 }}
           args: {{ prepend .Values.extraArgs "serve" | toJson }}
-          ports:
-            - {name: http, containerPort: 8000}
           env:
             - name: PARAMSERVER_PEERS
               value: {{ include "paramserver.peers" . | quote }}
@@ -87,37 +72,14 @@ spec:
             - {name: PARAMSERVER_KEEP_CHECKPOINTS, value: {{ int . | quote }}}
             {{- end }}
             - {name: PARAMSERVER_RESTORE, value: {{ .Values.restore | quote }}}
-            {{- if $tls.existingSecret }}
-            - {name: PARAMSERVER_TLS_CERT, value: /tls/tls.crt}
-            - {name: PARAMSERVER_TLS_KEY, value: /tls/tls.key}
-            {{- with dig "caKey" "ca.crt" $tls }}
-            - {name: PARAMSERVER_TLS_CA, value: {{ print "/tls/" . | quote }}}
-            {{- end }}
-            {{- end }}
+            {{- include "paramserver.tlsVariables" . | indent 12 }}
             # The root file system is read-only, and on the volume the cache outlasts a restart.
             - {name: NUMBA_CACHE_DIR, value: /data/numba}
             {{- with .Values.env }}
             {{- toYaml . | nindent 12 }}
             {{- end }}
           envFrom: {{- toYaml .Values.envFrom | nindent 12 }}
-          # /healthz answers during recovery, so a long one is not cut short.
-          startupProbe:
-            httpGet: {path: /healthz, port: http, scheme: {{ $scheme }}}
-            periodSeconds: 2
-            failureThreshold: 90
-          livenessProbe:
-            httpGet: {path: /healthz, port: http, scheme: {{ $scheme }}}
-            timeoutSeconds: 5
-            failureThreshold: 6
-          readinessProbe:
-            httpGet: {path: /readyz, port: http, scheme: {{ $scheme }}}
-            periodSeconds: 2
-            timeoutSeconds: 5
           resources: {{- toYaml .Values.resources | nindent 12 }}
-          securityContext:
-            allowPrivilegeEscalation: false
-            readOnlyRootFilesystem: true
-            capabilities: {drop: [ALL]}
           volumeMounts:
             - {name: data, mountPath: /data}
             - {name: tmp, mountPath: /tmp}
