@@ -39,7 +39,24 @@ def test_the_typescript_client(node, url, peers):
     files = sorted(TYPESCRIPT.glob("dist/test/*.test.js"))
     for server in (url, peers[1]):
         report = output(node, "--test", *files, env=os.environ | {"PARAMSERVER_URL": server})
-        assert "pass 18" in report
+        assert "pass 20" in report
+
+
+def test_typescript_reads_from_a_replica(node, client, url, name):
+    table = client.sparse_table(name, dim=1, optimizer={"type": "sgd"})
+    table.assign(keys=["pear"], values=[[127]])
+    script = """
+        import { Client } from "./dist/src/index.js";
+        const [url, name] = process.argv.slice(1), pear = { keys: ["pear"] };
+        const client = new Client(url), table = await client.openSparse(name);
+        const { role, lag_seconds } = await client.info();
+        const refusal = await table.push(pear, [1]).catch((error) => error.code);
+        const rows = [...(await table.pull(pear))];
+        console.log(JSON.stringify([role, lag_seconds > 0, table.config.dtype, refusal, rows]));
+    """
+    with ps.local(follow=url, follow_tables=name, follow_dtype="int8") as replica:
+        told = output(node, "--input-type=module", "-e", script, replica.url, name, cwd=TYPESCRIPT)
+    assert json.loads(told) == ["replica", True, "int8", "read_only", [127]]
 
 
 def test_python_typescript_and_curl_give_the_same_rows(node, client, url, name):

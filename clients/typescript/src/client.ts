@@ -9,6 +9,27 @@ export type { Options };
 /** With `on_change: "update"`, what differs from the table's last declaration is patched. */
 type Declaration = { on_change?: "error" | "update" } & Message;
 
+interface SparseConfig extends Declaration {
+  dim: number;
+  /** How rows are stored: "float32", "bfloat16", "float16" or "int8". They travel as float32. */
+  dtype?: string;
+  /** Keep each row's text key, for `scan`, `changes` and `inspect`. */
+  keep_keys?: boolean;
+  /** What text keys are hashed in. */
+  namespace?: string;
+}
+
+export interface Info extends Message {
+  /** An older server gives none, and is a primary. */
+  role?: "primary" | "standby" | "replica" | "spare";
+  /** How far a replica may be behind its source. Null until it has first caught up. */
+  lag_seconds?: number | null;
+  /** The URL of a replica's source. */
+  follows?: string | null;
+  /** Why a replica cannot follow, if it cannot. */
+  follow_error?: string | null;
+}
+
 type Results<Calls> = { [N in keyof Calls]: Calls[N] extends Call<infer T> ? T : never };
 
 const resultOf = <T>(call: Call<T>, result: Message) =>
@@ -36,13 +57,29 @@ export class Client {
     return this.request("POST", `${pathOf(config.name)}/declare`, config, REWRITE_SECONDS);
   }
 
-  async sparseTable(name: string, config: { dim: number } & Declaration): Promise<SparseTable> {
+  async sparseTable(name: string, config: SparseConfig): Promise<SparseTable> {
     return new SparseTable(this, (await this.create({ name, kind: "sparse", ...config })).config);
+  }
+
+  /** Open a sparse table that exists. It only reads, so a replica or a read token allows it. */
+  async openSparse(name: string): Promise<SparseTable> {
+    return new SparseTable(this, (await this.describeAs(name, "sparse", "geo")).config);
+  }
+
+  /** The same for a dense table. */
+  async openDense(name: string): Promise<DenseTable> {
+    const { config, layout } = await this.describeAs(name, "dense");
+    return new DenseTable(this, config, layout);
   }
 
   async denseTable(name: string, config: Declaration): Promise<DenseTable> {
     const description = await this.create({ name, kind: "dense", ...config });
     return new DenseTable(this, description.config, description.layout);
+  }
+
+  /** The server's version, limits and peers, with its role and lag. */
+  info(): Promise<Info> {
+    return this.request("GET", "/v1/info");
   }
 
   /** A table's `config` and `stats`. */
@@ -66,5 +103,13 @@ export class Client {
   /** Any other route, with the same retries. */
   request(method: string, path: string, message?: Message, extraSeconds = 0): Promise<Message> {
     return this.session.request(method, path, message, extraSeconds);
+  }
+
+  private async describeAs(name: string, ...kinds: string[]): Promise<Message> {
+    const description = await this.describe(name);
+    const { kind } = description.config;
+    if (!kinds.includes(kind))
+      throw new TypeError(`${name} is a ${kind} table, not a ${kinds[0]} one`);
+    return description;
   }
 }

@@ -12,7 +12,7 @@ export function asIds(ids: ArrayLike<bigint | number>): BigUint64Array {
   if (ids instanceof BigUint64Array) return ids;
   return BigUint64Array.from(ids, (id) => {
     if (typeof id !== "bigint" && !Number.isSafeInteger(id)) {
-      throw new RangeError(`${id} is not an exact integer; use a BigInt, or hashIds for text`);
+      throw new RangeError(`${id} is not an exact integer; use a BigInt, or { keys } for text`);
     }
     if (id < -(2n ** 63n) || id >= 2n ** 64n) throw new RangeError(`${id} does not fit in 64 bits`);
     return BigInt(id);

@@ -1,9 +1,12 @@
 /** Rows go in and out flat, one after another. Each `…Call` method makes an entry for a batch. */
 import { pathOf, REWRITE_SECONDS, type Call, type Runner } from "./call.js";
 import { asIds } from "./ids.js";
+import type { Keys } from "./keys.js";
 import { Matrix, type Message } from "./wire.js";
 
 export type Ids = ArrayLike<bigint | number>;
+/** Rows by id, or by text key. The server hashes a key in the table's `namespace`. */
+export type Rows = Ids | { keys: readonly string[] };
 type Floats = ArrayLike<number>;
 
 export interface Bags {
@@ -21,8 +24,19 @@ interface Step {
   lr?: number;
 }
 
+export interface Page {
+  ids: BigUint64Array;
+  /** Of a table with `keep_keys`. */
+  keys?: Keys;
+  values: Float32Array;
+  /** Null after the last page. */
+  cursor: string | null;
+}
+
 export interface Changes {
   ids: BigUint64Array;
+  /** Of a table with `keep_keys`. */
+  keys?: Keys;
   values: Float32Array;
   deleted: BigUint64Array;
   cursor: string;
@@ -75,28 +89,38 @@ class Table {
 }
 
 export class SparseTable extends Table {
-  async pull(ids: Ids, options: Bags & { training?: boolean } = {}): Promise<Float32Array> {
+  async pull(ids: Rows, options: Bags & { training?: boolean } = {}): Promise<Float32Array> {
     return this.client.run(this.pullCall(ids, options));
   }
 
-  async push(ids: Ids, grads: Floats, options: Bags & Step = {}): Promise<void> {
+  async push(ids: Rows, grads: Floats, options: Bags & Step = {}): Promise<void> {
     return this.client.run(this.pushCall(ids, grads, options));
   }
 
   /** Set rows, and keep the optimizer's state. Gives whether they were set. */
-  async assign(ids: Ids, rows: Floats, options: { if_unset?: boolean } = {}): Promise<boolean> {
-    const fields = { ids: asIds(ids), values: this.rows(rows), ...options };
+  async assign(ids: Rows, rows: Floats, options: { if_unset?: boolean } = {}): Promise<boolean> {
+    const fields = { ...named(ids), values: this.rows(rows), ...options };
     return this.client.run(this.call("push_sparse_param", fields, (result) => result.applied));
   }
 
   /** Remove rows. With `purge` they leave the data directory too, but not the `checkpoints`. */
   async delete(
-    ids: Ids,
+    ids: Rows,
     options: { purge?: boolean } = {},
   ): Promise<{ deleted: number; checkpoints?: string[] }> {
     const read = ({ deleted, checkpoints }: Message) => ({ deleted, checkpoints });
-    const call = this.call("delete", { ids: asIds(ids), ...options }, read);
+    const call = this.call("delete", { ...named(ids), ...options }, read);
     return this.client.run(call, options.purge ? 86_400 : 0);
+  }
+
+  /** One page of the table's rows. Pass its `cursor` to get the next. */
+  scan(cursor?: string, limit?: number): Promise<Page> {
+    return this.client.run(this.call("scan", { cursor, limit }, (result) => result as Page));
+  }
+
+  /** All that the table holds for those of these rows that exist, optimizer state included. */
+  async inspect(ids: Rows): Promise<Omit<Page, "cursor"> & Message> {
+    return this.client.run(this.call("inspect", named(ids), (result) => result as Page));
   }
 
   /** What was written or deleted since the cursor, or without one every row. */
@@ -104,11 +128,11 @@ export class SparseTable extends Table {
     return this.client.run(this.call("changes", { cursor, limit }, (result) => result as Changes));
   }
 
-  pullCall(ids: Ids, options: Bags & { training?: boolean } = {}): Call<Float32Array> {
+  pullCall(ids: Rows, options: Bags & { training?: boolean } = {}): Call<Float32Array> {
     return this.call("pull_sparse", withIds(ids, options), values);
   }
 
-  pushCall(ids: Ids, grads: Floats, options: Bags & Step = {}): Call<void> {
+  pushCall(ids: Rows, grads: Floats, options: Bags & Step = {}): Call<void> {
     return this.call("push_sparse", { ...withIds(ids, options), grads: this.rows(grads) }, nothing);
   }
 
@@ -144,10 +168,17 @@ export class DenseTable extends Table {
   }
 }
 
-function withIds(ids: Ids, { offsets, weights, ...rest }: Bags): Message {
+function named(rows: Rows): Message {
+  // Every array has a method `keys`, so that cannot tell the two apart.
+  return (rows as Ids).length === undefined && "keys" in rows
+    ? { keys: rows.keys }
+    : { ids: asIds(rows as Ids) };
+}
+
+function withIds(ids: Rows, { offsets, weights, ...rest }: Bags): Message {
   const bags = {
     offsets: offsets && Int32Array.from(offsets),
     weights: weights && floats(weights),
   };
-  return { ids: asIds(ids), ...bags, ...rest };
+  return { ...named(ids), ...bags, ...rest };
 }

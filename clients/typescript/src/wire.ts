@@ -1,5 +1,7 @@
 /** Messages in either encoding. In both directions, arrays are flat typed arrays. */
 
+import { packKeys, unpackKeys } from "./keys.js";
+
 // The fields of a message depend on its operation.
 export type Message = Record<string, any>;
 
@@ -18,6 +20,7 @@ const DTYPES = {
   F32: Float32Array,
   U32: Uint32Array,
   I32: Int32Array,
+  U8: Uint8Array,
   BOOL: Uint8Array,
 };
 type Dtype = keyof typeof DTYPES;
@@ -31,7 +34,8 @@ export function encodeBinary(message: Message): Uint8Array<ArrayBuffer> {
   const tensors: { name: string; array: Tensor; shape: number[] }[] = [];
   const withoutArrays = (entry: Message, prefix: string): Message => {
     const rest: Message = {};
-    for (const [field, value] of Object.entries(entry)) {
+    const { keys, ...others } = entry;
+    for (const [field, value] of Object.entries({ ...others, ...(keys && packKeys(keys)) })) {
       const name = prefix + field;
       if (value instanceof Matrix) {
         const shape = [value.values.length / value.width, value.width];
@@ -75,6 +79,12 @@ export function decodeBinary(document: ArrayBuffer): Message {
     const [number, field] = name.split(".");
     if (field === undefined) message[name] = array;
     else entriesOf(message)![Number(number)][field] = array;
+  }
+  for (const entry of entriesOf(message) ?? [message]) {
+    if (!entry.key_lengths) continue;
+    entry.keys = unpackKeys(entry.key_bytes, entry.key_lengths);
+    delete entry.key_bytes;
+    delete entry.key_lengths;
   }
   return message;
 }

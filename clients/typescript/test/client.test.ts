@@ -28,6 +28,45 @@ for (const encoding of ["binary", "json"] as const) {
     assert.equal((await table.pull([])).length, 0);
   });
 
+  test(`${encoding}: text keys, in a table of narrow rows`, async () => {
+    const config = { dim: 1, dtype: "bfloat16", keep_keys: true, namespace: "shop", ...counter };
+    const { name } = await client.sparseTable(unique(), config);
+    const table = await client.openSparse(name);
+    await assert.rejects(client.openDense(name), /is a sparse table/);
+    const keys = ["123", '\ufeffa "b"\n', "🍐"];
+    for (const bad of ["\ud83c", 7, null, "x".repeat(1025)]) {
+      await assert.rejects(table.push({ keys: [bad as string] }, [1]));
+    }
+    await table.push({ keys }, [1, 2, 3]);
+    await table.assign({ keys: ["third"] }, [1 / 3]);
+    await table.push([123], [4]);
+    assert.deepEqual([...(await table.pull(hashIds(keys, "shop")))], [1, 2, 3]);
+    const [, bags] = await client.batch(
+      table.pushCall({ keys: ["🍐"] }, [2]),
+      table.pullCall({ keys }, { offsets: [0, 1, 3] }),
+    );
+    assert.deepEqual([...bags], [1, 7]);
+    const third = await table.inspect({ keys: ["absent", "third"] });
+    assert.deepEqual(third.keys, ["third"]);
+    assert.ok([170 / 512, 171 / 512].includes(third.values[0]));
+    assert.equal((await table.delete({ keys: ["third"] })).deleted, 1);
+
+    const expected = new Map([
+      [keys[0], 1],
+      [keys[1], 2],
+      [keys[2], 5],
+      [null, 4],
+    ]);
+    const scanned = new Map();
+    for (let page = await table.scan(undefined, 3); ; page = await table.scan(page.cursor, 3)) {
+      page.keys!.forEach((key, n) => scanned.set(key, page.values[n]));
+      if (page.cursor === null) break;
+    }
+    assert.deepEqual(scanned, expected);
+    const changes = await table.changes();
+    assert.deepEqual(new Map(changes.keys!.map((key, n) => [key, changes.values[n]])), expected);
+  });
+
   test(`${encoding}: a batch, and a sync round`, async () => {
     const barrier = unique();
     await client.create({ name: barrier, kind: "barrier", workers: 2 });
