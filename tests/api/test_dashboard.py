@@ -5,6 +5,7 @@ import subprocess
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, suppress
 
 import httpx
 import numpy as np
@@ -12,7 +13,7 @@ import pytest
 
 import paramserver as ps
 
-from ..helpers import SUM, ZEROS, Cluster, Server, held_back, needs_module, needs_program
+from ..helpers import SUM, ZEROS, Cluster, Server, held_back, needs_module, needs_program, until
 
 expect = needs_module("playwright.sync_api").expect
 
@@ -44,6 +45,11 @@ def cell(page, name, column):
 def look_up(page, text):
     page.locator("[name=wanted]").fill(text)
     page.get_by_role("button", name="Look up").click()
+
+
+def answers(url):
+    with suppress(httpx.ConnectError):
+        return httpx.get(url, trust_env=False)
 
 
 def next_update(page):
@@ -344,3 +350,45 @@ def test_a_failing_timer_and_a_long_load(page, tmp_path):
             expect(page.locator("#checkpoints")).to_contain_text("Loading first")
         load.result()
         expect(loading).to_have_count(0)
+
+
+def test_a_row_is_found_by_its_key_which_stays_text(page, empty):
+    config = {"dtype": "int8", "keep_keys": True, "namespace": "shop"}
+    items = empty.sparse_table("items", dim=1, optimizer=SUM, **config)
+    items.assign(keys=[MARKUP, "a\n\u202eb"], values=[[127], [254]])
+    items.assign([7], [[127]])
+    page.goto(empty.url)
+    expect(cell(page, "items", "Name")).to_contain_text("dim 1, int8, keeps keys")
+    key = page.locator("#row .key")
+    look_up(page, "7")
+    expect(key).to_have_text("none: it was only named by id")
+    look_up(page, str(ps.hash_ids("a\n\u202eb", "shop")))
+    expect(key).to_have_text(r"“a\u{a}\u{202e}b”")
+    page.get_by_label("Look up by").select_option("key")
+    look_up(page, MARKUP)
+    expect(page.locator("#row dd")).to_contain_text([f"“{MARKUP}”", "127"])
+    assert page.locator("img, b").count() == 0
+
+
+def test_a_replica_shows_its_source_and_lag_and_stays_usable_without_it(page):
+    source, problems = Server(), page.locator("#problems")
+    replica = Server(follow=source.url, follow_dtype="int8")
+    replica.launch()  # It announces itself only once it is ready.
+    with ExitStack() as running:
+        running.callback(replica.kill)
+        until(lambda: answers(replica.url))
+        page.goto(replica.url)
+        expect(problems).to_contain_text("This replica has not caught up yet.")
+        with source, ps.Client(source.url) as client:
+            items = client.sparse_table("items", dim=1, optimizer=SUM, keep_keys=True)
+            items.assign(keys=["pear"], values=[[127]])
+            expect(cell(page, "items", "Rows")).to_have_text("1")
+            told = re.compile(rf"replica of {source.url}, up to \d\.\d s behind")
+            expect(page.locator("header")).to_contain_text(told)
+            expect(cell(page, "items", "Name")).to_contain_text("int8")
+            expect(page.locator(".notice, #barriers, #checkpoints")).to_have_count(0)
+        expect(problems).to_contain_text("This replica is behind its source.")
+        page.get_by_label("Look up by").select_option("key")
+        look_up(page, "pear")
+        expect(page.locator("#row dd")).to_contain_text(["“pear”", "127"])
+        expect(page.locator("#outages")).to_be_empty()

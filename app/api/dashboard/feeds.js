@@ -3,7 +3,10 @@ import { api, Feed } from "./api.js";
 
 const SAMPLES_KEPT = 120;
 
-/** Gives `info`, and `tables` with `config`, `stats`, `lostOn`, and `samples` ending in `now`. */
+/**
+ * Gives `info`, `isReplica`, and `tables`. Each table has `config`, `stats`, `lostOn`, and
+ * `samples` ending in `now`.
+ */
 export const live = new Feed(readLive, { everyMs: 1500, patienceMs: 4000 });
 
 // Listing a bucket is slow, and may cost money.
@@ -19,7 +22,10 @@ export const checkpointing = new Feed(() => api("checkpointing"), {
 });
 
 async function readLive(before) {
-  const [info, listing] = await Promise.all([api("info"), api("tables")]);
+  const info = await api("info");
+  const isReplica = info.role === "replica";
+  // Until it has caught up, a replica refuses every read, and its `info` says why.
+  const listing = isReplica && info.lag_seconds === null ? { tables: [] } : await api("tables");
   const tables = listing.tables.map(({ config, stats }) => {
     const lostOn = (stats.servers ?? []).flatMap(({ missing }, rank) => (missing ? [rank] : []));
     return { name: config.name, config, stats, lostOn };
@@ -36,7 +42,7 @@ async function readLive(before) {
     // The hot ids are most of a sample, and only the latest are shown.
     table.samples = [...earlier, { ...table.now, hot_ids: undefined }].slice(-SAMPLES_KEPT);
   }
-  return { info, tables, activityError };
+  return { info, isReplica, tables, activityError };
 }
 
 async function readActivity(tables, batchSize) {

@@ -7,6 +7,12 @@ export const percent = (share) => `${(100 * share).toFixed(1)}%`;
 export const plural = (number, noun) => `${number} ${noun}${number === 1 ? "" : "s"}`;
 export const times = (number) => (number === 1 ? "once" : `${number} times`);
 
+/** In quotes, and with the characters that would be invisible, or reorder the line, spelled out. */
+export function quoted(text) {
+  const spelled = (mark) => `\\u{${mark.codePointAt(0).toString(16)}}`;
+  return `“${text.replace(/[\p{Cc}\p{Bidi_Control}\p{Zl}\p{Zp}]/gu, spelled)}”`;
+}
+
 export function bytes(size) {
   const power = Math.min(4, Math.floor(Math.log10(Math.max(1, size)) / 3));
   return `${Number((size / 1000 ** power).toPrecision(3))} ${["B", "kB", "MB", "GB", "TB"][power]}`;
@@ -17,6 +23,8 @@ export function duration(seconds) {
   if (seconds < 7200) return `${Math.floor(seconds / 60)} min`;
   return `${Math.floor(seconds / 3600)} h`;
 }
+
+export const lagText = (seconds) => (seconds < 10 ? `${seconds.toFixed(1)} s` : duration(seconds));
 
 /** With the date, unless that is today's. */
 export function time(date) {

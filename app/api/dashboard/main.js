@@ -1,13 +1,13 @@
 // Puts the page together, and starts polling.
 import { html, nothing } from "./elements.js";
 import * as feeds from "./feeds.js";
-import { time } from "./format.js";
+import { lagText, time } from "./format.js";
 import { outages, problems } from "./notices.js";
 import { barriersPanel } from "./panels/barriers.js";
 import { checkpointsPanel } from "./panels/checkpoints.js";
 import { hotIdsPanel, lookUpPanel } from "./panels/rows.js";
 import { serversPanel } from "./panels/servers.js";
-import { firstStepPanel, signInPanel } from "./panels/start.js";
+import { emptyReplicaPanel, firstStepPanel, signInPanel } from "./panels/start.js";
 import { tablesPanel } from "./panels/tables.js";
 import { refresh, show, view } from "./view.js";
 
@@ -23,18 +23,23 @@ function page() {
     ${live.needsToken ? signInPanel(poll) : content()}`;
 }
 
-function about({ version, durable }) {
+function about({ version, durable, role, follows, lag_seconds: lag }) {
   const storage = durable ? "with a data directory" : "in memory only";
-  return `${version}, ${storage}. Updated at ${time(live.updated)}`;
+  const behind = lag === null ? "catching up" : `up to ${lagText(lag)} behind`;
+  const what =
+    role === "replica" ? `read-only replica of ${follows}, ${behind}` : `${role}, ${storage}`;
+  return `${version}, ${what}. Updated at ${time(live.updated)}`;
 }
 
 function panels() {
-  const { tables } = live.value;
+  const { tables, isReplica } = live.value;
   const chosen = chosenTable(tables);
+  const ifPrimary = (panel) => (isReplica ? nothing : panel);
   return html`<main class=${live.failure ? "stale" : ""}>
-    ${tables.length ? tablesPanel(tables) : firstStepPanel()}
-    ${chosen ? [hotIdsPanel(chosen), lookUpPanel(chosen)] : nothing} ${barriersPanel(live)}
-    ${serversPanel(live.value)} ${checkpointsPanel(checkpoints, checkpointing)}
+    ${tables.length ? tablesPanel(live.value) : isReplica ? emptyReplicaPanel() : firstStepPanel()}
+    ${chosen ? [hotIdsPanel(chosen), lookUpPanel(chosen)] : nothing}
+    ${ifPrimary(barriersPanel(live))} ${serversPanel(live.value)}
+    ${ifPrimary(checkpointsPanel(checkpoints, checkpointing))}
   </main>`;
 }
 

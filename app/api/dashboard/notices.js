@@ -7,8 +7,16 @@ import { progressBar, slowest } from "./panels/checkpoints.js";
 
 /** These say that the page is out of date, so they stay in view however far it is scrolled. */
 const OUTAGES = [loading, serverFailure, checkpointFailure];
-const PROBLEMS = [emptyServers, timerFailure, stuckBarriers, droppedWorkers, activityFailure];
+const PROBLEMS = [
+  replicaLag,
+  emptyServers,
+  timerFailure,
+  stuckBarriers,
+  droppedWorkers,
+  activityFailure,
+];
 const MOST_OF_A_KIND = 3;
+const LONG_LAG_SECONDS = 5;
 
 export const outages = (feeds) => notices("outages", OUTAGES, feeds);
 export const problems = (feeds) => notices("problems", feeds.live.value ? PROBLEMS : [], feeds);
@@ -43,9 +51,23 @@ function serverFailure({ live }) {
 }
 
 function checkpointFailure({ live, checkpoints }) {
-  if (!checkpoints.failure || live.failure) return [];
+  if (!checkpoints.failure || live.failure || !live.value || live.value.isReplica) return [];
   const text = `${checkpoints.failure} Saves may fail too. ${lastUpdate(checkpoints)}`;
   return [{ title: "The checkpoints cannot be listed.", text }];
+}
+
+function replicaLag({ live }) {
+  if (!live.value.isReplica) return [];
+  const { follows, follow_error: error, lag_seconds: lag } = live.value.info;
+  const cause = error ? `The latest attempt: ${error.replace(/\.$/, "")}.` : "";
+  const level = error ? "error" : "warning";
+  if (lag === null) {
+    const text = `It refuses reads until it has copied the tables of ${follows}. ${cause}`;
+    return [{ title: "This replica has not caught up yet.", text, level }];
+  }
+  if (lag < LONG_LAG_SECONDS && !error) return [];
+  const text = `It serves the weights as of ${timeBefore(live.updated, lag)} (${duration(lag)} ago) or later. ${cause}`;
+  return [{ title: "This replica is behind its source.", text, level }];
 }
 
 function emptyServers({ live }) {

@@ -1,7 +1,7 @@
 // The chosen sparse table's hot ids, and one of its rows.
 import { api } from "../api.js";
-import { alarm, bar, html, nothing, onSubmit, table } from "../elements.js";
-import { percent, real, time } from "../format.js";
+import { alarm, bar, html, nothing, onSubmit, quiet, table } from "../elements.js";
+import { percent, quoted, real, time } from "../format.js";
 import { update, view } from "../view.js";
 
 const LABELS = { values: "weights", age: "age, in writes to the table", unseen: "age, in shrinks" };
@@ -37,12 +37,12 @@ export function hotIdsPanel({ name, now: { hot_ids: hot } }) {
   </section>`;
 }
 
-export function lookUpPanel({ name: table }) {
+export function lookUpPanel({ name: table, config }) {
   const isText = view.lookUpBy === "key";
   const submit = ({ wanted, namespace }) =>
     lookUp(
       isText
-        ? { table, key: wanted.value, namespace: namespace.value }
+        ? { table, key: wanted.value, namespace: namespace.value || (config.namespace ?? "") }
         : { table, id: wanted.value.trim() },
     );
   return html`<section>
@@ -61,7 +61,7 @@ export function lookUpPanel({ name: table }) {
       <input
         name="namespace"
         aria-label="Namespace"
-        placeholder="namespace, if any"
+        placeholder=${config.namespace ? `namespace: ${config.namespace}` : "namespace, if any"}
         ?hidden=${!isText}
       />
       <button>Look up</button>
@@ -71,13 +71,13 @@ export function lookUpPanel({ name: table }) {
 }
 
 function answer({ table, id, key, namespace, at, error, row }) {
-  const hashed = `${namespace ? ` in namespace “${namespace}”` : ""}${id ? `, id ${id},` : ""}`;
-  const subject = key === undefined ? `Id ${id}` : `Key “${key}”${hashed}`;
+  const hashed = `${namespace ? ` in namespace ${quoted(namespace)}` : ""}${id ? `, id ${id},` : ""}`;
+  const subject = key === undefined ? `Id ${id}` : `Key ${quoted(key)}${hashed}`;
   return html`<p class="quiet">${subject} in ${table}${at ? `, as of ${time(at)}` : "…"}</p>
     ${error ? alarm(error) : row ? fields(row) : nothing}`;
 }
 
-function fields({ ids, epoch, ...found }) {
+function fields({ ids, epoch, keys, ...found }) {
   if (!ids.length) return "It has no row: it was never pushed, is not admitted yet, or is gone.";
   const number = (value) => (Number.isInteger(value) ? value : real(value));
   const field = ([name, [value]]) =>
@@ -85,5 +85,11 @@ function fields({ ids, epoch, ...found }) {
       <dd>${[value].flat().map(number).join(", ")}</dd>`;
   const place = ([name]) => (name === "values" ? 0 : name.startsWith("state_") ? 1 : 2);
   const entries = Object.entries(found).sort((a, b) => place(a) - place(b));
-  return html`<dl>${entries.map(field)}</dl>`;
+  const key =
+    keys &&
+    html`<dt>key</dt>
+      <dd class="key">
+        ${keys[0] === null ? quiet("none: it was only named by id") : quoted(keys[0])}
+      </dd>`;
+  return html`<dl>${key}${entries.map(field)}</dl>`;
 }

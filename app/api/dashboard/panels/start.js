@@ -36,3 +36,12 @@ export function firstStepPanel() {
     <p>Or <a href="docs">try the API in your browser</a>.</p>
   </section>`;
 }
+
+export function emptyReplicaPanel() {
+  return html`<section class="wide">
+    <h2>This replica has no tables yet</h2>
+    <p>
+      It gets those of its source that match <code>--follow-tables</code>, each once it is whole.
+    </p>
+  </section>`;
+}

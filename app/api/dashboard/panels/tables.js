@@ -28,16 +28,21 @@ const FIGURES = {
   "Weight norm": line("weight_norm", real),
 };
 
+// A replica takes no pushes, which would look as if training had stopped.
+const OF_A_REPLICA = ["Rows", "Memory", "Pulls/s", "Ids pulled/s"];
+
 // The server lists them by name, and sorting keeps that order among equals.
 const ORDERS = { memory: "bytes", name: null, pulls: "pulls_rate", pushes: "pushes_rate" };
 
-function about({ config, stats }) {
-  const facts = [config.kind, config.dim && `dim ${config.dim}`, config.optimizer?.type];
+function about({ config, stats }, isReplica) {
+  const facts = [config.kind, config.dim && `dim ${config.dim}`];
+  facts.push(config.dtype !== "float32" && config.dtype, config.keep_keys && "keeps keys");
+  if (!isReplica) facts.push(config.optimizer?.type);
   if ("step" in stats) facts.push(`step ${stats.step}`, `factor ${real(stats.factor)}`);
   return facts.filter(Boolean).join(", ");
 }
 
-function nameCell(each) {
+function nameCell(each, isReplica) {
   const { name, config, now } = each;
   const choose = () => update({ chosen: name, lookUp: undefined });
   const button = html`<button class="link" aria-pressed=${name === view.chosen} @click=${choose}>
@@ -45,17 +50,21 @@ function nameCell(each) {
   </button>`;
   const refused = html` <span class="mark">${count(now.refused)} refused</span>`;
   return html`${config.dim ? button : name}${lostMark(each)}${now.refused ? refused : nothing}
-    <small>${about(each)}</small>`;
+    <small>${about(each, isReplica)}</small>`;
 }
 
-export function tablesPanel(tables) {
+export function tablesPanel({ tables, isReplica }) {
   const all = tables.filter(({ config }) => config.kind !== "barrier");
   const wanted = view.filter.trim().toLowerCase();
   const trouble = ({ lostOn, now }) => (lostOn.length ? 2 : now.refused ? 1 : 0);
   const figure = ({ now }) => now[ORDERS[view.order]] ?? 0;
   const shown = all
-    .filter((each) => `${each.name} ${about(each)}`.toLowerCase().includes(wanted))
+    .filter((each) => `${each.name} ${about(each, isReplica)}`.toLowerCase().includes(wanted))
     .sort((a, b) => trouble(b) - trouble(a) || figure(b) - figure(a));
+  const headings = isReplica ? OF_A_REPLICA : Object.keys(FIGURES);
+  const columns = { Name: (each) => nameCell(each, isReplica) };
+  for (const heading of headings) columns[heading] = FIGURES[heading];
+  const orders = Object.keys(ORDERS).filter((order) => !isReplica || order !== "pushes");
   const options = {
     key: ({ name }) => name,
     rowClass: ({ name }) => (name === view.chosen ? "chosen" : ""),
@@ -72,12 +81,12 @@ export function tablesPanel(tables) {
         @input=${({ target }) => update({ filter: target.value })}
       />
       <select aria-label="Order" @change=${({ target }) => update({ order: target.value })}>
-        ${Object.keys(ORDERS).map(
+        ${orders.map(
           (order) =>
             html`<option value=${order} ?selected=${order === view.order}>By ${order}</option>`,
         )}
       </select>
     </div>
-    ${table(shown, { Name: nameCell, ...FIGURES }, options)}
+    ${table(shown, columns, options)}
   </section>`;
 }
