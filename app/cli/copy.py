@@ -8,7 +8,7 @@ import typer
 import paramserver as ps
 
 from .failure import Failure
-from .remote import DEFAULT_URL, Token, Url, working
+from .remote import DEFAULT_URL, Dtype, Token, Url, working
 
 _EXAMPLE = '{"dim": 32, "optimizer": {"type": "adam"}}'
 
@@ -19,11 +19,16 @@ def copy(
     changes: Annotated[
         str, typer.Option(help=f"The fields in which it differs, as JSON: {_EXAMPLE}")
     ] = "{}",
+    dtype: Dtype = None,
+    keep_keys: Annotated[bool | None, typer.Option(help="Whether it keeps their keys.")] = None,
     url: Url = DEFAULT_URL,
     token: Token = None,
 ) -> None:
     """Make a new table with a table's weights and optimizer state."""
-    fields = _parse(changes)
+    options = {"dtype": dtype, "keep_keys": keep_keys}
+    fields = _parse(changes) | {
+        field: value for field, value in options.items() if value is not None
+    }
     with ps.Client(url, token=token) as client, working("Copying"):
         source = client.table(table)
         if not isinstance(source, ps.DenseTable | ps.SparseTable):

@@ -1,6 +1,7 @@
 """`paramserver export`."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -10,6 +11,7 @@ import typer
 import paramserver as ps
 
 from ..interchange import exports, imports
+from ..interchange.keys import KeyWriter
 from ..interchange.spill import SpillFile, spill_file
 from ..interchange.weights import Choice, Weights
 from .failure import Failure
@@ -19,10 +21,13 @@ from .remote import DEFAULT_URL, Token, Url, progress, working
 Config = Mapping[str, Any]
 
 _PAGE_VALUES = 1 << 21
+_PAGE_KEYS = 1 << 14  # A key can take far more bytes than its row.
 
 
 def export(
-    file: Annotated[Path, typer.Argument(help="Ends in .safetensors, .npz or .parquet.")],
+    file: Annotated[
+        Path, typer.Argument(help="Ends in .safetensors, .npz, .parquet, .vec or .txt.")
+    ],
     table: Annotated[str, typer.Option(help="The table to export.")],
     since: Annotated[
         Path | None, typer.Option(help="An earlier export: write only what changed after it.")
@@ -34,7 +39,7 @@ def export(
         typer.Option(metavar="PATH", help="A checkpoint's folder or URL to read, with no server."),
     ] = None,
 ) -> None:
-    """Write a table's ids and weights to a file that any program can read."""
+    """Write a table's ids, keys and weights to a file that any program can read."""
     exports.check_format(file)
     if not file.parent.is_dir():
         raise Failure(f"{file.parent} is not a folder")
@@ -58,6 +63,9 @@ def export(
 def _from_server(client: ps.Client, table: str, cursor: str | None, gathered: SpillFile) -> Weights:
     source = client.table(table)
     about = _about(source.config, lambda name: client.table(name).config)
+    if client.info().get("role") == "replica" and source.config["kind"] != "geo":
+        # A replica's is only a stand-in. A table made with it would add gradients to its weights.
+        about["config"] = {name: v for name, v in source.config.items() if name != "optimizer"}
     if isinstance(source, ps.SparseTable):
         about["cursor"] = _download(source, cursor, gathered)
         return Weights(gathered.arrays(), about)
@@ -79,9 +87,11 @@ def _from_checkpoint(location: str, table: str, gathered: SpillFile) -> Weights:
                 bars.advance(bar, len(values))
         elif config["kind"] in ("sparse", "geo"):
             gathered.append(ids=np.empty(0, np.uint64), values=np.empty((0, config["dim"]), "f4"))
-            for ids, values in saved.rows(table):
-                gathered.append(ids=ids, values=values)
-                bars.advance(bar, len(ids))
+            with _gathering_keys(config, gathered) as add_keys:
+                for ids, values, keys in saved.rows(table):
+                    gathered.append(ids=ids, values=values)
+                    add_keys(keys or [None] * len(ids))
+                    bars.advance(bar, len(ids))
         else:
             raise _wrong_kind(config)
     return Weights(gathered.arrays(), _about(config, saved.config))
@@ -123,15 +133,28 @@ def _cursor_of(earlier: Path, target: Path) -> str:
 def _download(table: Any, cursor: str | None, gathered: SpillFile) -> str:
     """Gather what changed since the cursor, or everything. Returns the next cursor."""
     is_delta, more = cursor is not None, True
-    with progress() as bars:
+    limit = _PAGE_VALUES // table.dim
+    limit = min(limit, _PAGE_KEYS) if table.config.get("keep_keys") else limit
+    with progress() as bars, _gathering_keys(table.config, gathered) as add_keys:
         bar = bars.add_task("Reading", total=None if is_delta else table.stats()["rows"])
         while more:
             try:
-                ids, values, deleted, cursor, more = table.changes(
-                    cursor, _PAGE_VALUES // table.dim
-                )
+                page = table.changes(cursor, limit)
             except ps.Conflict as error:
                 raise Failure(f"{error}: export the whole table, without --since") from None
+            ids, values, deleted, cursor, more = page
             gathered.append(ids=ids, values=values, **({"deleted": deleted} if is_delta else {}))
+            add_keys(page.keys or [None] * len(ids))
             bars.advance(bar, len(ids))
     return str(cursor)
+
+
+@contextmanager
+def _gathering_keys(
+    config: Config, gathered: SpillFile
+) -> Iterator[Callable[[Sequence[str | None]], None]]:
+    if not config.get("keep_keys"):
+        yield lambda keys: None
+        return
+    with closing(KeyWriter(gathered)) as writer:
+        yield writer.append

@@ -1,6 +1,8 @@
 """`paramserver import`."""
 
+from collections.abc import Mapping
 from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -9,9 +11,9 @@ import typer
 import paramserver as ps
 
 from ..interchange import imports
-from ..interchange.weights import Arrays, Choice, Weights, as_numbers
+from ..interchange.weights import Choice, Weights, as_numbers
 from .failure import Failure
-from .remote import DEFAULT_URL, Token, Url, dropped_on_failure, exists, upload, working
+from .remote import DEFAULT_URL, Dtype, Token, Url, dropped_on_failure, exists, upload, working
 
 _DELETIONS_A_REQUEST = 4096
 # The fields that name another table, each with the fields that make no sense without it.
@@ -35,6 +37,9 @@ def import_file(
         typer.Option(help="The weights, in Parquet. Repeat it, or give a pattern such as 'dim_*'."),
     ] = None,
     id_column: Annotated[str | None, typer.Option(help="The ids, in Parquet.")] = None,
+    key_column: Annotated[
+        str | None, typer.Option(help="Text keys in place of ids: a column, or an array.")
+    ] = None,
     row_numbers: Annotated[
         bool, typer.Option("--row-numbers", help="Use the row numbers, from 0, as the ids.")
     ] = False,
@@ -42,23 +47,40 @@ def import_file(
         str | None, typer.Option(help="For a new table.", show_default="the file's, or sgd")
     ] = None,
     lr: Annotated[float | None, typer.Option(help="For a new table.")] = None,
+    dtype: Dtype = None,
+    keep_keys: Annotated[
+        bool | None, typer.Option(help="For a new table.", show_default="if the file has keys")
+    ] = None,
+    namespace: Annotated[
+        str | None, typer.Option(help="For a new table: the one that it hashes keys in.")
+    ] = None,
     url: Url = DEFAULT_URL,
     token: Token = None,
 ) -> None:
     """Set a table's weights from an export, a matrix, a state dict, Parquet or word vectors."""
-    choice = Choice(tensor, id_tensor, value_column or (), id_column, row_numbers)
+    choice = Choice(tensor, id_tensor, value_column or (), id_column, row_numbers, key_column)
+    given = {
+        "optimizer": optimizer,
+        "lr": lr,
+        "dtype": dtype,
+        "keep_keys": keep_keys,
+        "namespace": namespace,
+    }
+    options = {name: value for name, value in given.items() if value is not None}
     with working("Checking"):
         weights = imports.read(file, choice, ps.hash_ids)
-    arrays, notes = weights.arrays, list(weights.notes)
+    arrays = weights.arrays
     with ps.Client(url, token=token) as client:
         if is_new := not exists(client, table):
-            notes += _create_and_fill(client, table, weights, optimizer, lr)
+            config = _new_config(client, weights, options)
+            weights = _hashed_for(config, file, weights)
+            notes = [*weights.notes, *_create_and_fill(client, table, weights, config)]
         else:
             target = client.table(table)
-            has_options = (optimizer, lr) != (None, None)
-            _check_fit(file, target, arrays["values"].shape, has_options)
+            _check_fit(file, target, arrays["values"].shape, options)
+            weights = _hashed_for(target.config, file, weights)
             try:
-                notes += _fill(target, arrays)
+                notes = [*weights.notes, *_fill(target, weights)]
             except Failure as error:
                 raise Failure(
                     f"{error}\nTable {table!r} keeps what was sent. It is safe to import again."
@@ -73,21 +95,38 @@ def import_file(
         typer.echo(note)
 
 
+def _new_config(client: ps.Client, weights: Weights, options: dict[str, Any]) -> dict[str, Any]:
+    values, config = weights.arrays["values"], dict(weights.about.get("config", {}))
+    if "optimizer" in options or not isinstance(config.get("optimizer"), dict):
+        config["optimizer"] = {"type": options.get("optimizer", "sgd")}
+    if "lr" in options:
+        config["optimizer"] |= {"lr": options["lr"]}
+    of_rows = {name: value for name, value in options.items() if name not in ("optimizer", "lr")}
+    if "ids" not in weights.arrays:
+        if of_rows:
+            raise Failure(f"a flat array makes a dense table, which takes no {_flags(of_rows)}")
+        return config | {"size": len(values)}
+    if weights.keys is not None and "keys" in client.info().get("features", ()):
+        config["keep_keys"] = True
+    return config | of_rows | {"dim": values.shape[1]}
+
+
+def _flags(options: dict[str, Any]) -> str:
+    return " or ".join(f"--{name.replace('_', '-')}" for name in options)
+
+
+def _hashed_for(config: Mapping[str, Any], file: Path, weights: Weights) -> Weights:
+    namespace = config.get("namespace", "")
+    return imports.in_namespace(file, weights, namespace, partial(ps.hash_ids, namespace=namespace))
+
+
 def _create_and_fill(
-    client: ps.Client, name: str, weights: Weights, optimizer: str | None, lr: float | None
+    client: ps.Client, name: str, weights: Weights, config: dict[str, Any]
 ) -> list[str]:
     """Returns notes for the user. A failure drops every table that this created."""
-    values, config = weights.arrays["values"], dict(weights.about.get("config", {}))
-    if optimizer or not isinstance(config.get("optimizer"), dict):
-        config["optimizer"] = {"type": optimizer or "sgd"}
-    if lr is not None:
-        config["optimizer"] |= {"lr": lr}
-    if "ids" in weights.arrays:
-        create: Any = client.geo_table if config.get("kind") == "geo" else client.sparse_table
-        config["dim"] = values.shape[1]
-    else:
-        create, config["size"] = client.dense_table, len(values)
-
+    create: Any = client.geo_table if config.get("kind") == "geo" else client.sparse_table
+    if "ids" not in weights.arrays:
+        create = client.dense_table
     notes: list[str] = []
     if config.pop("frozen", False):
         notes.append("The exported table was frozen, and this one is not.")
@@ -112,11 +151,12 @@ def _create_and_fill(
     with ExitStack() as created:
         target = create(name, **prepared(config))
         created.enter_context(dropped_on_failure(target))
-        return notes + _fill(target, weights.arrays)
+        return notes + _fill(target, weights)
 
 
-def _fill(target: Any, arrays: Arrays) -> list[str]:
+def _fill(target: Any, weights: Weights) -> list[str]:
     """Returns notes for the user."""
+    arrays = weights.arrays
     if "ids" not in arrays:
         try:
             target.assign(as_numbers(arrays["values"]))
@@ -130,14 +170,27 @@ def _fill(target: Any, arrays: Arrays) -> list[str]:
         except (ps.Error, KeyboardInterrupt) as error:
             done = f"{start:,} of {len(deleted):,} deletions, before any row"
             raise Failure(f"stopped after {done}: {str(error) or 'interrupted'}") from None
-    upload(target, arrays)
-    evicted = target.stats()["evicted"] - evicted_before
-    return [f"The table's `eviction` removed {evicted:,} rows meanwhile."] if evicted else []
+    keeps_keys = target.config.get("keep_keys")
+    upload(target, arrays, weights.keys if keeps_keys else None)
+    notes = []
+    if weights.keys and not keeps_keys:
+        notes.append("The table has no `keep_keys`, so it holds only the keys' ids.")
+    if evicted := target.stats()["evicted"] - evicted_before:
+        notes.append(f"The table's `eviction` removed {evicted:,} rows meanwhile.")
+    return notes
 
 
-def _check_fit(file: Path, target: Any, shape: tuple[int, ...], has_options: bool) -> None:
-    if has_options:
+def _check_fit(file: Path, target: Any, shape: tuple[int, ...], options: dict[str, Any]) -> None:
+    """Options that the table already has are allowed, so that a command can be run again."""
+    if options.keys() & {"optimizer", "lr"}:
         raise Failure(f"table {target.name!r} exists, and --optimizer and --lr are for new tables")
+    own = {"dtype": "float32", "keep_keys": False, "namespace": ""} | dict(target.config)
+    for name, value in options.items():
+        if value != own[name]:
+            raise Failure(
+                f"table {target.name!r} exists with the {name} {own[name]!r}, and "
+                f"{_flags({name: value})} is for new tables"
+            )
     config = target.config
     size = getattr(target, "dim" if len(shape) == 2 else "size", None)
     if size != shape[-1]:

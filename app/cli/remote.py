@@ -1,6 +1,6 @@
 """What the commands that call a running server share."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Annotated, Any
 
@@ -11,6 +11,7 @@ from rich.progress import Progress
 
 import paramserver as ps
 
+from ..interchange.keys import Key, can_be_kept
 from ..interchange.weights import as_numbers
 from .failure import Failure
 
@@ -18,6 +19,10 @@ DEFAULT_URL = "http://127.0.0.1:8000"
 Url = Annotated[str, typer.Option(envvar="PARAMSERVER_URL", help="The server.")]
 Token = Annotated[
     str | None, typer.Option(envvar="PARAMSERVER_TOKEN", show_default=False, help="Its token.")
+]
+Dtype = Annotated[
+    str | None,
+    typer.Option(help="How the new table stores rows: float32, bfloat16, float16 or int8."),
 ]
 
 _CHUNK_VALUES = 1 << 21
@@ -58,15 +63,18 @@ def dropped_on_failure(table: ps.Table[Any]) -> Iterator[None]:
         raise
 
 
-def upload(table: Any, arrays: Mapping[str, NDArray[Any]]) -> None:
+def upload(
+    table: Any, arrays: Mapping[str, NDArray[Any]], keys: Sequence[Key] | None = None
+) -> None:
     """Set the rows `ids` to `values`, and to `state` if there is one."""
     count, step = len(arrays["ids"]), max(1, _CHUNK_VALUES // table.dim)
     with progress() as bars:
         for start in bars.track(range(0, count, step), description="Sending"):
             names = arrays.keys() & {"ids", "values", "state"}
             chunk = {name: as_numbers(arrays[name][start : start + step]) for name in names}
+            texts = keys and [k if can_be_kept(k) else None for k in keys[start : start + step]]
             try:
-                table.assign(**chunk)
+                table.assign(**chunk, keys=texts)
             except (ps.Error, KeyboardInterrupt) as error:
                 raise Failure(
                     f"stopped after {start:,} of {count:,} rows, while sending the next "

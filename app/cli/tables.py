@@ -24,9 +24,13 @@ def tables(as_json: AsJson = False, url: Url = DEFAULT_URL, token: Token = None)
     """List the tables, the largest first."""
     with ps.Client(url, token=token) as client:
         found = sorted(client.describe(), key=lambda table: -table["stats"]["bytes"])
+        info = client.info()
     if as_json:
         _print_json({"tables": found})
-    elif found:
+        return
+    if info.get("role") == "replica":
+        typer.echo(f"a replica of {info['follows']}, up to {info['lag_seconds']:.1f} s behind")
+    if found:
         _print_rows(map(_summary, found), "name", "kind", "rows", "memory", "writes", "about")
     else:
         typer.echo("there are no tables")
@@ -38,7 +42,10 @@ def inspect(
         str | None, typer.Argument(help="Put a negative one after --.", show_default=False)
     ] = None,
     key: Annotated[str | None, typer.Option(help="A text key, in place of ID.")] = None,
-    namespace: Annotated[str, typer.Option(help="The one that --key was hashed in.")] = "",
+    namespace: Annotated[
+        str | None,
+        typer.Option(help="The one that --key was hashed in.", show_default="the table's"),
+    ] = None,
     as_json: AsJson = False,
     url: Url = DEFAULT_URL,
     token: Token = None,
@@ -53,6 +60,7 @@ def inspect(
             is_trainable = isinstance(handle, ps.DenseTable | ps.SparseTable)
             facts |= {"activity": handle.activity()} if is_trainable else {}
         else:
+            namespace = handle.config.get("namespace", "") if namespace is None else namespace
             facts = _row(handle, int(ps.hash_ids(key or "", namespace)) if id is None else int(id))
     if as_json:
         _print_json(facts)
@@ -66,12 +74,16 @@ def _row(table: Any, id_: int) -> dict[str, Any]:
     found = table.inspect([id_])
     if len(found["ids"]) == 0:
         raise Failure(f"id {id_} has no row: it was never pushed, is not admitted yet, or is gone")
-    return {"id": str(found.pop("ids")[0])} | {name: each[0] for name, each in found.items()}
+    row: dict[str, Any] = {"id": str(found.pop("ids")[0])}
+    row |= {"key": found.pop("keys")[0]} if "keys" in found else {}
+    return row | {name: each[0] for name, each in found.items()}
 
 
 def _summary(table: Mapping[str, Any]) -> list[str]:
     config, stats = table["config"], table["stats"]
     about = [f"dim {config['dim']}"] if "dim" in config else []
+    about += [config["dtype"]] if config.get("dtype", "float32") != "float32" else []
+    about += ["keeps keys"] if config.get("keep_keys") else []
     about += [config["optimizer"]["type"], config["mode"]] if "mode" in config else []
     about += ["frozen"] if config.get("frozen") else []
     about += [f"step {stats['step']:,}"] if "step" in stats else []
@@ -101,6 +113,8 @@ def _flattened(facts: dict[str, Any], prefix: str = "") -> Iterator[list[str]]:
     for name, value in facts.items():
         if isinstance(value, dict):
             yield from _flattened(value, f"{prefix}{name}.")
+        elif name in ("key", "namespace") and isinstance(value, str):
+            yield [prefix + name, repr(value)]  # which escapes all that a terminal would act on
         elif value is not None:
             yield [prefix + name, _json(value).strip('"').replace(",", ", ")]
 
@@ -118,4 +132,6 @@ def _json(value: Any, option: int = 0) -> str:
 
 
 def _print_json(value: Any) -> None:
-    typer.echo(_json(value, orjson.OPT_INDENT_2))
+    # JSON allows these control characters in a string, and a terminal may act on them.
+    text = _json(value, orjson.OPT_INDENT_2)
+    typer.echo(re.sub("[\x7f-\x9f]", lambda match: f"\\u{ord(match[0]):04x}", text))

@@ -6,12 +6,18 @@ from pathlib import Path
 from typing import Any
 
 from ..storage import Damaged
-from .formats import npy, parquet, safetensors
+from .formats import npy, parquet, safetensors, word_vectors
 from .weights import Weights
 
 VERSION = 1  # Exports have not changed with the server's own files.
 
-_WRITERS = {".safetensors": safetensors.write, ".npz": npy.write_npz, ".parquet": parquet.write}
+_WRITERS = {
+    ".safetensors": safetensors.write,
+    ".npz": npy.write_npz,
+    ".parquet": parquet.write,
+    ".vec": word_vectors.write,
+    ".txt": word_vectors.write,
+}
 _PIECE_BYTES = 16 << 20
 
 
@@ -47,5 +53,7 @@ def write(path: Path, weights: Weights, release: Callable[[], None]) -> None:
         with _InPieces(partial, release) as file:
             _WRITERS[path.suffix.lower()](file, weights.arrays, weights.about | {"format": VERSION})
         partial.replace(path)
+    except ValueError as error:
+        raise Damaged(f"{path}: {error}") from None
     finally:
         partial.unlink(missing_ok=True)

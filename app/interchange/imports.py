@@ -3,7 +3,7 @@
 import re
 import zipfile
 from collections.abc import Callable
-from functools import partial
+from itertools import compress
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +11,7 @@ import numpy as np
 from xopen import xopen
 
 from ..storage import Damaged
+from . import keys
 from .exports import VERSION
 from .formats import npy, parquet, safetensors, word_vectors
 from .weights import Choice, Weights, check
@@ -37,10 +38,18 @@ _REFUSED = {
 }
 
 
-def read(path: Path, choice: Choice, hash_keys: word_vectors.HashKeys) -> Weights:
+def read(path: Path, choice: Choice, hash_keys: keys.HashKeys) -> Weights:
+    """`hash_keys` gives the ids of a file that has only keys."""
     try:
-        weights = _reader(path, hash_keys)(path, choice)
+        weights = _reader(path)(path, choice)
         _check_about(weights.about)
+        if choice.key_column:
+            keys.check_chosen(choice.key_column, weights.keys or ())
+        if weights.keys is not None:
+            if weights.arrays["values"].shape[:1] != (len(weights.keys),):
+                raise ValueError(f"it has {len(weights.keys):,} keys, and not as many rows")
+            if "ids" not in weights.arrays:
+                weights.arrays["ids"] = hash_keys(weights.keys)
         check(weights.arrays)
     except EOFError:
         raise Damaged(f"{path}: it is cut short") from None
@@ -50,12 +59,37 @@ def read(path: Path, choice: Choice, hash_keys: word_vectors.HashKeys) -> Weight
         raise Damaged(f"{path}: {reason}") from None
     ids = weights.arrays.get("ids")
     if ids is not None and not weights.about and (repeats := len(ids) - len(np.unique(ids))):
-        note = f"Repeated ids kept their last row; {repeats:,} earlier rows were replaced."
+        what = "ids" if weights.keys is None else "keys"
+        note = f"Repeated {what} kept their last row; {repeats:,} earlier rows were replaced."
         return weights._replace(notes=[*weights.notes, note])
     return weights
 
 
-def _reader(path: Path, hash_keys: word_vectors.HashKeys) -> Reader:
+def in_namespace(path: Path, weights: Weights, namespace: str, hash_keys: keys.HashKeys) -> Weights:
+    """The same rows, with the ids that their keys have in a table that hashes with `hash_keys`."""
+    saved = weights.about.get("config", {}).get("namespace", "")
+    differs = f"its ids are of the namespace {saved!r}, and the table's is {namespace!r}"
+    if weights.keys is None:
+        if "config" not in weights.about or saved == namespace:
+            return weights
+        note = f"The file has no keys, and {differs}, so these rows are found only by id."
+        return weights._replace(notes=[*weights.notes, note])
+    known = np.array([key is not None for key in weights.keys], bool)
+    ids = hash_keys(compress(weights.keys, known))
+    has_deletions = len(weights.arrays.get("deleted", ())) > 0
+    if saved != namespace and (has_deletions or not known.all()):
+        raise Damaged(
+            f"{path}: {differs}. Its deletions and its rows without keys cannot be hashed again; "
+            f"import it into a table with the namespace {saved!r}"
+        )
+    if known.all():
+        return weights._replace(arrays=weights.arrays | {"ids": ids})
+    all_ids = weights.arrays["ids"].astype(np.uint64)
+    all_ids[known] = ids
+    return weights._replace(arrays=weights.arrays | {"ids": all_ids})
+
+
+def _reader(path: Path) -> Reader:
     if path.is_dir():
         return parquet.read
     if path.exists() and not path.is_file():
@@ -77,7 +111,7 @@ def _reader(path: Path, hash_keys: word_vectors.HashKeys) -> Reader:
         start = unpacked.read(512)
     if start[257:262] == b"ustar" or any(re.match(p, start, re.S) for p, _ in _READERS.values()):
         raise ValueError("unpack it first; only word vectors are read while compressed")
-    return partial(word_vectors.read, hash_keys=hash_keys)
+    return word_vectors.read
 
 
 def _check_about(about: Any) -> None:

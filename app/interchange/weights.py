@@ -11,6 +11,8 @@ from paramserver.protocol.arrays import MAX_MAGNITUDE, first_unfit
 from paramserver.protocol.precision import widened
 from paramserver.protocol.wire import DTYPES
 
+from .keys import Key
+
 Arrays = dict[str, NDArray[Any]]
 
 ABOUT = "paramserver"  # The name under which an export keeps its `about`.
@@ -18,11 +20,15 @@ CHUNK_VALUES = 1 << 22
 
 
 class Weights(NamedTuple):
-    """`values`; for a sparse table `ids` too, and for its changes `deleted`."""
+    """`values`; for a sparse table `ids` too, and for its changes `deleted`.
+
+    In an export that is being written, `keys` is among the arrays, from a `KeyWriter`.
+    """
 
     arrays: Arrays
     about: dict[str, Any]  # its format, config and cursor; empty if another program wrote the file
     notes: Sequence[str] = ()  # for the user: what the reader chose or left out
+    keys: list[Key] | None = None  # one for each row, if the file has them
 
 
 @dataclass(frozen=True)
@@ -34,14 +40,16 @@ class Choice:
     value_column: Sequence[str] = ()
     id_column: str | None = None
     row_numbers: bool = False
+    key_column: str | None = None
 
     def allow_only(self, *names: str) -> None:
         for field in fields(self):
             if getattr(self, field.name) and field.name not in names:
                 fitting = f"takes {', '.join(map(_option, names))}" if names else "needs no choice"
                 raise ValueError(f"{_option(field.name)} is not for this format, which {fitting}")
-        if self.row_numbers and (self.id_tensor or self.id_column):
-            raise ValueError("--row-numbers and another option both choose the ids; give one")
+        sources = ("row_numbers", "key_column", "id_tensor", "id_column")
+        if len(given := [_option(name) for name in sources if getattr(self, name)]) > 1:
+            raise ValueError(f"{given[0]} and {given[1]} both choose the ids; give one")
 
 
 def _option(field: str) -> str:
@@ -96,7 +104,7 @@ def _check_ids(name: str, ids: NDArray[Any]) -> None:
     if ids.size and isinstance(first := ids.flat[0], str | bytes):
         raise ValueError(
             f"the ids are text, such as {str(first)[:40]!r}; save them as integers, "
-            "with ps.hash_ids if they are names"
+            "or name them with --key-column"
         )
     if ids.ndim != 1 or (ids.dtype.kind not in "iu" and ids.size):
         raise ValueError(

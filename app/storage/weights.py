@@ -43,9 +43,12 @@ class SavedWeights:
             raise NotFound(f"checkpoint {self.name!r} has no table {table!r}; it has {known}")
         return self.manifest.tables[table].config
 
-    def rows(self, table: str) -> Iterator[tuple[Ids, Floats]]:
-        """Each row of a sparse table once, in no order. It keeps only the deltas' ids in memory."""
-        count = 0
+    def rows(self, table: str) -> Iterator[tuple[Ids, Floats, list[str | None] | None]]:
+        """Each row of a sparse table once, in no order, with any keys.
+
+        It keeps only the deltas' ids in memory.
+        """
+        count, dim = 0, self.config(table)["dim"]
         with self._errors():
             for layers in self._layers(table):
                 newer = np.empty(0, np.uint64)  # written or deleted since; sorted
@@ -57,10 +60,8 @@ class SavedWeights:
                         if part["part"] == "rows":
                             kept = _absent(part["ids"], newer)
                             count += int(kept.sum())
-                            yield (
-                                part["ids"][kept],
-                                saved_weights(part, self.config(table)["dim"])[kept],
-                            )
+                            keys = part["keys"][kept].tolist() if "keys" in part else None
+                            yield part["ids"][kept], saved_weights(part, dim)[kept], keys
                     newer = np.sort(np.concatenate(changed))
             self._check_count(table, count)
 

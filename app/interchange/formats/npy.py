@@ -69,5 +69,5 @@ def _refuse_objects(subject: str, tensor: Tensor) -> None:
         raise ValueError(
             f"{subject} holds pickled Python objects, and loading those can run code. If you trust "
             "the file, load it with np.load(path, allow_pickle=True), and save plain numbers: "
-            "np.save('vectors.npy', np.stack(rows).astype('float32'))"
+            "np.save('vectors.npy', np.stack(rows).astype('float32')). For keys, use .astype(str)"
         )

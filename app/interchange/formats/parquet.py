@@ -2,6 +2,7 @@
 
 import re
 from fnmatch import fnmatchcase
+from itertools import compress, islice
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -9,9 +10,11 @@ import numpy as np
 import orjson
 from numpy.typing import NDArray
 
+from .. import keys
 from ..weights import ABOUT, CHUNK_VALUES, Arrays, Choice, Weights, asking
 
 _ID_NAME = re.compile(r"(?i:(.*[_ ])?ids?)|.*[a-z]I[dD]s?")
+_MOST_KEYS_A_GROUP = 1 << 17
 
 
 def pyarrow() -> Any:
@@ -26,6 +29,7 @@ def pyarrow() -> Any:
 def write(file: BinaryIO, arrays: Arrays, about: dict[str, Any]) -> None:
     """A row for each id. In a file of changes, the deleted ones come first, with zeros."""
     arrow, values = pyarrow(), arrays["values"]
+    texts = keys.stream(arrays["keys"]) if "keys" in arrays else None
 
     def table(ids: NDArray[Any] | None, rows: NDArray[Any], deleted: bool) -> Any:
         if ids is None:
@@ -33,11 +37,15 @@ def write(file: BinaryIO, arrays: Arrays, about: dict[str, Any]) -> None:
         else:
             lists = arrow.FixedSizeListArray.from_arrays(rows.reshape(-1), rows.shape[1])
             columns = {"ids": ids, "values": lists}
+        if texts is not None:
+            own = [None] * len(rows) if deleted else list(islice(texts, len(rows)))
+            columns["keys"] = arrow.array(own, arrow.string())
         columns |= {"deleted": np.full(len(rows), deleted)} if "deleted" in arrays else {}
         return arrow.table(columns, metadata={ABOUT: orjson.dumps(about)})
 
     ids, gone = arrays.get("ids"), arrays.get("deleted", np.empty(0, np.uint64))
     step = max(1, CHUNK_VALUES // values.shape[1]) if values.ndim == 2 else CHUNK_VALUES
+    step = step if texts is None else min(step, _MOST_KEYS_A_GROUP)
     schema = table(None if ids is None else ids[:0], values[:0], False).schema
     with arrow.parquet.ParquetWriter(file, schema, use_dictionary=False) as writer:
         for start in range(0, len(gone), step):
@@ -49,7 +57,7 @@ def write(file: BinaryIO, arrays: Arrays, about: dict[str, Any]) -> None:
 
 
 def read(path: Path, choice: Choice) -> Weights:
-    choice.allow_only("value_column", "id_column", "row_numbers")
+    choice.allow_only("value_column", "id_column", "key_column", "row_numbers")
     try:
         return _read(path, choice)
     except pyarrow().ArrowException as error:
@@ -65,13 +73,25 @@ def _read(path: Path, choice: Choice) -> Weights:
     index = _pandas_index(schema) if path.is_file() else {}
     id_name, names = _choose(dict.fromkeys(index, pyarrow().int64()) | types, choice)
 
-    has_deleted = (id_name, names) == ("ids", ["values"]) and "deleted" in types
-    wanted = {id_name, *names, "deleted" if has_deleted else None}
+    has_usual_names = (id_name, names) == ("ids", ["values"])
+    has_deleted = has_usual_names and "deleted" in types
+    has_keys = has_usual_names and about and "keys" in types
+    key_name = choice.key_column or ("keys" if has_keys else None)
+    wanted = {id_name, key_name, *names, "deleted" if has_deleted else None}
     table = dataset.read([name for name in types if name in wanted])
     columns = [_numbers(name, table[name]) for name in names]
-    if id_name is None and names == ["values"] and columns[0].ndim == 1 and not choice.row_numbers:
+    is_flat = names == ["values"] and columns[0].ndim == 1
+    if is_flat and not (id_name or key_name or choice.row_numbers):
         return Weights({"values": columns[0]}, about)
     values = columns[0] if len(columns) == 1 and columns[0].ndim == 2 else np.column_stack(columns)
+    span = f"column {names[0]!r}" if len(names) == 1 else f"columns {names[0]!r} to {names[-1]!r}"
+    texts = None
+    if key_name:
+        cells = index[key_name].tolist() if key_name in index else table[key_name].to_pylist()
+        texts = keys.from_list(key_name, cells)
+    if choice.key_column:
+        note = f"The keys are column {key_name!r}; the weights, {span}."
+        return Weights({"values": values}, about, [note], texts)
     if id_name is None:
         ids = np.arange(len(values))
     else:
@@ -80,10 +100,11 @@ def _read(path: Path, choice: Choice) -> Weights:
     if has_deleted:
         gone = _filled("deleted", table["deleted"]).to_numpy().astype(bool)
         arrays = {"ids": ids[~gone], "values": values[~gone], "deleted": ids[gone]}
+        texts = texts and list(compress(texts, ~gone))
 
     source = f"column {id_name!r}" if id_name else "the row numbers, from 0"
-    span = f"column {names[0]!r}" if len(names) == 1 else f"columns {names[0]!r} to {names[-1]!r}"
-    return Weights(arrays, about, [] if about else [f"The ids are {source}; the weights, {span}."])
+    notes = [] if about else [f"The ids are {source}; the weights, {span}."]
+    return Weights(arrays, about, notes, texts)
 
 
 def _check_parts(parts: list[Any]) -> None:
@@ -109,13 +130,14 @@ def _pandas_index(schema: Any) -> Arrays:
 
 
 def _choose(types: dict[str, Any], choice: Choice) -> tuple[str | None, list[str]]:
-    """The column of the ids, or None for row numbers, and the columns of the weights."""
+    """The column of the ids, or None for row numbers or keys, and the columns of the weights."""
     contents = {name: str(type_) for name, type_ in types.items()}
-    if choice.id_column and choice.id_column not in types:
-        raise asking(f"it has no column {choice.id_column!r}", contents)
+    naming = choice.id_column or choice.key_column
+    if naming and naming not in types:
+        raise asking(f"it has no column {naming!r}", contents)
     names = []
     for pattern in choice.value_column:
-        matches = [n for n in types if n != choice.id_column and fnmatchcase(n, pattern)]
+        matches = [n for n in types if n != naming and fnmatchcase(n, pattern)]
         if not matches and pattern not in types:
             raise asking(f"it has no column {pattern!r}", contents)
         names += [pattern] if pattern in types else matches
@@ -129,13 +151,15 @@ def _choose(types: dict[str, Any], choice: Choice) -> tuple[str | None, list[str
                 contents,
             )
     others = [name for name in types if name not in names]
-    if choice.id_column or choice.row_numbers:
+    if naming or choice.row_numbers:
         return choice.id_column, names
     if not others and not (len(names) > 1 and any(map(_ID_NAME.fullmatch, names))):
         return None, names
     likely = ["ids"] if "ids" in others else list(filter(_ID_NAME.fullmatch, others))
     if len(likely) != 1:
-        raise asking("choose the ids with --id-column NAME or --row-numbers", contents)
+        raise asking(
+            "choose the ids with --id-column NAME, --key-column NAME or --row-numbers", contents
+        )
     return likely[0], names
 
 

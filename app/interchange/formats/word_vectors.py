@@ -2,31 +2,57 @@
 
 import io
 import re
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Collection, Iterator
 from itertools import chain, islice
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import numpy as np
 from numpy.typing import NDArray
 from xopen import xopen
 
-from paramserver.protocol.arrays import Ids, first_unfit
+from paramserver.protocol.arrays import first_unfit
+from paramserver.protocol.text_keys import MAX_KEY_BYTES
 
+from .. import keys
 from ..spill import spill_file
-from ..weights import Choice, Weights, unfit
+from ..weights import Arrays, Choice, Weights, unfit
 
 Vector = tuple[str, bytes, NDArray[Any]]  # its place in the file, its word and its numbers
-HashKeys = Callable[[Iterable[bytes]], Ids]
 
 _HEADER = re.compile(rb"\s*(\d{1,12})[ \t]+([1-9]\d{0,6})\s*")
+_WORD = re.compile("[^\0- \ufeff][^\0- ]*")
+_LINES_A_WRITE = 1024
 _EXPECTED = (
     "expected a word and then its numbers, separated by spaces, "
     "or a .npy, .npz, .safetensors or .parquet file"
 )
 
 
-def read(path: Path, choice: Choice, hash_keys: HashKeys) -> Weights:
+def write(file: BinaryIO, arrays: Arrays, about: dict[str, Any]) -> None:
+    """word2vec's text, with each row's key as its word. It has no place for `about`."""
+    remedy = "export to .parquet, .safetensors or .npz"
+    if "keys" not in arrays or "deleted" in arrays:
+        raise ValueError(f"word vectors need a table with keep_keys, and no --since; {remedy}")
+    ids, values = arrays["ids"], arrays["values"]
+    file.write(b"%d %d\n" % values.shape)
+    numbers = b" %.9g" * values.shape[1] + b"\n"  # Nine digits give the same float32 back.
+    rows = zip(ids, keys.stream(arrays["keys"]), values, strict=True)
+    while some := list(islice(rows, _LINES_A_WRITE)):
+        lines = []
+        for id_, key, row in some:
+            if key is None:
+                raise ValueError(f"id {id_} has no key to be its word; {remedy}")
+            if not _WORD.fullmatch(key):
+                raise ValueError(
+                    f"the key {key[:60]!r} cannot be a word, since it is empty, or has a space or "
+                    f"a control character; {remedy}"
+                )
+            lines.append(key.encode() + numbers % tuple(row.tolist()))
+        file.write(b"".join(lines))
+
+
+def read(path: Path, choice: Choice) -> Weights:
     choice.allow_only()
     is_binary = ".bin" in map(str.lower, path.suffixes[-2:]) and path.suffix.lower() != ".txt"
     words: dict[bytes, None] = {}
@@ -46,7 +72,7 @@ def read(path: Path, choice: Choice, hash_keys: HashKeys) -> Weights:
         values = gathered.arrays()["values"]
     _check_words(words)
 
-    notes = [f"A word's id is ps.hash_ids(word). The first word is {_shown(next(iter(words)))}."]
+    notes = [f"Each word is its row's key. The first word is {_shown(next(iter(words)))}."]
     if repeats:
         notes.append(
             f"Repeated words kept their first vector: {len(repeats):,}, such as {repeats[0]}."
@@ -56,7 +82,12 @@ def read(path: Path, choice: Choice, hash_keys: HashKeys) -> Weights:
         notes.append(
             f"Words that are not UTF-8 were hashed as bytes: {len(cut):,}, such as {cut[0]!r}."
         )
-    return Weights({"ids": hash_keys(words), "values": values}, {}, notes + doubts)
+    if long := [word for word in words if len(word) > MAX_KEY_BYTES]:
+        notes.append(
+            f"Words of over {MAX_KEY_BYTES:,} bytes have only their ids: {len(long):,}, "
+            f"such as {_shown(long[0])}."
+        )
+    return Weights({"values": values}, {}, notes + doubts, list(map(keys.decoded, words)))
 
 
 def _check_words(words: Collection[bytes]) -> None:

@@ -16,20 +16,19 @@ from .protocol.errors import Error
 class _Contents(NamedTuple):
     values: Any = None
     ids: NDArray[np.uint64] | None = None
+    keys: list[str | None] | None = None
 
 
 class SavedTable:
-    """A table in a checkpoint. Its files are read when `values` or `ids` is first used.
+    """A table in a checkpoint. Its files are read when `values`, `ids` or `keys` is first used.
 
     Attributes:
         config: The table's config at the time of the save.
-        keys: None, since tables do not keep the text keys of their rows.
     """
 
     def __init__(self, weights: Any, name: str) -> None:
         self._weights, self._name = weights, name
         self.config: dict[str, Any] = weights.config(name)
-        self.keys: list[str | None] | None = None
 
     def __repr__(self) -> str:
         return f"<SavedTable {self._name!r} of checkpoint {self._weights.name!r}>"
@@ -47,12 +46,20 @@ class SavedTable:
         """The ids of a sparse table's rows, as sorted uint64. Other kinds have None."""
         return self._contents.ids
 
+    @property
+    def keys(self) -> list[str | None] | None:
+        """The key of each of `ids`, or None for a row that was only ever named by id.
+
+        It is None itself for a table without `keep_keys`.
+        """
+        return self._contents.keys if self.config.get("keep_keys") else None
+
     @cached_property
     def _contents(self) -> _Contents:
         weights, name = self._weights, self._name
         match self.config["kind"]:
             case "sparse" | "geo":
-                return _sorted(list(weights.rows(name)), self.config["dim"])
+                return _sorted(list(weights.rows(name)), self.config)
             case "dense":
                 values = np.empty(weights.manifest.tables[name].rows, np.float32)
                 for start, section in weights.sections(name):
@@ -117,11 +124,15 @@ def read_checkpoint(path: str | os.PathLike[str]) -> Checkpoint:
     return Checkpoint(module.SavedWeights(os.fspath(path)))
 
 
-def _sorted(parts: list[tuple[NDArray[np.uint64], NDArray[np.float32]]], dim: int) -> _Contents:
-    """It empties `parts`."""
-    ids = np.sort(np.concatenate([np.empty(0, np.uint64), *(own for own, _ in parts)]))
-    values = np.empty((len(ids), dim), np.float32)
+def _sorted(parts: list[tuple[Any, Any, Any]], config: dict[str, Any]) -> _Contents:
+    """It empties `parts`, each of which has ids, rows and perhaps keys."""
+    ids = np.sort(np.concatenate([np.empty(0, np.uint64), *(part[0] for part in parts)]))
+    values = np.empty((len(ids), config["dim"]), np.float32)
+    keys = np.full(len(ids) if config.get("keep_keys") else 0, None, object)
     while parts:
-        own, rows = parts.pop()
-        values[ids.searchsorted(own)] = rows
-    return _Contents(values, ids)
+        own, rows, own_keys = parts.pop()
+        places = ids.searchsorted(own)
+        values[places] = rows
+        if own_keys and len(keys):
+            keys[places] = own_keys
+    return _Contents(values, ids, keys.tolist())
