@@ -87,6 +87,15 @@ def test_todays_client_drives_its_servers(release, count, stored, tmp_path):
         assert CURRENT.run("job.py", "everything", url_of(servers)) == stored[1]
 
 
+def test_todays_client_sends_its_servers_the_ids_of_keys(release, tmp_path):
+    with release.servers(1, tmp_path) as server, ps.Client(server.url) as client:
+        rows = client.sparse_table("rows", dim=1, optimizer={"type": "sum"})
+        rows.assign(keys=["a"], values=[[1]])
+        with client.batch() as batch:
+            batch.push(rows, keys=["a"], grads=[[2]])
+        assert rows.pull(keys=["a"]).tolist() == rows.pull([0xD24EC4F1A98C6E5B]).tolist() == [[3]]
+
+
 def test_todays_replica_follows_its_servers(release, count, tmp_path):
     with release.servers(count, tmp_path) as servers, ps.Client(url_of(servers)) as source:
         rows = source.sparse_table("rows", dim=2, optimizer={"type": "adam"})
