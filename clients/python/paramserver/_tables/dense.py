@@ -39,6 +39,7 @@ class DenseTable(TrainableTable[Mode]):
     config: DenseConfig
     stats: "call[[], DenseStats]"
     copy: "call[..., DenseTable[Mode]]"
+    """`copy(name, **changes)` makes a new table with this one's weights and optimizer state."""
 
     @property
     def size(self) -> int:

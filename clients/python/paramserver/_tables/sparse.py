@@ -50,6 +50,7 @@ class SparseTable(TrainableTable[Mode]):
 
     config: SparseConfig
     copy: "call[..., SparseTable[Mode]]"
+    """`copy(name, **changes)` makes a new table with this one's weights and optimizer state."""
     stats: "call[[], SparseStats]"
 
     @property
