@@ -27,11 +27,13 @@ nav:
           - checkpoints.md
           - import-export.md
           - paddle.md
+      - Serving:
+          - serving.md
+          - replicas.md
       - Running servers:
           - server.md
           - durability.md
           - cluster.md
-          - replicas.md
           - deploy.md
           - operations.md
           - dashboard.md

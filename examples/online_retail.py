@@ -28,20 +28,20 @@ TABLE: dict[str, Any] = {
 }
 
 
-def purchases(path: str) -> Iterator[tuple[str, str]]:
+def purchases(path: str, *more: str) -> Iterator[tuple[str, ...]]:
+    """Each purchase's customer and product, and then its cells in `more` columns."""
+    columns = ["customer", "stock_code", *more]
     with xopen(path, "rt", threads=0, encoding="utf-8-sig", errors="backslashreplace") as file:
         rows = ([cell.strip() for cell in row] for row in csv.reader(file))
         header = [name.lower() for name in next(filter(any, rows), [])]
-        if not {"customer", "stock_code"} <= set(header):
-            sys.exit(
-                f"error: {path} must be UTF-8 CSV that starts with the columns' names: {header}"
-            )
+        if not set(columns) <= set(header):
+            sys.exit(f"error: {path} must be UTF-8 CSV with the columns {columns}, not {header}")
         for row in filter(any, rows):
             if len(row) != len(header):
                 sys.exit(f"error: {path} has a row that does not fit its header: {row}")
-            customer, product = row[header.index("customer")], row[header.index("stock_code")]
+            customer, product, *rest = (row[header.index(name)] for name in columns)
             if customer and product:  # A guest's purchase says nothing about any customer.
-                yield customer, product
+                yield customer, product, *rest
 
 
 def learn(client: ps.Client, path: str) -> None:

@@ -45,8 +45,8 @@ def test_code_blocks(server, page, tmp_path, monkeypatch):
     for language, text in BLOCK.findall(page.read_text()):
         code = text.replace("http://127.0.0.1:8000", server.url)
         if language == "python":
-            if "import torch" in code:
-                needs_module("torch")
+            for module in re.findall(r"import (torch|faiss)", code):
+                needs_module(module)
             exec(compile(code, page.name, "exec"), names)
             continue
         if language == "js" and not (TYPESCRIPT / "dist").exists():

@@ -192,3 +192,12 @@ def test_bad_text_is_refused_before_it_has_a_gradient(table, text, mention):
         Embedding(table)(text)
     with pytest.raises(ps.InvalidInput, match=mention):
         EmbeddingCollection({"x": table})({"x": text})
+
+
+def test_text_through_hooks_compilation_and_padding(client, name):
+    table = client.sparse_table(name, **KEPT, padding_id=int(ps.hash_ids("", "shop")))
+    (bag := EmbeddingBag(table)).register_forward_hook(lambda module, inputs, output: 2 * output)
+    model = EmbeddingCollection({"bag": bag})
+    torch.compile(model, backend="eager")({"bag": [["a", ""], ["b", "c"]]})["bag"].sum().backward()
+    model.step()
+    assert rows_of(table) == {"a": 2, "b": 1, "c": 1}
