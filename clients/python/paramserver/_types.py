@@ -186,6 +186,7 @@ class ServerStats(TypedDict):
     url: str
     rows: int
     bytes: int
+    version: NotRequired[int]
 
 
 class TableStats(TypedDict):
