@@ -34,7 +34,7 @@ def import_file(
     id_tensor: Annotated[str | None, typer.Option(help="The ids, in such a file.")] = None,
     value_column: Annotated[
         list[str] | None,
-        typer.Option(help="The weights, in Parquet. Repeat it, or give a pattern such as 'dim_*'."),
+        typer.Option(help="The weights, in Parquet or CSV. Repeat it, or give a pattern: 'dim_*'."),
     ] = None,
     id_column: Annotated[str | None, typer.Option(help="The ids, in Parquet.")] = None,
     key_column: Annotated[

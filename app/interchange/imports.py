@@ -13,7 +13,7 @@ from xopen import xopen
 from ..storage import Damaged
 from . import keys
 from .exports import VERSION
-from .formats import npy, parquet, safetensors, word_vectors
+from .formats import delimited, npy, parquet, safetensors, word_vectors
 from .weights import Choice, Weights, check
 
 Reader = Callable[[Path, Choice], Weights]
@@ -41,7 +41,7 @@ _REFUSED = {
 def read(path: Path, choice: Choice, hash_keys: keys.HashKeys) -> Weights:
     """`hash_keys` gives the ids of a file that has only keys."""
     try:
-        weights = _reader(path)(path, choice)
+        weights = _reader(path, choice)(path, choice)
         _check_about(weights.about)
         if choice.key_column:
             keys.check_chosen(choice.key_column, weights.keys or ())
@@ -89,7 +89,7 @@ def in_namespace(path: Path, weights: Weights, namespace: str, hash_keys: keys.H
     return weights._replace(arrays=weights.arrays | {"ids": all_ids})
 
 
-def _reader(path: Path) -> Reader:
+def _reader(path: Path, choice: Choice) -> Reader:
     if path.is_dir():
         return parquet.read
     if path.exists() and not path.is_file():
@@ -111,7 +111,7 @@ def _reader(path: Path) -> Reader:
         start = unpacked.read(512)
     if start[257:262] == b"ustar" or any(re.match(p, start, re.S) for p, _ in _READERS.values()):
         raise ValueError("unpack it first; only word vectors are read while compressed")
-    return word_vectors.read
+    return delimited.read if choice.key_column else word_vectors.read
 
 
 def _check_about(about: Any) -> None:

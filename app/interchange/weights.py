@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, fields
+from fnmatch import fnmatchcase
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -50,6 +51,29 @@ class Choice:
         sources = ("row_numbers", "key_column", "id_tensor", "id_column")
         if len(given := [_option(name) for name in sources if getattr(self, name)]) > 1:
             raise ValueError(f"{given[0]} and {given[1]} both choose the ids; give one")
+
+    def value_columns(self, contents: dict[str, str], of_lists: list[str]) -> list[str]:
+        """The columns of the weights, among `contents`, which describes each by name."""
+        naming, names = self.id_column or self.key_column, []
+        for pattern in self.value_column:
+            matches = [name for name in contents if name != naming and fnmatchcase(name, pattern)]
+            if not matches and pattern not in contents:
+                raise asking(f"it has no column {pattern!r}", contents)
+            names += [pattern] if pattern in contents else matches
+        if names:
+            return names
+        if "values" in contents:
+            return ["values"]
+        if len(of_lists) != 1:
+            question = "choose the weights with --value-column NAME, or a pattern such as 'dim_*'"
+            raise asking(
+                question + ("" if naming else ", and the ids with --id-column NAME"), contents
+            )
+        return of_lists
+
+
+def column_span(names: Sequence[str]) -> str:
+    return f"column {names[0]!r}" if len(names) == 1 else f"columns {names[0]!r} to {names[-1]!r}"
 
 
 def _option(field: str) -> str:

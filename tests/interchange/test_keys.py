@@ -137,6 +137,39 @@ def test_a_key_column(client, command, name, tmp_path):
 
 
 @pytest.mark.parametrize(
+    "text",
+    [
+        'sku,d0,d1\n007,1,2\nNA,3,4\n"a,""b""\r\n",5,6\n',
+        '\ufeff\r\n;d0;d1;sku\r\n0;1;2;007\r\n;;;\r\n1;3;4;NA\r\n2;5;6;"a,""b""\r\n"',
+        'd, sku\n"[1, 2]", 007\n[3. 4.], NA\n"[5,6]", "a,""b""\r\n"\n',
+    ],
+)
+def test_keys_in_csv_stay_text(command, keyed, tmp_path, text):
+    (file := tmp_path / "a.csv").write_bytes(text.encode())
+    command("import", file, "--table", keyed.name, "--key-column=sku", "--value-column=d*")
+    assert held(keyed) == {"007": [1, 2], "NA": [3, 4], 'a,"b"\r\n': [5, 6]}
+
+
+@pytest.mark.parametrize(
+    ("text", "mention"),
+    [
+        ("a,1,2\n", "no column 'k'"),
+        ("k,x,y\na,1,2\nb,c,3,4\n", "line 3 has 4 cells"),
+        ("k;x;y\na;1,5;2\n", "'1,5'"),
+        ("k,x,y\n,1,2\n", "line 2 has no key"),
+        ('k,x,y\na,1,2\n"b,3,4\n', "not valid CSV after line 2"),
+        (",k,x\n0,a,1\n", "'' does not name one column"),
+        ("k,x\na,[1 2]\nb,[3]\n", "line 3 has 1 weights"),
+    ],
+)
+def test_bad_csv_changes_nothing(command, keyed, tmp_path, text, mention):
+    (file := tmp_path / "a.csv").write_text(text)
+    chosen = "--key-column=k", "--value-column=*"
+    assert mention in command("import", file, "--table", keyed.name, *chosen, fails=True)
+    assert held(keyed) == {}
+
+
+@pytest.mark.parametrize(
     ("keys", "mention"),
     [
         (["a", None], "is empty in row 1"),

@@ -1,7 +1,6 @@
 """Parquet: one file, or a folder of parts. The weights are a column of lists, or many columns."""
 
 import re
-from fnmatch import fnmatchcase
 from itertools import compress, islice
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -11,7 +10,7 @@ import orjson
 from numpy.typing import NDArray
 
 from .. import keys
-from ..weights import ABOUT, CHUNK_VALUES, Arrays, Choice, Weights, asking
+from ..weights import ABOUT, CHUNK_VALUES, Arrays, Choice, Weights, asking, column_span
 
 _ID_NAME = re.compile(r"(?i:(.*[_ ])?ids?)|.*[a-z]I[dD]s?")
 _MOST_KEYS_A_GROUP = 1 << 17
@@ -84,7 +83,7 @@ def _read(path: Path, choice: Choice) -> Weights:
     if is_flat and not (id_name or key_name or choice.row_numbers):
         return Weights({"values": columns[0]}, about)
     values = columns[0] if len(columns) == 1 and columns[0].ndim == 2 else np.column_stack(columns)
-    span = f"column {names[0]!r}" if len(names) == 1 else f"columns {names[0]!r} to {names[-1]!r}"
+    span = column_span(names)
     texts = None
     if key_name:
         cells = index[key_name].tolist() if key_name in index else table[key_name].to_pylist()
@@ -135,21 +134,8 @@ def _choose(types: dict[str, Any], choice: Choice) -> tuple[str | None, list[str
     naming = choice.id_column or choice.key_column
     if naming and naming not in types:
         raise asking(f"it has no column {naming!r}", contents)
-    names = []
-    for pattern in choice.value_column:
-        matches = [n for n in types if n != naming and fnmatchcase(n, pattern)]
-        if not matches and pattern not in types:
-            raise asking(f"it has no column {pattern!r}", contents)
-        names += [pattern] if pattern in types else matches
-    if not names:
-        nested = [name for name, type_ in types.items() if _storage(type_).num_fields]
-        names = ["values"] if "values" in types else nested
-        if len(names) != 1:
-            raise asking(
-                "choose the weights with --value-column NAME, or a pattern such as 'dim_*', "
-                "and the ids with --id-column NAME",
-                contents,
-            )
+    nested = [name for name, type_ in types.items() if _storage(type_).num_fields]
+    names = choice.value_columns(contents, nested)
     others = [name for name in types if name not in names]
     if naming or choice.row_numbers:
         return choice.id_column, names

@@ -25,7 +25,7 @@ _WORD = re.compile("[^\0- \ufeff][^\0- ]*")
 _LINES_A_WRITE = 1024
 _EXPECTED = (
     "expected a word and then its numbers, separated by spaces, "
-    "or a .npy, .npz, .safetensors or .parquet file"
+    "or a .npy, .npz, .safetensors or .parquet file, or CSV with --key-column"
 )
 
 
