@@ -114,9 +114,15 @@ def _flattened(facts: dict[str, Any], prefix: str = "") -> Iterator[list[str]]:
         if isinstance(value, dict):
             yield from _flattened(value, f"{prefix}{name}.")
         elif name in ("key", "namespace") and isinstance(value, str):
-            yield [prefix + name, repr(value)]  # which escapes all that a terminal would act on
+            yield [prefix + name, _escaped(value)]
         elif value is not None:
             yield [prefix + name, _json(value).strip('"').replace(",", ", ")]
+
+
+def _escaped(text: str) -> str:
+    """In quotes, with nothing that the terminal would act on, or cannot encode."""
+    encoding = Console().encoding
+    return repr(text).encode(encoding, "backslashreplace").decode(encoding)
 
 
 def _print_rows(rows: Iterable[list[str]], *headings: str) -> None:

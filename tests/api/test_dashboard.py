@@ -363,7 +363,7 @@ def test_a_row_is_found_by_its_key_which_stays_text(page, empty):
     look_up(page, "7")
     expect(key).to_have_text("none: it was only named by id")
     look_up(page, str(ps.hash_ids("a\n\u202eb", "shop")))
-    expect(key).to_have_text(r"“a\u{a}\u{202e}b”")
+    expect(key).to_have_text(re.compile(r"^“a\\u\{a\}\\u\{202e\}b”$"))
     page.get_by_label("Look up by").select_option("key")
     look_up(page, MARKUP)
     expect(page.locator("#row dd")).to_contain_text([f"“{MARKUP}”", "127"])

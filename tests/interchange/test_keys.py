@@ -1,6 +1,7 @@
 """Text keys and narrow rows in files, which are read here with other people's libraries."""
 
 import json
+import os
 
 import numpy as np
 import pyarrow as pa
@@ -223,6 +224,12 @@ def test_the_terminal_gets_keys_as_text(command, keyed):
         assert repr(key) in plain
         assert json.loads(as_json)["key"] == key
         assert not {"\x1b", "\x9b"} & set(plain + as_json)
+
+
+def test_a_key_that_the_terminal_cannot_encode(url, keyed):
+    keyed.assign(keys=["🍐"], values=[[1, 2]])
+    env = os.environ | {"PYTHONIOENCODING": "cp1252"}
+    assert r"'\U0001f350'" in run("inspect", keyed.name, "--key=🍐", "--url", url, env=env).stdout
 
 
 def test_copy_and_tables_know_the_type_and_the_keys(client, command, keyed):

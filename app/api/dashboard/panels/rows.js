@@ -85,11 +85,10 @@ function fields({ ids, epoch, keys, ...found }) {
       <dd>${[value].flat().map(number).join(", ")}</dd>`;
   const place = ([name]) => (name === "values" ? 0 : name.startsWith("state_") ? 1 : 2);
   const entries = Object.entries(found).sort((a, b) => place(a) - place(b));
+  const shown = (text) => (text === null ? quiet("none: it was only named by id") : quoted(text));
   const key =
     keys &&
     html`<dt>key</dt>
-      <dd class="key">
-        ${keys[0] === null ? quiet("none: it was only named by id") : quoted(keys[0])}
-      </dd>`;
+      <dd class="key">${shown(keys[0])}</dd>`;
   return html`<dl>${key}${entries.map(field)}</dl>`;
 }
