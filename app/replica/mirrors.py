@@ -1,6 +1,7 @@
 """Bringing one table up to date: a sparse one by its changes, and a dense one whole."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Awaitable, Callable
 from typing import Any
 
 import numpy as np
@@ -19,6 +20,7 @@ from .source import Source
 from .store import Store
 
 _PAGE_VALUES = 1 << 19
+Read = Callable[[str, str, Message], Awaitable[Message]]
 
 
 class Outdated(Exception):
@@ -44,9 +46,10 @@ class Mirror(ABC):
     async def update(self, original: Original) -> None:
         """Store all that the source had when it was described so, or newer weights."""
 
-    async def _read(self, op: str, **fields: object) -> Message:
+    async def _read(self, read: Read, op: str, **fields: object) -> Message:
+        given = {name: value for name, value in fields.items() if value is not None}
         try:
-            reply = await self._source.read(self._name, op, **fields)
+            reply = await read(self._name, op, given)
         except Error as error:
             if error.code in ("stale_cursor", "stale_layout"):
                 raise Outdated from None
@@ -67,10 +70,10 @@ class SparseMirror(Mirror):
         await self._finish_pass()
 
     async def _finish_pass(self) -> None:
-        limit = max(1, _PAGE_VALUES // self._config.dim)
+        read, limit = self._source.read_in_batch, max(1, _PAGE_VALUES // self._config.dim)
         while True:
             async with self._source.turns:
-                page = await self._read("changes", cursor=self._cursor, limit=limit)
+                page = await self._read(read, "changes", cursor=self._cursor, limit=limit)
                 self._check_same_rows(page["cursor"])
                 await self._apply(page)
             self._cursor, self._is_within_pass = page["cursor"], page["more"]
@@ -110,8 +113,8 @@ class DenseMirror(Mirror):
         size, most, parts = self._config.length, self._source.max_values, []
         async with self._source.turns:
             for start in range(0, size, most):
-                span = {"start": start, "count": min(most, size - start)}
-                reply = await self._read("pull_dense", **span, layout=original.layout)
+                part = {"start": start, "count": min(most, size - start), "layout": original.layout}
+                reply = await self._read(self._source.read, "pull_dense", **part)
                 parts.append(reply["values"])
             values = parts[0] if len(parts) == 1 else np.concatenate(parts)
             await self._store.run(self._name, [PushDenseParam.model_construct(values=values)])
