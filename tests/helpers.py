@@ -297,6 +297,8 @@ def contents(client, form=digest, ignoring=(), only=""):
         arrays = {}
         if isinstance(table, ps.SparseTable):
             arrays = table.inspect(np.sort(table.scan(limit=10**7).ids))
+            if "keys" in arrays:  # Strings and nulls have no bytes of their own to compare.
+                stats["keys"] = arrays.pop("keys")
         elif isinstance(table, ps.DenseTable):
             arrays = {"values": table.pull()}
         elif isinstance(table, ps.TensorTable):

@@ -15,9 +15,15 @@ ROW = [[1, 2]]
 def nothing_changes(client, http):
     client.sparse_table("sparse", dim=2, optimizer=SGD)
     client.dense_table("dense", size=3, optimizer=SGD)
-    before = http.get("/v1/tables").json()
+
+    def state():
+        """Other tests' tables change by the clock, so of those only the names are compared."""
+        names = [table.name for table in client.tables()]
+        return names, [http.get(f"/v1/tables/{name}").json() for name in ("sparse", "dense")]
+
+    before = state()
     yield
-    assert http.get("/v1/tables").json() == before
+    assert state() == before
 
 
 def post(http, path, body):
