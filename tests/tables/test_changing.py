@@ -9,7 +9,7 @@ import pytest
 import paramserver as ps
 from paramserver.protocol.layout import Layout
 
-from ..helpers import BINARY, SGD, SUM, ZEROS, document, refused, until
+from ..helpers import BINARY, SGD, SUM, ZEROS, Server, contents, document, refused, until
 
 ADAGRAD = {"type": "adagrad", "lr": 1}
 UNIFORM = {"type": "uniform"}
@@ -119,6 +119,63 @@ def test_cursors(anywhere, name):
     assert (sorted(changes.ids), sorted(changes.deleted)) == ([50, 200], [3, *range(10, 30)])
     with pytest.raises(ps.Conflict, match="rewrote"):
         table.scan(scanning)
+
+
+def follow(table, rows, cursor):
+    """Bring `rows` up to date in small pages. Returns the cursor, and how many were listed."""
+    more, listed = True, 0
+    while more:
+        ids, values, deleted, cursor, more = table.changes(cursor, limit=7)
+        for id in deleted.tolist():
+            rows.pop(id, None)
+        rows.update(zip(ids.tolist(), values.tolist(), strict=True))
+        listed += len(ids)
+    return cursor, listed
+
+
+@pytest.mark.parametrize(
+    "patches",
+    [
+        *([{"dtype": dtype}] for dtype in ("bfloat16", "float16", "int8")),
+        [{"dtype": "int8"}, {"dtype": "float32"}],
+        [{"dtype": "int8"}, {"shards": 3}],
+        [{"keep_keys": True}],
+        [{"padding_id": 3}],
+        [{"optimizer": {"type": "adam", "weight_bounds": [0, 0.5]}}],
+    ],
+    ids=str,
+)
+def test_a_reader_of_changes_has_what_pulls_give_after_any_patch(anywhere, name, patches):
+    table, rows = anywhere.sparse_table(name, dim=3, optimizer=SGD), {}
+    table.assign(np.arange(40), np.random.default_rng(0).random((40, 3)))
+    cursor, _ = follow(table, rows, None)
+    table.delete([5])
+    for changes in patches:
+        table.update(**changes)
+    cursor, _ = follow(table, rows, cursor)
+    ids = sorted(table.scan().ids.tolist())
+    assert rows == dict(zip(ids, table.pull(ids).tolist(), strict=True))
+    table.push([1], [[1, 1, 1]])
+    assert follow(table, rows, cursor)[1] == 1
+
+
+def test_rounded_rows_are_still_listed_after_a_restart_and_keep_their_ages(tmp_path):
+    with Server(data_dir=tmp_path) as server, ps.Client(server.url) as client:
+        table, rows = client.sparse_table("rows", dim=1, optimizer=SGD, keep_keys=True), {}
+        table.assign([1], [[0.1]])
+        table.assign(keys=["two"], values=[[0.1]])
+        ids = [1, int(ps.hash_ids("two"))]
+        cursor, _ = follow(table, rows, None)
+        table.update(dtype="float16")
+        for _ in ("from the log", "from a snapshot"):
+            before = contents(client)
+            server.restart()
+            assert contents(client) == before
+            assert before["rows"]["keys"] == [None, "two"]
+            assert follow(table, rows, cursor)[1] == 2
+            assert rows == {id: [float(np.float16(0.1))] for id in ids}
+            assert np.diff(table.inspect(ids)["age"]).item() == -1
+            table.delete([9], purge=True)  # which takes a snapshot
 
 
 def test_tables_of_a_group_part_and_join_as_their_configs_do(anywhere, name):

@@ -31,6 +31,7 @@ class _ChangesPage(PageBuilder):
     def __init__(self, room: int, table: SparseTable, start: CursorPosition) -> None:
         super().__init__(room, table)
         self.start = start
+        self.lists_all = start.since < table.recoded
         self.stop: CursorPosition | None = None  # where the next page starts, if this pass has one
         self.deleted: list[U64] = [np.empty(0, np.uint64)]
 
@@ -59,8 +60,9 @@ class _ChangesPage(PageBuilder):
                 return
 
     def _written(self, shard: SparseShard, place: CursorPosition) -> Iterable[I64]:
-        if place.since < shard.writes.floor:
-            return shard.rows.sweep(place.row, max(0, place.since), max(4096, self.room + 1))
+        if self.lists_all or place.since < shard.writes.floor:
+            since = 0 if self.lists_all else max(0, place.since)
+            return shard.rows.sweep(place.row, since, max(4096, self.room + 1))
         rows = shard.writes.between(place.since, place.until)
         rows = rows[np.searchsorted(rows, place.row) :]
         return [rows[shard.rows.stamps(rows) > 0]]

@@ -63,6 +63,7 @@ class SparseTable(Trainable[SparseConfig]):
         self.clock = 0.0
         self._last_tick: float | None = None
         self._rewritten = 0  # the version at which its rows got their present layout
+        self.recoded = 0  # the version at which its dtype changed, which rounds rows unstamped
         self._rows_coming = 0  # while a rewrite fills it
 
     def _divide(self, count: int) -> None:
@@ -179,6 +180,8 @@ class SparseTable(Trainable[SparseConfig]):
             for count in ("evicted", "forgotten"):
                 shards[number % len(shards)][count] += shard[count]
         self.restore(state | {"shards": shards, "rewritten": state["version"]})
+        if self.config.dtype != source.config.dtype:
+            self.recoded = self.version
         self._rows_coming = source.row_count()
 
     def fill(self, *parts: Iterable[Result]) -> None:
@@ -193,6 +196,8 @@ class SparseTable(Trainable[SparseConfig]):
         own = {"shrinks": self.shrinks, "clock": self.clock, "shards": shards}
         if self._rewritten:
             own["rewritten"] = self._rewritten
+        if self.recoded:
+            own["recoded"] = self.recoded
         if self.config.max_pending():  # which tells beforehand whether a load fits
             own["pending"] = sum(len(shard.pending.rows) for shard in self.shards)
         if self.config.keep_keys:
@@ -202,7 +207,7 @@ class SparseTable(Trainable[SparseConfig]):
     def restore(self, state: Result) -> None:
         super().restore(state)
         self.shrinks, self.clock, self._deleted_later = state["shrinks"], state["clock"], None
-        self._rewritten = state.get("rewritten", 0)
+        self._rewritten, self.recoded = state.get("rewritten", 0), state.get("recoded", 0)
         for shard, saved in zip(self.shards, state["shards"], strict=True):
             shard.evicted, shard.pending.forgotten = saved["evicted"], saved["forgotten"]
             shard.deletions.forget_until(saved["floor"])
