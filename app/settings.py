@@ -17,7 +17,7 @@ from pydantic import (
 )
 from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
 
-from paramserver.protocol.layout import Share
+from paramserver.protocol.layout import Layout, Share, copies_in
 from paramserver.transport.sender import check_url
 from paramserver.transport.tokens import read_token
 
@@ -121,30 +121,65 @@ class Storage(BaseModel):
 
 class Cluster(BaseModel):
     peers: Annotated[list[str], NoDecode] = _flag(
-        [], "Every server's URL, in order of rank, with commas between.", max_length=MAX_SERVERS
+        [],
+        "Every server's URL, in order of rank, with commas between. URL+URL adds a standby.",
+        max_length=MAX_SERVERS,
     )
     rank: int | None = _flag(None, "This server's place in --peers, from 0.", ge=0)
+    # `copy` would shadow a method of pydantic's.
+    copy_: int | None = _flag(
+        None,
+        "Which of its rank's two URLs this is: 0 or 1.",
+        ge=0,
+        le=1,
+        validation_alias="PARAMSERVER_COPY",
+    )
+    coordinator: str | None = _flag(
+        None, "What decides who is primary: an etcd URL with a prefix, kubernetes, or a directory."
+    )
 
     @field_validator("peers", mode="before")
     @classmethod
     def _are_distinct_urls(cls, peers: Any) -> list[str]:
         listed = peers.replace(",", " ").split() if isinstance(peers, str) else peers
-        urls = [url.rstrip("/") for url in listed]
+        ranks = [[url.rstrip("/") for url in copies_in(entry)] for entry in listed]
+        urls = [url for copies in ranks for url in copies]
         for url in urls:
             check_url(url)
             if urls.count(url) > 1:
                 raise ValueError(f"{url} is there twice; list each server once")
-        return urls
+            if "+" in urlsplit(url).netloc.rpartition("@")[2]:
+                raise ValueError(f"{url} is no pair; write it like http://a:8000+http://b:8000")
+        if any(len(copies) > 2 for copies in ranks):
+            raise ValueError("a rank has one standby at most, so join two URLs and no more")
+        return ["+".join(copies) for copies in ranks]
+
+    @property
+    def layout(self) -> Layout:
+        return Layout(self.peers)
 
     @property
     def share(self) -> Share:
         return Share(self.rank or 0, len(self.peers) or 1)
 
     @property
+    def own_url(self) -> str | None:
+        return None if self.rank is None else self.layout.copies[self.rank][self.copy_ or 0]
+
+    @property
+    def is_paired(self) -> bool:
+        """Whether this server's rank has two copies."""
+        return self.rank is not None and len(self.layout.copies[self.rank]) == 2
+
+    @property
     def servers_on_its_host(self) -> int:
-        names = [urlsplit(url).hostname or "" for url in self.peers]
-        hosts = ["localhost" if is_loopback(name) else name for name in names]
-        return 1 if self.rank is None else hosts.count(hosts[self.rank])
+        hosts = [_host(url) for copies in self.layout.copies for url in copies]
+        return hosts.count(_host(self.own_url)) if self.own_url else 1
+
+
+def _host(url: str) -> str:
+    name = urlsplit(url).hostname or ""
+    return "localhost" if is_loopback(name) else name
 
 
 class Following(BaseModel):
@@ -175,7 +210,7 @@ class Following(BaseModel):
     @model_validator(mode="after")
     def _fits_a_replica(self) -> Self:
         given = [
-            (name, f"--{name.replace('_', '-')}")
+            (name, f"--{name.rstrip('_').replace('_', '-')}")
             for name, field in type(self).model_fields.items()
             if name in self.model_fields_set and getattr(self, name) != field.default
         ]
@@ -185,7 +220,7 @@ class Following(BaseModel):
             if self.follow and name in Storage.model_fields | Cluster.model_fields:
                 raise ValueError(
                     f"{flag} does not go with --follow: a replica is one server, and keeps no "
-                    f"files. Leave it out, and unset PARAMSERVER_{name.upper()}"
+                    f"files. Leave it out, and unset PARAMSERVER_{name.rstrip('_').upper()}"
                 )
         self.follow_token = _token("--follow-token", self.follow_token, self.follow_token_file)
         return self
@@ -239,19 +274,38 @@ GROUPS: list[type[BaseModel]] = [Access, Storage, Cluster, Following, Limits, Lo
 
 class Settings(BaseSettings, Access, Storage, Cluster, Following, Limits, Logging):
     model_config = SettingsConfigDict(
-        env_prefix="PARAMSERVER_", env_ignore_empty=True, hide_input_in_errors=True
+        env_prefix="PARAMSERVER_",
+        env_ignore_empty=True,
+        hide_input_in_errors=True,
+        populate_by_name=True,
     )
 
     @model_validator(mode="after")
     def _has_its_place(self) -> Self:
+        if self.rank is None and [len(copies) for copies in self.layout.copies] == [2]:
+            self.rank = 0
         if bool(self.peers) != (self.rank is not None):
             raise ValueError("give --peers and --rank together")
-        if self.rank is not None:
-            if self.rank >= len(self.peers):
-                raise ValueError(f"--rank must be from 0 to {len(self.peers) - 1}, as in --peers")
-            if "port" not in self.model_fields_set:
-                self.port = urlsplit(self.peers[self.rank]).port or self.port
+        if self.rank is not None and self.rank >= len(self.peers):
+            raise ValueError(f"--rank must be from 0 to {len(self.peers) - 1}, as in --peers")
+        self._check_pair()
+        if self.own_url and "port" not in self.model_fields_set:
+            self.port = urlsplit(self.own_url).port or self.port
         return self
+
+    def _check_pair(self) -> None:
+        if not self.is_paired:
+            if self.copy_ or (self.coordinator and "+http" not in "".join(self.peers)):
+                raise ValueError("--copy and --coordinator need this rank's --peers as URL+URL")
+        elif self.copy_ is None:
+            raise ValueError("this rank has two URLs in --peers, so give --copy 0 or --copy 1")
+        elif self.coordinator is None:
+            raise ValueError(
+                "a rank with a standby needs --coordinator: an etcd URL such as "
+                "http://etcd:2379/my-job, kubernetes, or for copies on one machine a directory"
+            )
+        elif self.data_dir is None:
+            raise ValueError("a rank with a standby needs a --data-dir for each copy")
 
     @model_validator(mode="after")
     def _fits_its_memory(self) -> Self:
@@ -279,7 +333,7 @@ class Settings(BaseSettings, Access, Storage, Cluster, Following, Limits, Loggin
     def _flags_have_their_directories(self) -> Self:
         if self.fsync == "always" and self.data_dir is None:
             raise ValueError("--fsync needs --data-dir, without which nothing is logged")
-        place = "that all servers share" if self.share.servers > 1 else "or --data-dir"
+        place = "that all servers share" if self.has_peers else "or --data-dir"
         if (self.restore or self.keep_checkpoints) and self.checkpoint_location is None:
             raise ValueError(f"--restore and --keep-checkpoints need a --checkpoint-dir {place}")
         if self.checkpoint_every and self.checkpoint_location is None:
@@ -290,7 +344,11 @@ class Settings(BaseSettings, Access, Storage, Cluster, Following, Limits, Loggin
         return self
 
     @property
+    def has_peers(self) -> bool:
+        return self.share.servers > 1 or self.is_paired
+
+    @property
     def checkpoint_location(self) -> str | None:
-        if self.checkpoint_dir or self.data_dir is None or self.share.servers > 1:
+        if self.checkpoint_dir or self.data_dir is None or self.has_peers:
             return self.checkpoint_dir
         return str(self.data_dir / "checkpoints")

@@ -30,13 +30,15 @@ def _settings(flags: dict[str, Any]) -> Settings:
     except ValidationError as error:
         fault = error.errors()[0]
         reason = fault["msg"].removeprefix("Value error, ")
-        for name in map(str, fault["loc"][:1]):
-            reason = f"{_flag(name) if name in flags else f'PARAMSERVER_{name.upper()}'}: {reason}"
+        for place in fault["loc"][:1]:
+            name = "copy_" if place == "PARAMSERVER_COPY" else str(place)
+            variable = name.rstrip("_").upper()
+            reason = f"{_flag(name) if name in flags else f'PARAMSERVER_{variable}'}: {reason}"
         raise Failure(reason) from None
 
 
 def _flag(name: str) -> str:
-    return f"--{name.replace('_', '-')}"
+    return f"--{name.rstrip('_').replace('_', '-')}"
 
 
 def _parameter(name: str, kind: Any, default: Any, **option: Any) -> inspect.Parameter:

@@ -5,7 +5,6 @@ import logging
 from collections.abc import Awaitable, Callable, Coroutine
 from typing import Any
 
-from paramserver.protocol.layout import Layout
 from paramserver.protocol.wire import Message
 
 from ..engine import Service
@@ -35,7 +34,7 @@ class ClusterService(Service):
     def __init__(self, settings: Settings) -> None:
         super().__init__(settings)
         token = settings.token.get_secret_value() if settings.token else ""
-        engine, layout = self.engine, Layout(settings.peers)
+        engine, layout = self.engine, settings.layout
         self.peers = peers = Peers(
             layout,
             settings.share.rank,

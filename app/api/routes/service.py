@@ -6,8 +6,6 @@ from fastapi import FastAPI, Response
 from fastapi.responses import PlainTextResponse
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 
-from paramserver.protocol.layout import Layout
-
 from ...engine import Service
 from ...settings import Limits, Settings
 from ...tables.base import KINDS
@@ -34,9 +32,11 @@ def add_routes(app: FastAPI, served: Service, settings: Settings, metrics: Metri
             "version": app.version,
             **served.standing()._asdict(),
             "limits": settings.model_dump(include=set(Limits.model_fields)),
-            "peers": settings.peers,
+            "peers": settings.layout.peers,
+            "copies": settings.layout.copies,
+            "copy": settings.copy_ if settings.is_paired else None,
             "rank": settings.share.rank,
-            "layout": Layout(settings.peers).digest,
+            "layout": settings.layout.digest,
             "durable": settings.data_dir is not None,
             "kinds": sorted(KINDS.classes),
             "optimizers": sorted(OPTIMIZERS.classes),

@@ -1,6 +1,7 @@
 """Which server of a cluster holds what. Clients and servers must agree on all of this."""
 
 import math
+import re
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -12,22 +13,29 @@ from .arrays import Ids
 
 SLOT_BITS = 16
 LEAD = 0  # the rank that runs barriers, and puts changes of tables and checkpoints in order
+# On a request that a standby passes to its primary, and on the reply that it passes back.
+FORWARDED_HEADER = "paramserver-forwarded"
 
 
 class Layout:
-    """The servers' URLs, by rank."""
+    """The servers' URLs, by rank. A rank with a standby has two, joined by `+`."""
 
     def __init__(self, peers: Sequence[str]) -> None:
-        self.peers = list(peers)
+        self.copies = [copies_in(entry) for entry in peers]
+        self.peers = [urls[0] for urls in self.copies]  # all that a released client knows of
         self.servers = len(peers)
-        self.digest = xxhash.xxh64_hexdigest(",".join(peers).encode())
+        self.digest = xxhash.xxh64_hexdigest(",".join(self.peers).encode())
 
     def path(self, rank: int, action: str) -> str:
         """The path names the cluster and the rank, so that the wrong server refuses it."""
         return f"/v1/cluster/{self.digest}/{rank}/{action}"
 
     def name(self, rank: int) -> str:
-        return f"server {rank} ({self.peers[rank]})"
+        return f"server {rank} ({'+'.join(self.copies[rank])})"
+
+
+def copies_in(entry: str) -> list[str]:
+    return re.split(r"\+(?=https?://)", entry)
 
 
 class Share(NamedTuple):

@@ -1,0 +1,1 @@
+"""Two copies of a rank: shipping the log to the standby, and deciding who is primary."""
