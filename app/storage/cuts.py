@@ -27,7 +27,7 @@ class Cut:
         self, tables: Mapping[str, Table[Any]], previous: Manifest | None, with_open_round: bool
     ) -> None:
         """With `previous`, it holds only what has changed since that."""
-        self._entries: dict[str, SavedTable] = {}
+        self.entries: dict[str, SavedTable] = {}
         self._views: dict[str, View] = {}
         self._is_closed = False
         self.bytes_written = 0
@@ -35,7 +35,7 @@ class Cut:
         try:
             for name, table in tables.items():
                 since = _since(table, previous.tables.get(name) if previous else None)
-                self._entries[name] = _entry(table, since is None, with_open_round)
+                self.entries[name] = _entry(table, since is None, with_open_round)
                 if since != table.version:
                     self._views[name] = table.view(since, with_open_round)
         except BaseException:
@@ -45,7 +45,7 @@ class Cut:
     @property
     def nbytes(self) -> int:
         """The memory of its tables."""
-        return sum(entry.bytes for entry in self._entries.values())
+        return sum(entry.bytes for entry in self.entries.values())
 
     @property
     def backlog(self) -> int:
@@ -60,14 +60,14 @@ class Cut:
         try:
             jobs = (
                 partial(_write_part, folder, f"{number:06}.safetensors", *each)
-                for number, each in enumerate(self._parts())
+                for number, each in enumerate(self.parts())
             )
             for name, file in snapshots.overlapped(jobs):
-                self._entries[name].files.append(file)
+                self.entries[name].files.append(file)
                 self.bytes_written += file.size
             if self._is_closed:
                 raise Abandoned
-            written = Manifest.new(tables=self._entries, **header)
+            written = Manifest.new(tables=self.entries, **header)
             folder.publish(manifest.NAME, written.to_bytes())
         except BaseException:
             self.close()
@@ -82,9 +82,9 @@ class Cut:
         for view in self._views.values():
             view.close()
 
-    def _parts(self) -> Iterator[tuple[str, wire.Message]]:
+    def parts(self) -> Iterator[tuple[str, wire.Message]]:
         """Small tables go first, so that most writes soon have nothing to copy."""
-        left = sorted(self._views, key=lambda name: self._entries[name].bytes)
+        left = sorted(self._views, key=lambda name: self.entries[name].bytes)
         while left and not self._is_closed:
             name = left[0]
             if self.backlog > PART_BYTES:
