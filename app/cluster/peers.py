@@ -12,7 +12,8 @@ from paramserver.protocol.layout import LEAD, Layout
 from paramserver.protocol.splitting import accepted
 from paramserver.protocol.wire import Message
 from paramserver.transport.io import Awaiting
-from paramserver.transport.sender import RetryingSender, requests_to
+from paramserver.transport.messages import Headers
+from paramserver.transport.sender import PreparedRequest, RetryingSender, requests_to
 from paramserver.transport.tokens import credentials
 
 from ..tables.refusals import STATUSES, Refusal
@@ -27,6 +28,10 @@ WAIT_SECONDS: ContextVar[float] = ContextVar("patience", default=60.0)
 _RETRY_SECONDS = 1.0
 
 
+async def _always() -> None:
+    pass
+
+
 class Peers:
     def __init__(
         self,
@@ -35,8 +40,11 @@ class Peers:
         token: str,
         ca: Path | None,
         identity: Callable[[], str | None],
+        confirm: Callable[[], Awaitable[None]] = _always,
     ) -> None:
+        """`confirm` is awaited before anything is sent. It refuses if this copy may not send."""
         self.identity = identity
+        self._confirm = confirm
         self.layout = layout
         self.rank = rank
         self.is_lead = rank == LEAD
@@ -62,12 +70,22 @@ class Peers:
             headers.append((b"idempotency-key", str(key).encode()))
         with as_refusals():
             requests = requests_to(self.layout, action, remote)
-        delivery = self._sender.send(requests, headers, _RETRY_SECONDS, wait_seconds)
+        delivery = self._deliver(requests, headers, wait_seconds)
         if self.rank not in messages:
             return dict(zip(remote, await delivery, strict=True))
         assert local is not None
         answers, own = await asyncio.gather(delivery, _answer_of(local))
         return dict(zip(remote, answers, strict=True)) | {self.rank: own}
+
+    async def _deliver(
+        self, requests: list[PreparedRequest], headers: Headers, wait_seconds: float
+    ) -> list[Message | Error]:
+        try:
+            if requests:
+                await self._confirm()
+        except Refusal as refusal:
+            return [from_problem(refusal.document()) for _ in requests]
+        return await self._sender.send(requests, headers, _RETRY_SECONDS, wait_seconds)
 
     async def ask_others(self, action: str, message: Message, wait_seconds: float) -> list[Message]:
         """Their replies in order of rank, or a refusal that names the one at fault."""
