@@ -4,25 +4,39 @@ import os
 import queue
 import signal
 import subprocess
+import sys
+import tempfile
 import threading
+from contextlib import ExitStack
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, NamedTuple
 
 import typer
 
-from paramserver.transport.processes import SERVER, as_arguments, free_port, stop
+from paramserver.transport.processes import SERVER, as_arguments, free_port, server_folder, stop
 
 from . import parent
 from .failure import Failure
 
 _HOST = "127.0.0.1"
-_READY, _EXITED, _STOP = range(3)
-Events = queue.SimpleQueue[tuple[int, int]]  # what happened, and to which rank
+_OWN_FLAGS = {"--host", "--peers", "--rank", "--copy"}
+_PAUSE_SECONDS = 1.0  # before a restart
+_READY, _EXITED, _RESTART, _STOP = range(4)
+Events = queue.SimpleQueue[tuple[int, int]]  # what happened, and to which server in the list
+
+
+class _Server(NamedTuple):
+    rank: int
+    url: str
+    arguments: list[str]
 
 
 def cluster(
     context: typer.Context,
     servers: Annotated[int, typer.Option(min=1, max=64, help="How many.")] = 2,
+    standbys: Annotated[
+        bool, typer.Option("--standbys", help="Give each server a hot standby.")
+    ] = False,
     port: Annotated[
         int,
         typer.Option(
@@ -43,38 +57,48 @@ def cluster(
     until_stdin_closes: Annotated[bool, typer.Option("--until-stdin-closes", hidden=True)] = False,
 ) -> None:
     """Run several servers on this machine's loopback. Other flags are passed on to `serve`."""
-    for flag in {word.partition("=")[0] for word in context.args} & {"--host", "--peers", "--rank"}:
+    given = {word.partition("=")[0] for word in context.args}
+    for flag in given & _OWN_FLAGS:
         raise Failure(f"a local cluster sets {flag} itself; across machines, run `serve` on each")
-    ports = [port + rank if port else free_port(_HOST) for rank in range(servers)]
-    has_tls = os.environ.get("PARAMSERVER_TLS_CERT") or "--tls-cert" in " ".join(context.args)
-    peers = [f"{'https' if has_tls else 'http'}://{_HOST}:{each}" for each in ports]
+    if data_dir and not standbys and any(data_dir.expanduser().glob("server-*-copy-1")):
+        raise Failure(
+            f"{data_dir} has standbys, whose data may be the newest. Give --standbys; or save a "
+            "checkpoint with it, and --restore that into another directory"
+        )
+    count = servers * (2 if standbys else 1)
+    ports = [port + number if port else free_port(_HOST) for number in range(count)]
+    has_tls = os.environ.get("PARAMSERVER_TLS_CERT") or "--tls-cert" in given
+    urls = [f"{'https' if has_tls else 'http'}://{_HOST}:{each}" for each in ports]
     events: Events = queue.SimpleQueue()
     for stopping in (signal.SIGINT, signal.SIGTERM):
         signal.signal(stopping, lambda *_: events.put((_STOP, 0)))
     if until_stdin_closes:
         parent.when_it_ends(lambda: events.put((_STOP, 0)))
-    processes = []
-    try:
-        for rank, own_port in enumerate(ports):
-            flags = {
-                "host": _HOST,
-                "port": own_port,
-                "peers": ",".join(peers),
+    with ExitStack() as cleanup:
+        if standbys and data_dir is None:
+            data_dir = Path(cleanup.enter_context(tempfile.TemporaryDirectory("", "paramserver-")))
+        common = {
+            "host": _HOST,
+            "peers": ",".join("+".join(urls[rank::servers]) for rank in range(servers)),
+            "checkpoint_dir": checkpoint_dir or (data_dir and data_dir / "checkpoints"),
+            "until_stdin_closes": True,
+        }
+        if standbys and data_dir and "--coordinator" not in given:
+            common["coordinator"] = data_dir / "coordinator"
+        planned = []
+        for number, url in enumerate(urls):
+            copy, rank = divmod(number, servers)
+            own = {
+                "port": ports[number],
                 "rank": rank,
-                "data_dir": data_dir and data_dir / f"server-{rank}",
-                "checkpoint_dir": checkpoint_dir or (data_dir and data_dir / "checkpoints"),
-                "until_stdin_closes": True,
+                "copy": copy if standbys else None,
+                "data_dir": data_dir and data_dir / server_folder(rank, copy),
             }
-            processes.append(_start(rank, [*context.args, *as_arguments(flags)], events))
-        _supervise(peers, events)
-    finally:
-        for process in processes:
-            process.terminate()
-        for process in processes:
-            stop(process)
+            planned.append(_Server(rank, url, [*context.args, *as_arguments(common | own)]))
+        _supervise(planned, standbys, events)
 
 
-def _start(rank: int, arguments: list[str], events: Events) -> "subprocess.Popen[bytes]":
+def _start(number: int, arguments: list[str], events: Events) -> "subprocess.Popen[bytes]":
     process = subprocess.Popen(
         [*SERVER, "serve", *arguments],
         stdin=subprocess.PIPE,
@@ -85,22 +109,50 @@ def _start(rank: int, arguments: list[str], events: Events) -> "subprocess.Popen
     def watch() -> None:
         assert process.stdout is not None
         if process.stdout.readline():
-            events.put((_READY, rank))
+            events.put((_READY, number))
         process.wait()
-        events.put((_EXITED, rank))
+        events.put((_EXITED, number))
 
     threading.Thread(target=watch, daemon=True).start()
     return process
 
 
-def _supervise(peers: list[str], events: Events) -> None:
-    starting = len(peers)
-    while True:
-        event, rank = events.get()
-        if event == _STOP:
-            return
-        if event == _EXITED:
-            raise Failure(f"server {rank} ({peers[rank]}) has exited, so the others are stopped")
-        starting -= 1
-        if starting == 0:
-            print(f"{len(peers)} servers are listening; call any: {' '.join(peers)}", flush=True)
+def _supervise(servers: list[_Server], standbys: bool, events: Events) -> None:
+    processes: dict[int, subprocess.Popen[bytes]] = {}
+    starting = set(range(len(servers)))
+    is_announced = False
+    try:
+        for number, server in enumerate(servers):
+            processes[number] = _start(number, server.arguments, events)
+        left = list(servers)
+        while (event := events.get())[0] != _STOP:
+            what, number = event
+            server = servers[number]
+            name = f"server {server.rank} ({server.url})"
+            if what == _RESTART:
+                starting.add(number)
+                processes[number] = _start(number, server.arguments, events)
+            elif what == _READY:
+                starting.remove(number)
+            else:
+                stop(exited := processes.pop(number))
+                cannot_start = number in starting and exited.returncode > 0
+                if cannot_start:
+                    left.remove(server)
+                if not (standbys and is_announced and any(s.rank == server.rank for s in left)):
+                    raise Failure(f"{name} has exited, so the others are stopped")
+                outcome = "cannot start again" if cannot_start else "has exited, and starts again"
+                print(f"{name} {outcome}", file=sys.stderr, flush=True)
+                if not cannot_start:
+                    timer = threading.Timer(_PAUSE_SECONDS, events.put, [(_RESTART, number)])
+                    timer.daemon = True
+                    timer.start()
+            if not starting and not is_announced:
+                is_announced = True
+                urls = " ".join(each.url for each in servers)
+                print(f"{len(servers)} servers are listening; call any: {urls}", flush=True)
+    finally:
+        for process in processes.values():
+            process.terminate()
+        for process in processes.values():
+            stop(process)

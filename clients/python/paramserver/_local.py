@@ -15,7 +15,12 @@ from .transport.processes import SERVER, as_arguments, stop
 
 @contextmanager
 def local(
-    *, servers: int = 1, worker: int | None = None, token: str = "", **flags: object
+    *,
+    servers: int = 1,
+    standbys: bool = False,
+    worker: int | None = None,
+    token: str = "",
+    **flags: object,
 ) -> Iterator[Client]:
     """Run a server on a free loopback port for the length of a `with` block.
 
@@ -24,6 +29,7 @@ def local(
 
     Args:
         servers: The number of servers. More than one makes a cluster.
+        standbys: Give each server a hot standby. Without `data_dir`, they use a temporary one.
         worker: The client's worker number.
         token: A token for the server to require. By default it requires none.
         **flags: Flags of `paramserver serve`, as in `max_body_size="64MiB"`.
@@ -40,8 +46,11 @@ def local(
             assert client.info()["durable"]
         ```
     """
-    command, size = ("serve", None) if servers == 1 else ("cluster", servers)
-    server = launch(command, token, {"port": 0, "log_level": "warning", "servers": size, **flags})
+    shape = (
+        {} if servers == 1 and not standbys else {"servers": servers, "standbys": bool(standbys)}
+    )
+    flags = {"port": 0, "log_level": "warning", **shape, **flags}
+    server = launch("cluster" if shape else "serve", token, flags)
     ca: Any = flags.get("tls_ca")
     owner = os.getpid()
     try:

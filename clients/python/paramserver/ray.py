@@ -19,7 +19,7 @@ from . import _local
 from ._client import Client
 from ._old_pickles import restore_attributes
 from .protocol.errors import Error, InvalidInput
-from .transport.processes import free_port, stop
+from .transport.processes import free_port, server_folder, stop
 
 __all__ = ["Cluster", "start"]
 
@@ -34,12 +34,17 @@ class Cluster:
 
     Attributes:
         url: The URL of rank 0.
-        peers: Every server's URL, by rank.
+        peers: Every server's URL, by rank. With standbys, that of each rank's copy 0.
         token: The token that the servers require.
     """
 
-    def __init__(self, peers: list[str], token: str, supervisors: list[Any]) -> None:
+    _standbys: Sequence[str] = ()  # Earlier pickles have none.
+
+    def __init__(
+        self, peers: list[str], token: str, supervisors: list[Any], standbys: Sequence[str] = ()
+    ) -> None:
         self.peers = peers
+        self._standbys = standbys
         self.url = peers[0]
         self.token = token
         self._supervisors = supervisors
@@ -57,9 +62,11 @@ class Cluster:
     def stop(self) -> None:
         """Stop the servers, and remove their data unless `data_dir` was given."""
         supervisors, self._supervisors = self._supervisors, []
-        for stopping in [supervisor.stop.remote() for supervisor in supervisors]:
-            with suppress(RayError):  # Its node may be gone.
-                ray.get(stopping, timeout=_STOP_SECONDS)
+        # One's folder may hold the coordinator, which the others use until they have stopped.
+        for step in ("stop", "remove_temporary"):
+            for done in [getattr(supervisor, step).remote() for supervisor in supervisors]:
+                with suppress(RayError):  # Its node may be gone.
+                    ray.get(done, timeout=_STOP_SECONDS)
         for supervisor in supervisors:
             ray.kill(supervisor)
 
@@ -73,6 +80,7 @@ class Cluster:
 def start(
     servers: int,
     *,
+    standbys: bool = False,
     nodes: Sequence[str] | None = None,
     token: str | None = None,
     data_dir: str | Path | None = None,
@@ -85,6 +93,8 @@ def start(
 
     Args:
         servers: The number of servers.
+        standbys: Give each server a hot standby, on another node if there is one. Across machines,
+            this needs the flag `coordinator`, such as `"http://etcd:2379/my-job"`.
         nodes: Ray's ids of the nodes to use. The default is all that have CPUs.
         token: The token to require. The default is a new one, since the servers listen on their
             nodes' addresses.
@@ -93,7 +103,8 @@ def start(
         **flags: Flags of `paramserver serve`, as in `max_memory="8GiB"`.
 
     Raises:
-        InvalidInput: `servers` is less than 1, or one of `nodes` is not alive.
+        InvalidInput: `servers` is less than 1, one of `nodes` is not alive, or standbys lack
+            their `coordinator`.
         Error: A server did not start.
 
     Example:
@@ -108,35 +119,44 @@ def start(
         raise InvalidInput(f"servers must be 1 or more, not {servers}")
     if not ray.is_initialized():
         ray.init()
-    hosts = _nodes(nodes)
+    placed = _place(servers, standbys, _nodes(nodes))
+    if standbys and not flags.get("coordinator"):
+        machines = {node["NodeID"]: node["NodeManagerAddress"] for node in ray.nodes()}
+        if len({machines[node] for node in placed}) > 1:
+            raise InvalidInput(
+                "standbys on several machines need etcd to decide who is primary; "
+                'give coordinator="http://etcd:2379/my-job"'
+            )
     # A restarted actor has the same address only if it must stay on its node.
-    strategies = [
-        NodeAffinitySchedulingStrategy(hosts[n % len(hosts)], False) for n in range(servers)
-    ]
+    strategies = [NodeAffinitySchedulingStrategy(node, False) for node in placed]
     find = ray.remote(num_cpus=0)(_find_address)
     addresses = ray.get(
         [find.options(scheduling_strategy=on).remote(not data_dir) for on in strategies]
     )
     scheme = "https" if flags.get("tls_cert") else "http"
-    peers = [
+    urls = [
         f"{scheme}://[{ip}]:{port}" if ":" in ip else f"{scheme}://{ip}:{port}"
         for ip, port, _ in addresses
     ]
     token = token or secrets.token_urlsafe(24)
+    flags["peers"] = ",".join("+".join(urls[rank::servers]) for rank in range(servers))
+    if standbys:
+        flags["coordinator"] = _coordinator(flags.get("coordinator"), data_dir, addresses[0][2])
 
     supervisor = ray.remote(num_cpus=0, max_restarts=-1, max_task_retries=3, max_concurrency=2)(
         _Supervisor
     )
     supervisors = []
-    for rank, (strategy, (host, port, temporary)) in enumerate(
+    for number, (strategy, (host, port, temporary)) in enumerate(
         zip(strategies, addresses, strict=True)
     ):
-        own = {"host": host, "port": port, "peers": ",".join(peers), "rank": rank}
-        own["data_dir"] = temporary or f"{data_dir}/server-{rank}"
+        copy, rank = divmod(number, servers)
+        own = {"host": host, "port": port, "rank": rank, "copy": copy if standbys else None}
+        own["data_dir"] = f"{temporary or data_dir}/{server_folder(rank, copy)}"
         supervisors.append(
             supervisor.options(scheduling_strategy=strategy).remote(token, flags | own, temporary)
         )
-    cluster = Cluster(peers, token, supervisors)
+    cluster = Cluster(urls[:servers], token, supervisors, urls[servers:])
     try:
         ray.get([each.ready.remote() for each in supervisors])
     except BaseException as error:
@@ -153,6 +173,24 @@ def _nodes(wanted: Sequence[str] | None) -> list[str]:
     if not wanted or not alive.keys() >= set(wanted):
         raise InvalidInput(f"nodes must be some of the ids of the live ones: {', '.join(alive)}")
     return list(wanted)
+
+
+def _place(servers: int, standbys: bool, nodes: list[str]) -> list[str]:
+    """The node of each rank's copy 0, and then of each rank's copy 1."""
+    placed = [nodes[rank % len(nodes)] for rank in range(servers)]
+    for own in list(placed) if standbys else ():
+        others = [node for node in nodes if node != own] or [own]
+        placed.append(min(others, key=placed.count))
+    return placed
+
+
+def _coordinator(given: object, data_dir: str | Path | None, temporary: str | None) -> str:
+    if not given:
+        return f"{temporary or data_dir}/coordinator"
+    if data_dir or str(given).startswith("kubernetes"):
+        return str(given)
+    # An earlier job's record would have the servers wait for data that is gone.
+    return f"{str(given).rstrip('/')}/{secrets.token_hex(8)}"
 
 
 def _find_address(needs_folder: bool) -> tuple[str, int, str | None]:
@@ -180,6 +218,8 @@ class _Supervisor:
             self._stopping.set()
         if self._server is not None:
             stop(self._server)
+
+    def remove_temporary(self) -> None:
         if self._temporary:
             shutil.rmtree(self._temporary, ignore_errors=True)
 

@@ -27,6 +27,11 @@ def as_arguments(flags: Mapping[str, object]) -> list[str]:
     ]
 
 
+def server_folder(rank: int, copy: int) -> str:
+    """Its data directory's name. Copy 0 has that of a server with no standby, and so its data."""
+    return f"server-{rank}" + ("-copy-1" if copy else "")
+
+
 def stop(server: "subprocess.Popen[bytes]") -> None:
     with server:
         server.terminate()
