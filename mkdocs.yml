@@ -35,6 +35,7 @@ nav:
           - durability.md
           - cluster.md
           - deploy.md
+          - coordinators.md
           - operations.md
           - dashboard.md
           - sizing.md

@@ -30,9 +30,10 @@ def keep_ray_at_home(home):
     )
 
 
-def servers():
+def servers(copy=0):
     """By rank. This namespace has no processes but our own."""
     commands = {each: each.info["cmdline"] or [] for each in psutil.process_iter(["cmdline"])}
+    commands = {each: words for each, words in commands.items() if ("--copy=1" in words) == copy}
     ranks = {
         each: [a for a in words if a.startswith("--rank=")] for each, words in commands.items()
     }
@@ -77,16 +78,26 @@ def main(home):
             table.push(IDS, ONES)
         assert table.pull(IDS).tolist() == [[3]] * 30
         client.save_checkpoint("last")
+        lost = servers()[placed[second.node_id]]
+
+        # Its lead is on the node that is lost.
+        order = sorted(placed, key=lambda node: node != second.node_id)
+        paired = paramserver.ray.start(1, standbys=True, nodes=order)
+        assert node_of(servers(copy=1)[0]) == order[1]
+        guarded = paired.client().sparse_table("rows", dim=1, optimizer=SUM, initializer=ZEROS)
+        guarded.push(IDS, ONES)
 
         hasty = cluster.client(timeout=2).table("rows")
-        lost = servers()[placed[second.node_id]]
         nodes.remove_node(second)
-        until(lambda: lost not in servers().values())
+        until(lambda: not lost.is_running())
         with pytest.raises(ps.Unavailable, match=cluster.peers[placed[second.node_id]]):
             hasty.pull(IDS)
+        with paired:
+            guarded.push(IDS, ONES)
+            assert paired.client().table("rows").pull(IDS).tolist() == [[2]] * 30
     with paramserver.ray.start(1, checkpoint_dir=shared, restore="last") as cluster:
         assert cluster.client().table("rows").pull(IDS).tolist() == [[3]] * 30
-    assert servers() == {}
+    assert servers() == servers(copy=1) == {}
     ray.shutdown()
     nodes.shutdown()
     print("all checks passed")

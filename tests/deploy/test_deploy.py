@@ -2,13 +2,11 @@
 
 import base64
 import json
-import os
 import re
 import socket
 import ssl
 import subprocess
 import tomllib
-from contextlib import ExitStack, contextmanager
 
 import httpx
 import pytest
@@ -17,74 +15,24 @@ import yaml
 from fsspec.registry import known_implementations
 
 from paramserver.app.settings import Settings
-from paramserver.transport.processes import free_port
 
 from ..helpers import ROOT, Server, needs_program, until
+from .control_plane import ControlPlane
+from .copies import Copies
 
 CHART = ROOT / "deploy" / "helm" / "paramserver"
 
 
-@contextmanager
-def running(log, program, *arguments):
-    with log.open("w") as output:
-        process = subprocess.Popen(
-            [needs_program(program), *arguments], stdout=output, stderr=output
-        )
-    with process:
-        try:
-            yield
-        finally:
-            process.kill()
-
-
 @pytest.fixture(scope="module")
 def kubernetes(tmp_path_factory):
-    """A function that runs helm or kubectl against etcd, an API server and its controllers."""
-    folder = tmp_path_factory.mktemp("kubernetes")
-    store, gossip = (f"http://127.0.0.1:{free_port()}" for _ in range(2))
-    port, key, config = free_port(), folder / "key.pem", folder / "config"
-    subprocess.run(
-        [needs_program("openssl"), "genrsa", "-out", key], check=True, capture_output=True
-    )
-    (folder / "tokens").write_text("secret,admin,1,system:masters\n")
-    api = {"server": f"https://127.0.0.1:{port}", "insecure-skip-tls-verify": True}
-    config.touch(0o600)
-    config.write_text(
-        json.dumps({
-            "clusters": [{"name": "test", "cluster": api}],
-            "users": [{"name": "test", "user": {"token": "secret"}}],
-            "contexts": [{"name": "test", "context": {"cluster": "test", "user": "test"}}],
-            "current-context": "test",
-        })
-    )  # fmt: skip
-    env = {"PATH": os.environ["PATH"], "HOME": str(folder), "KUBECONFIG": str(config)}
-
-    def call(program, *arguments, check=True):
-        command = [needs_program(program), *map(str, arguments)]
-        done = subprocess.run(command, capture_output=True, text=True, env=env, timeout=60)
-        assert not check or done.returncode == 0, done.stderr
-        return done
-
-    commands = {
-        "etcd": f"--data-dir={folder}/store --listen-client-urls={store} --unsafe-no-fsync "
-        f"--advertise-client-urls={store} --listen-peer-urls={gossip} "
-        f"--initial-advertise-peer-urls={gossip} --initial-cluster=default={gossip}",
-        "kube-apiserver": f"--etcd-servers={store} --bind-address=127.0.0.1 --secure-port={port} "
-        f"--advertise-address=127.0.0.1 --endpoint-reconciler-type=none --cert-dir={folder} "
-        f"--token-auth-file={folder}/tokens --service-account-issuer=test "
-        f"--service-account-key-file={key} --service-account-signing-key-file={key} "
-        "--service-cluster-ip-range=10.0.0.0/24 --authorization-mode=RBAC",
-        "kube-controller-manager": f"--kubeconfig={config} --secure-port=0 --leader-elect=false "
-        "--controllers=statefulset,deployment,replicaset,serviceaccount",
-    }
-    with ExitStack() as programs:
-        for program, flags in commands.items():
-            programs.enter_context(running(folder / f"{program}.log", program, *flags.split()))
-            if program == "kube-apiserver":
-                until(
-                    lambda: not call("kubectl", "get", "--raw=/readyz", check=False).returncode, 90
-                )
-        yield call
+    with ControlPlane(tmp_path_factory.mktemp("kubernetes")) as plane:
+        plane.start()
+        controllers = "statefulset,deployment,replicaset,serviceaccount,disruption"
+        binder = "persistentvolume-binder --pvclaimbinder-sync-period=1s"
+        plane.add(
+            "kube-controller-manager", f"--controllers={controllers},{binder} --kube-api-qps=200"
+        )
+        yield plane
 
 
 def settings_from(variables, monkeypatch):
@@ -137,9 +85,11 @@ def test_the_chart_gives_pods_that_form_a_cluster(kubernetes, monkeypatch):
     assert get("secret", "ctr-paramserver")["data"] == token
     resized = kubernetes("helm", "upgrade", *release, "--set=servers=4", check=False)
     assert "To reshard" in resized.stderr
+    paired = kubernetes("helm", "upgrade", *release, "--set=standbys.enabled=true", check=False)
+    assert "new, empty volumes" in paired.stderr
 
     # Values from before there was `tls` are enough, and so are the rights to one namespace.
-    kubernetes("helm", "upgrade", *release, "--set=tls=null")
+    kubernetes("helm", "upgrade", *release, "--set=tls=null,standbys=null")
     kubernetes(
         "kubectl",
         "-n",
@@ -193,6 +143,148 @@ def test_replicas_join_a_running_release_and_leave_its_servers_alone(kubernetes)
     assert selected("ctr-paramserver-replicas") == ["replica"] * 3
 
 
+class Paired:
+    """A release of two ranks with standbys, in a namespace of its own."""
+
+    def __init__(self, kubernetes, namespace):
+        self.kubernetes, self.http, self.namespace = kubernetes, kubernetes.http, namespace
+        labels = {"pod-security.kubernetes.io/enforce": "restricted"}
+        self.http.post(
+            "/api/v1/namespaces", json={"metadata": {"name": namespace, "labels": labels}}
+        )
+        assert self.helm("install").stderr == ""
+        until(lambda: len(self.pods()) == 4, 60)
+
+    def helm(self, command, *more, check=True):
+        values = "--set=image.repository=localhost/ps,standbys.enabled=true"
+        arguments = command, "ctr", CHART, "-n", self.namespace, values, *more
+        return self.kubernetes("helm", *arguments, check=check)
+
+    def path(self, rest, group="api/v1"):
+        return f"/{group}/namespaces/{self.namespace}/{rest}"
+
+    def get(self, *where):
+        return self.http.get(self.path(*where)).raise_for_status().json()
+
+    def pods(self):
+        """By RANK-COPY."""
+        return {pod["metadata"]["name"][-3:]: pod for pod in self.get("pods")["items"]}
+
+    def report(self, pod, is_ready):
+        """As a kubelet would."""
+        ready = {
+            "type": "Ready",
+            "status": str(is_ready),
+            "lastTransitionTime": "2020-01-01T00:00:00Z",
+        }
+        self.http.patch(
+            self.path(f"pods/ctr-paramserver-{pod}/status"),
+            json={"status": {"phase": "Running", "conditions": [ready]}},
+            headers={"content-type": "application/merge-patch+json"},
+        ).raise_for_status()
+
+    def may_evict(self, pod):
+        name = f"ctr-paramserver-{pod}"
+        eviction = {"apiVersion": "policy/v1", "kind": "Eviction", "metadata": {"name": name}}
+        reply = self.http.post(self.path(f"pods/{name}/eviction?dryRun=All"), json=eviction)
+        assert reply.status_code in (201, 429), reply.text
+        return reply.is_success
+
+
+def test_a_pair_fails_over_under_the_charts_role_and_an_upgrade_keeps_its_record(
+    kubernetes, tmp_path
+):
+    release = Paired(kubernetes, "pairs")
+    pods = release.pods()
+    token = base64.b64decode(release.get("secrets/ctr-paramserver")["data"]["token"]).decode()
+    described = []
+    for pod in pods.values():
+        spec = pod["spec"]
+        assert spec["automountServiceAccountToken"]
+        own = kubernetes.mount_account("pairs", spec["serviceAccountName"], tmp_path / "account")
+        given = {each["name"]: each.get("value", "") for each in spec["containers"][0]["env"]}
+        own |= given | {"PARAMSERVER_TOKEN": token}
+        own["PARAMSERVER_COPY"] = pod["metadata"]["labels"]["apps.kubernetes.io/pod-index"]
+        assert "PARAMSERVER_COPY" in given
+        url = f"http://{spec['hostname']}.{spec['subdomain']}.pairs.svc.cluster.local:8000"
+        described.append((url, own))
+
+    def record():
+        lease = release.get("leases/ctr-paramserver-0", "apis/coordination.k8s.io/v1")
+        return json.loads(lease["metadata"]["annotations"]["paramserver/record"])
+
+    with Copies(described, tmp_path) as copies:
+        copies.lose_the_lead(token)
+        before = record()
+        assert before["primary"] == 1
+        release.helm("upgrade", "--set=image.tag=2")
+        assert record() == before
+
+    account = "--as=system:serviceaccount:pairs:ctr-paramserver"
+    rights = kubernetes("kubectl", "auth", "can-i", "--list", "-n", "pairs", account).stdout
+    granted = [line for line in rights.splitlines()[1:] if not re.match(" |selfsubject", line)]
+    assert [" ".join(line.split()) for line in granted] == [
+        f"leases.coordination.k8s.io [] [ctr-paramserver-{rank}] [get patch]" for rank in (0, 1)
+    ]
+    assert "To reshard" in release.helm("upgrade", "--set=servers=3", check=False).stderr
+    refused = release.helm("upgrade", "--set=standbys.enabled=false", check=False)
+    assert "new, empty volumes" in refused.stderr
+
+
+def test_neither_a_drain_nor_an_upgrade_nor_one_node_takes_both_copies(kubernetes):
+    release = Paired(kubernetes, "careful")
+    for pod in release.pods():
+        release.report(pod, pod != "0-1")
+    until(lambda: release.may_evict("1-0") and release.may_evict("1-1"))
+    assert not release.may_evict("0-0")
+    release.report("0-1", True)
+    until(lambda: release.may_evict("0-0"))
+
+    def upgraded():
+        images = {
+            name: pod["spec"]["containers"][0]["image"] for name, pod in release.pods().items()
+        }
+        return {name for name, image in images.items() if image.endswith(":2")}
+
+    release.helm("upgrade", "--set=image.tag=2,nodeSelector.job=careful")
+    until(lambda: upgraded() == {"0-1", "1-1"})
+    release.report("1-1", True)
+    until(lambda: upgraded() == {"0-1", "1-1", "1-0"})
+    assert release.pods()["0-0"]["status"]["phase"] == "Running"
+    release.report("0-1", True)
+    until(lambda: len(upgraded()) == 4)
+
+    def add_node(name):
+        labels = {"kubernetes.io/hostname": name, "job": "careful"}
+        room = {"cpu": "16", "memory": "64Gi", "pods": "9"}
+        node = {"metadata": {"name": name, "labels": labels}, "status": {"allocatable": room}}
+        kubernetes.http.post("/api/v1/nodes", json=node).raise_for_status()
+        kubernetes("kubectl", "taint", "node", name, "node.kubernetes.io/not-ready-")
+
+    def placed():
+        return sorted(
+            (name[0], pod["spec"].get("nodeName", "")) for name, pod in release.pods().items()
+        )
+
+    for pod in release.pods():
+        claim = {"namespace": "careful", "name": f"data-ctr-paramserver-{pod}"}
+        volume = {"capacity": {"storage": "16Gi"}, "accessModes": ["ReadWriteOnce"]}
+        volume |= {"claimRef": claim, "hostPath": {"path": "/unused"}}
+        kubernetes.http.post(
+            "/api/v1/persistentvolumes", json={"metadata": {"name": pod}, "spec": volume}
+        ).raise_for_status()
+    add_node("a")
+    until(
+        lambda: all(
+            each["status"]["phase"] == "Bound"
+            for each in release.get("persistentvolumeclaims")["items"]
+        )
+    )
+    kubernetes.add("kube-scheduler")
+    until(lambda: json.dumps(release.pods()).count("didn't match pod anti-affinity") == 2)
+    assert placed() == [("0", ""), ("0", "a"), ("1", ""), ("1", "a")]
+
+
 def render(*values):
     command = [needs_program("helm"), "template", "ctr", CHART, "-n", "jobs", "--kube-version=1.30"]
     values = ",".join(["image.repository=localhost/ps", *values])
@@ -206,6 +298,24 @@ def test_a_render_without_a_cluster_is_the_same_each_time_or_is_refused():
     first, second = (render("token.existingSecret=mine").stdout for _ in range(2))
     assert first == second
     assert {each["kind"] for each in yaml.safe_load_all(first)} == {"Service", "StatefulSet"}
+
+
+def test_standbys_can_use_an_existing_account_and_share_a_node():
+    values = "token.existingSecret=mine", "standbys.enabled=true", "servers=1"
+    rendered = render(
+        *values, "serviceAccountName=saver", "standbys.topologyKey=", "replicas.count=1"
+    )
+    made = {each["kind"]: each for each in yaml.safe_load_all(rendered.stdout)}
+    server, replica = (
+        made[kind]["spec"]["template"]["spec"] for kind in ("StatefulSet", "Deployment")
+    )
+    assert "ServiceAccount" not in made
+    assert server["serviceAccountName"] == made["RoleBinding"]["subjects"][0]["name"] == "saver"
+    assert "affinity" not in server
+    assert replica["automountServiceAccountToken"] is False
+    source = "http://ctr-paramserver-0-0.ctr-paramserver-peers.jobs.svc.cluster.local:8000"
+    assert replica["containers"][0]["env"][0] == {"name": "PARAMSERVER_FOLLOW", "value": source}
+    assert "need checkpoints.url" in render(*values, "checkpoints.every=1h").stderr
 
 
 def test_with_tls_a_pod_serves_its_probes_and_is_trusted_by_its_peers(tmp_path):

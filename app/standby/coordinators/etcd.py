@@ -84,7 +84,6 @@ class Etcd:
             async with answered_by(f"etcd at {', '.join(sorted(self._members))}"):
                 yield
         except Unreachable:
-            self._token = None
             self._move_on_from(first)
             raise
 
@@ -112,9 +111,10 @@ class Etcd:
                 self._token = reply.body["token"]
             headers = {"authorization": self._token} if self._token else {}
             reply = await self._caller.call("POST", f"{member}/v3/{action}", headers, body)
+            if reply.status != 200:
+                self._token = None  # It may have expired, or be older than a change of roles.
             if reply.status != 401:
                 break
-            self._token = None  # It has expired.
         # Without the header, any server's `{}` would say that there is no record.
         if reply.status != 200 or "header" not in reply.body:
             raise reply.refusal()

@@ -3,7 +3,6 @@
 The Lease must exist already, since a role cannot limit `create` to one name.
 """
 
-import asyncio
 import os
 import re
 import ssl
@@ -32,12 +31,15 @@ class Kubernetes:
         try:
             self._token_file.read_bytes()
             namespace = namespace or (account / "namespace").read_text().strip()
-            self._caller = Caller(ssl.create_default_context(cafile=account / "ca.crt"))
+            tls = ssl.create_default_context(cafile=account / "ca.crt")
         except OSError as error:
             raise ValueError(
                 f"cannot read the service account in {account}: {error.strerror}; "
                 "the pod needs automountServiceAccountToken"
             ) from None
+        # Python 3.13 asks for extensions that many clusters' CAs lack, and no user can add.
+        tls.verify_flags &= ~ssl.VERIFY_X509_STRICT
+        self._caller = Caller(tls)
         self._who = f"the Kubernetes Lease {namespace}/{lease}"
         self._url = (
             f"https://{host}:{port}/apis/coordination.k8s.io/v1"
@@ -64,8 +66,9 @@ class Kubernetes:
         await self._caller.close()
 
     async def _call(self, method: str, patch: object = None) -> Reply:
-        # The kubelet replaces the token before it expires.
-        token = (await asyncio.to_thread(self._token_file.read_text)).strip()
+        # The kubelet replaces the token before it expires. The file is in memory, so it is read
+        # here, and not in a thread that may be busy with a snapshot.
+        token = self._token_file.read_text().strip()
         headers = {"authorization": f"Bearer {token}"}
         if patch is not None:
             headers["content-type"] = "application/merge-patch+json"

@@ -2,6 +2,12 @@
 # install a new release with `restore`.
 servers: 2
 
+# A second copy of each server, which takes over if the first is lost. Choose this at install.
+standbys:
+  enabled: false
+  # A rank's two copies never share a value of this node label. "" lets them, as on a single node.
+  topologyKey: kubernetes.io/hostname
+
 image:
   # Build the Dockerfile, and push it to a registry of yours.
   repository: ""
@@ -21,7 +27,7 @@ tls:
   # The key in that Secret of the CA by which the servers trust each other. "" for a public CA.
   caKey: ca.crt
 
-# An existing account, such as one that may write to the bucket.
+# An existing account, such as one that may write to the bucket. With standbys, it is given the Leases.
 serviceAccountName: ""
 
 # Each server's log and snapshots. Allow three times its tables, and 1 GiB.

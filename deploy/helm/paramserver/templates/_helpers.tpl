@@ -35,10 +35,22 @@ app.kubernetes.io/instance: {{ .Release.Name | quote }}
 {{- (.Values.tls).existingSecret | empty | ternary "http" "https" -}}
 {{- end -}}
 
+{{/* With standbys, a rank is the StatefulSet NAME-RANK, and its copies are that one's two pods. */}}
 {{- define "paramserver.peers" -}}
 {{- $name := include "paramserver.name" . -}}
+{{- $scheme := include "paramserver.scheme" . -}}
+{{- $domain := printf "%s-peers.%s.svc.%s" $name .Release.Namespace .Values.clusterDomain -}}
 {{- range $rank := until (int .Values.servers) -}}
 {{- if $rank }},{{ end -}}
-{{ include "paramserver.scheme" $ }}://{{ $name }}-{{ $rank }}.{{ $name }}-peers.{{ $.Release.Namespace }}.svc.{{ $.Values.clusterDomain }}:8000
+{{- if ($.Values.standbys).enabled -}}
+{{ $scheme }}://{{ $name }}-{{ $rank }}-0.{{ $domain }}:8000+{{ $scheme }}://{{ $name }}-{{ $rank }}-1.{{ $domain }}:8000
+{{- else -}}
+{{ $scheme }}://{{ $name }}-{{ $rank }}.{{ $domain }}:8000
 {{- end -}}
+{{- end -}}
+{{- end -}}
+
+{{/* Empty for the namespace's default account. */}}
+{{- define "paramserver.account" -}}
+{{- .Values.serviceAccountName | default ((.Values.standbys).enabled | empty | ternary "" (include "paramserver.name" .)) -}}
 {{- end -}}

@@ -1,7 +1,6 @@
 {{/* What the pods of servers and of replicas have in common. */}}
 
 {{- define "paramserver.pod" -}}
-automountServiceAccountToken: false
 # A Service named paramserver would otherwise set PARAMSERVER_PORT to a tcp:// address.
 enableServiceLinks: false
 terminationGracePeriodSeconds: 60

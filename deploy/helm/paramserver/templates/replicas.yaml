@@ -39,6 +39,7 @@ spec:
       labels: {{- include "paramserver.replicaLabels" . | nindent 8 }}
       annotations: {{- toYaml .Values.podAnnotations | nindent 8 }}
     spec:
+      automountServiceAccountToken: false
       {{- include "paramserver.pod" . | nindent 6 }}
       nodeSelector: {{- toYaml ($replicas.nodeSelector | default dict) | nindent 8 }}
       tolerations: {{- toYaml ($replicas.tolerations | default list) | nindent 8 }}
@@ -55,7 +56,7 @@ spec:
           env:
             # A server's own name, since a certificate for the servers is sure to have it.
             - name: PARAMSERVER_FOLLOW
-              value: {{ include "paramserver.peers" . | splitList "," | first | quote }}
+              value: {{ include "paramserver.peers" . | splitList "," | first | splitList "+" | first | quote }}
             {{- with $replicas.tables }}
             - {name: PARAMSERVER_FOLLOW_TABLES, value: {{ join "," . | quote }}}
             {{- end }}

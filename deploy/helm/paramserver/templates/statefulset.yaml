@@ -1,6 +1,12 @@
 {{- $name := include "paramserver.name" . }}
 {{- $tls := .Values.tls | default dict }}
-{{- $running := lookup "apps/v1" "StatefulSet" .Release.Namespace $name }}
+{{- $paired := not (empty (.Values.standbys).enabled) }}
+{{- $single := lookup "apps/v1" "StatefulSet" .Release.Namespace $name }}
+{{- $firstPair := lookup "apps/v1" "StatefulSet" .Release.Namespace (print $name "-0") }}
+{{- if eq .Release.Name (dig "metadata" "labels" "app.kubernetes.io/instance" "" (ternary $single $firstPair $paired)) }}
+{{- fail "changing standbys.enabled would start the servers on new, empty volumes. Save a checkpoint, and install a new release with restore=NAME" }}
+{{- end }}
+{{- $running := ternary $firstPair $single $paired }}
 {{- $before := dig "metadata" "annotations" "paramserver/servers" (toString .Values.servers) $running }}
 {{- if ne $before (toString .Values.servers) }}
 {{- fail (printf "the data volumes belong to %s servers. To reshard, save a checkpoint, and install a new release with restore=NAME" $before) }}
@@ -9,34 +15,58 @@
 {{- fail "give either checkpoints.url or checkpoints.existingClaim" }}
 {{- end }}
 {{- with .Values.checkpoints }}
-{{- if and (or .every .keep) (not (or .url .existingClaim)) (gt (int $.Values.servers) 1) }}
+{{- if and (or .every .keep) (not (or .url .existingClaim)) (or $paired (gt (int $.Values.servers) 1)) }}
 {{- fail "checkpoints.every and checkpoints.keep need checkpoints.url or checkpoints.existingClaim" }}
 {{- end }}
 {{- end }}
+{{- if and $paired (gt (len (printf "%s-%d" $name (sub (int .Values.servers) 1))) 52) }}
+{{- fail (printf "with standbys, %s and a rank must fit in 52 characters; choose a shorter release name" $name) }}
+{{- end }}
+{{- /* A StatefulSet replaces one pod at a time, and waits until it is ready. So with one for each
+pair, an upgrade stops a copy only once the other is in step again. */}}
+{{- range $rank := until (ternary (int .Values.servers) 1 $paired) }}
+{{- with $ }}
+---
 apiVersion: apps/v1
 kind: StatefulSet
 metadata:
-  name: {{ $name }}
+  name: {{ $name }}{{ if $paired }}-{{ $rank }}{{ end }}
   labels: {{- include "paramserver.labels" . | nindent 4 }}
   annotations:
     paramserver/servers: {{ .Values.servers | quote }}
 spec:
-  replicas: {{ .Values.servers }}
+  replicas: {{ ternary 2 .Values.servers $paired }}
   serviceName: {{ $name }}-peers
   podManagementPolicy: Parallel
   selector:
     matchLabels: {{- include "paramserver.selector" . | nindent 6 }}
+      {{- if $paired }}
+      paramserver/rank: {{ quote $rank }}
+      {{- end }}
   template:
     metadata:
       labels: {{- include "paramserver.labels" . | nindent 8 }}
+        {{- if $paired }}
+        paramserver/rank: {{ quote $rank }}
+        {{- end }}
       annotations: {{- toYaml .Values.podAnnotations | nindent 8 }}
     spec:
-      {{- with .Values.serviceAccountName }}
+      {{- with include "paramserver.account" . }}
       serviceAccountName: {{ . | quote }}
       {{- end }}
+      automountServiceAccountToken: {{ $paired }}
       {{- include "paramserver.pod" . | nindent 6 }}
       nodeSelector: {{- toYaml .Values.nodeSelector | nindent 8 }}
       tolerations: {{- toYaml .Values.tolerations | nindent 8 }}
+      {{- with and $paired (dig "topologyKey" "kubernetes.io/hostname" (.Values.standbys | default dict)) }}
+      affinity:
+        podAntiAffinity:
+          requiredDuringSchedulingIgnoredDuringExecution:
+            - topologyKey: {{ quote . }}
+              labelSelector:
+                matchLabels: {{- include "paramserver.selector" $ | nindent 18 }}
+                  paramserver/rank: {{ quote $rank }}
+      {{- end }}
       topologySpreadConstraints:
         - maxSkew: 1
           topologyKey: kubernetes.io/hostname
@@ -50,7 +80,11 @@ spec:
           env:
             - name: PARAMSERVER_PEERS
               value: {{ include "paramserver.peers" . | quote }}
-            - name: PARAMSERVER_RANK
+            {{- if $paired }}
+            - {name: PARAMSERVER_COORDINATOR, value: "kubernetes://{{ .Release.Namespace }}/{{ $name }}"}
+            - {name: PARAMSERVER_RANK, value: {{ quote $rank }}}
+            {{- end }}
+            - name: {{ ternary "PARAMSERVER_COPY" "PARAMSERVER_RANK" $paired }}
               valueFrom:
                 fieldRef: {fieldPath: "metadata.labels['apps.kubernetes.io/pod-index']"}
             - name: PARAMSERVER_TOKEN
@@ -108,3 +142,5 @@ spec:
         {{- end }}
         resources:
           requests: {storage: {{ .Values.data.size | quote }}}
+{{- end }}
+{{- end }}
