@@ -8,6 +8,7 @@ import signal
 import ssl
 import subprocess
 import threading
+from base64 import b64encode
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
@@ -265,19 +266,22 @@ def test_etcd_with_tls_and_a_password(tmp_path):
         etcd.start(
             f"--cert-file={own} --key-file={own} --trusted-ca-file={ca} --bcrypt-cost=4", trust
         )
-        ask("user/add", name="root", password="s3c/r@t")
-        ask("role/add", name="root")
-        ask("user/grant", user="root", role="root")
+        for user in ("root", "job"):
+            ask("user/add", name=user, password="s3c/r@t")
+            ask("role/add", name=user)
+            ask("user/grant", user=user, role=user)
+        start, end = (b64encode(key).decode() for key in (b"/job/", b"/job0"))
+        ask("role/grant", name="job", perm={"permType": 2, "key": start, "range_end": end})
         ask("enable")
-        assert "certificate verify failed" in refusal("root:s3c%2Fr%40t@")
-        assert "authentication failed" in refusal("root:s3cwrong@", **tls)
+        assert "certificate verify failed" in refusal("job:s3c%2Fr%40t@")
+        assert "authentication failed" in refusal("job:s3cwrong@", **tls)
         assert "user name is empty" in refusal("", **tls)
-        with Opened(f"https://root:s3c%2Fr%40t@{etcd.address}/job", **tls) as one:
+        with Opened(f"https://job:s3c%2Fr%40t@{etcd.address}/job", **tls) as one:
             one.put("a")
             # This ends the user's tokens, as five idle minutes would.
             login = ask("authenticate", name="root", password="s3c/r@t")
             http.headers["authorization"] = login["token"]
-            ask("user/changepw", name="root", password="s3c/r@t")
+            ask("user/changepw", name="job", password="s3c/r@t")
             one.put("b")
 
 
