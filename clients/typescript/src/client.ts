@@ -28,6 +28,12 @@ export interface Info extends Message {
   follows?: string | null;
   /** Why a replica cannot follow, if it cannot. */
   follow_error?: string | null;
+  /** Each rank's one or two URLs. */
+  copies?: string[][];
+  /** Which of its pair's two URLs this server has. Null outside a pair. */
+  copy?: number | null;
+  /** The pair's `term`, which copy is `primary`, and whether the standby is `in_sync`. */
+  pair?: Message | null;
 }
 
 type Results<Calls> = { [N in keyof Calls]: Calls[N] extends Call<infer T> ? T : never };
@@ -39,7 +45,8 @@ const resultOf = <T>(call: Call<T>, result: Message) =>
 export class Client {
   private session: Session;
 
-  constructor(url = "http://127.0.0.1:8000", options: Options = {}) {
+  /** With standbys, give several URLs, so that the client can start while one is down. */
+  constructor(url: string | readonly string[] = "http://127.0.0.1:8000", options: Options = {}) {
     this.session = new Session(url, options);
   }
 

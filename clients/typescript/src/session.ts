@@ -1,10 +1,15 @@
 import { ParamServerError } from "./errors.js";
+import { Route } from "./route.js";
 import { decodeBinary, encodeBinary, toJson, withTypedArrays, type Message } from "./wire.js";
 
 const JSON_TYPE = "application/json";
 const BINARY_TYPE = "application/x-safetensors";
 const RETRIED = [408, 429, 502, 503, 504];
 const KEEP_THE_METHOD = [307, 308];
+/** With these, or with no code as from a proxy, another copy may well answer. */
+const FAILOVER_CODES = [undefined, "no_primary", "unconfirmed", "shutting_down", "not_ready"];
+const [FAILOVER_MS, FAILOVER_PAUSE_MS] = [5000, 30]; // For so long, pauses are no longer than this.
+const INFO_PATH = "/v1/info";
 
 export interface Options {
   token?: string;
@@ -17,16 +22,17 @@ export interface Options {
 
 type SendResult = { reply: Message } | { detail: string; problem: Message; mayBeApplied: boolean };
 
-/** Requests to one server, with retries under which a write counts once. */
+/** Requests to one server or pair, with retries under which a write counts once. */
 export class Session {
   /** Retry keys not in use. A server allows one request in flight for each key name. */
   private idleKeys: { name: string; count: number }[] = [];
+  private route: Route;
 
   constructor(
-    private url: string,
+    url: string | readonly string[],
     private options: Options,
   ) {
-    if (!/^https?:\/\/./.test(url)) throw new TypeError(`write ${url} like http://127.0.0.1:8000`);
+    this.route = new Route(url, (server, milliseconds) => this.probe(server, milliseconds));
   }
 
   async request(
@@ -40,14 +46,15 @@ export class Session {
     const body = message && (binary ? encodeBinary(message) : toJson(message));
     const name = () => crypto.getRandomValues(new BigUint64Array(2)).join("");
     const key = this.idleKeys.pop() ?? { name: name(), count: 0 };
-    const headers = new Headers({
+    const headers = this.headers({
       "content-type": binary ? BINARY_TYPE : JSON_TYPE,
       "idempotency-key": `${key.name}:${++key.count}`,
     });
-    if (this.options.token) headers.set("authorization", `Bearer ${this.options.token.trim()}`);
     const send = async (mayBeApplied: boolean): Promise<Message> => {
+      const learning = this.route.learn();
       const result = await this.sendWithRetries(path, { method, headers, body }, extraSeconds);
       if ("reply" in result) {
+        await learning; // From the first reply on, the primary may fail.
         return isOperation && !binary ? withTypedArrays(result.reply) : result.reply;
       }
       const canFinish = method !== "GET" && (mayBeApplied || result.mayBeApplied);
@@ -65,6 +72,25 @@ export class Session {
     }
   }
 
+  private headers(fields: Record<string, string> = {}): Headers {
+    const headers = new Headers(fields);
+    if (this.options.token) headers.set("authorization", `Bearer ${this.options.token.trim()}`);
+    return headers;
+  }
+
+  private async probe(url: string, milliseconds: number): Promise<Message | undefined> {
+    const send = this.options.fetch ?? fetch;
+    try {
+      const signal = AbortSignal.timeout(milliseconds);
+      const init = { method: "GET", headers: this.headers(), signal, redirect: "manual" } as const;
+      const response = await send(url + INFO_PATH, init);
+      const text = await response.text();
+      return response.ok && typeOf(response) === JSON_TYPE ? { ...JSON.parse(text) } : {};
+    } catch {
+      return undefined;
+    }
+  }
+
   private async sendWithRetries(
     path: string,
     init: RequestInit,
@@ -72,12 +98,18 @@ export class Session {
   ): Promise<SendResult> {
     const seconds = (this.options.timeout ?? 60) + extraSeconds;
     const deadline = performance.now() + seconds * 1000;
-    const target = this.url.replace(/\/+$/, "") + path;
+    const route = path === INFO_PATH ? this.route.fromTheStart() : this.route;
     let problem: Message | undefined;
     let mayBeApplied = false;
+    let hurryUntil: number | undefined;
     for (let pause = 5; ; pause = Math.min(2 * pause, 1000)) {
-      const signal = AbortSignal.timeout(Math.max(1, Math.ceil(deadline - performance.now())));
+      const [url, sentAt, attempt] = [route.current, performance.now(), new AbortController()];
+      const [target, { signal }] = [url + path, attempt];
+      const abandon = () => attempt.abort(new DOMException("timed out", "TimeoutError"));
+      const timer = setTimeout(abandon, Math.min(Math.max(1, deadline - sentAt), 2 ** 31 - 1));
+      const stopWatching = route.watch(url, abandon);
       let wait = pause;
+      let isFailover = false;
       try {
         const send = this.options.fetch ?? fetch;
         // fetch would follow most redirects with a GET, and that answer would pass for a write's.
@@ -86,21 +118,31 @@ export class Session {
           await response.body?.cancel();
           response = await send(target, { ...init, signal });
         }
+        route.answered(url, response.headers.has("paramserver-forwarded"));
         if (response.ok) return { reply: await read(response) };
         problem = await problemOf(response);
         mayBeApplied ||= problem.status >= 500 && problem.status !== 507;
         if (!isRetried(problem)) return { detail: problem.detail, problem, mayBeApplied };
         wait = Number(response.headers.get("retry-after")) * 1000 || pause;
+        isFailover = FAILOVER_CODES.includes(problem.code) && route.failed(url, 0);
       } catch (error) {
         mayBeApplied = true;
-        // An earlier error is more useful than the timeout of the last attempt.
-        if (!problem || !signal.aborted) {
+        isFailover = route.failed(url, performance.now() - sentAt);
+        // A timeout says less than any error, and a dead copy less than the other one's refusal.
+        if (!problem || !(signal.aborted || (isFailover && problem.code))) {
           problem = { detail: String((error as Error).cause ?? error) };
         }
+      } finally {
+        clearTimeout(timer);
+        stopWatching();
+      }
+      if (isFailover && performance.now() < (hurryUntil ??= performance.now() + FAILOVER_MS)) {
+        wait = pause = Math.min(pause, FAILOVER_PAUSE_MS);
       }
       wait *= 1 + Math.random() / 2; // Callers that failed together should not return together.
       if (performance.now() + wait >= deadline) {
-        const detail = `no answer from ${this.url} within ${seconds} s (${problem.detail})`;
+        const servers = route.urls.join(" or ");
+        const detail = `no answer from ${servers} within ${seconds} s (${problem.detail})`;
         return { detail, problem, mayBeApplied };
       }
       await new Promise((resolve) => setTimeout(resolve, wait));
