@@ -16,7 +16,10 @@ from ..interchange.weights import as_numbers
 from .failure import Failure
 
 DEFAULT_URL = "http://127.0.0.1:8000"
-Url = Annotated[str, typer.Option(envvar="PARAMSERVER_URL", help="The server.")]
+Url = Annotated[
+    str,
+    typer.Option(envvar="PARAMSERVER_URL", help="The server, or several joined by commas."),
+]
 Token = Annotated[
     str | None, typer.Option(envvar="PARAMSERVER_TOKEN", show_default=False, help="Its token.")
 ]

@@ -26,6 +26,7 @@ IDENTITY_HEADER = "paramserver-cluster"
 WAIT_SECONDS: ContextVar[float] = ContextVar("patience", default=60.0)
 # Longer retries are the caller's, who knows its own deadline.
 _RETRY_SECONDS = 1.0
+_FAILOVER_SECONDS = 5.0  # for a rank with a standby, if the caller will wait so long
 
 
 async def _always() -> None:
@@ -51,6 +52,8 @@ class Peers:
         self.everyone = range(layout.servers)
         self.others = [other for other in self.everyone if other != rank]
         self._sender = RetryingSender(Awaiting(None, ca), credentials(token), _RETRY_SECONDS)
+        self._sender.routes.learn(layout.copies)
+        self._paired = {rank for rank, urls in enumerate(layout.copies) if len(urls) > 1}
 
     async def send(
         self,
@@ -69,23 +72,13 @@ class Peers:
         if key is not None:
             headers.append((b"idempotency-key", str(key).encode()))
         with as_refusals():
-            requests = requests_to(self.layout, action, remote)
+            requests = dict(zip(remote, requests_to(self.layout, action, remote), strict=True))
         delivery = self._deliver(requests, headers, wait_seconds)
         if self.rank not in messages:
-            return dict(zip(remote, await delivery, strict=True))
+            return await delivery
         assert local is not None
         answers, own = await asyncio.gather(delivery, _answer_of(local))
-        return dict(zip(remote, answers, strict=True)) | {self.rank: own}
-
-    async def _deliver(
-        self, requests: list[PreparedRequest], headers: Headers, wait_seconds: float
-    ) -> list[Message | Error]:
-        try:
-            if requests:
-                await self._confirm()
-        except Refusal as refusal:
-            return [from_problem(refusal.document()) for _ in requests]
-        return await self._sender.send(requests, headers, _RETRY_SECONDS, wait_seconds)
+        return answers | {self.rank: own}
 
     async def ask_others(self, action: str, message: Message, wait_seconds: float) -> list[Message]:
         """Their replies in order of rank, or a refusal that names the one at fault."""
@@ -108,6 +101,29 @@ class Peers:
 
     async def close(self) -> None:
         await self._sender.io.close()
+
+    async def _deliver(
+        self, requests: dict[int, PreparedRequest], headers: Headers, wait_seconds: float
+    ) -> Answers:
+        try:
+            if requests:
+                await self._confirm()
+        except Refusal as refusal:
+            return {rank: from_problem(refusal.document()) for rank in requests}
+
+        async def send(ranks: list[int], retry_seconds: float) -> Answers:
+            rest = wait_seconds + _RETRY_SECONDS - retry_seconds  # The whole takes no longer.
+            chosen = [requests[rank] for rank in ranks]
+            answers = await self._sender.send(chosen, headers, retry_seconds, rest)
+            return dict(zip(ranks, answers, strict=True))
+
+        paired = [rank for rank in requests if rank in self._paired]
+        single = [rank for rank in requests if rank not in self._paired]
+        longer = max(_RETRY_SECONDS, min(wait_seconds, _FAILOVER_SECONDS))
+        if not (paired and single):
+            return await send(list(requests), longer if paired else _RETRY_SECONDS)
+        first, second = await asyncio.gather(send(paired, longer), send(single, _RETRY_SECONDS))
+        return {rank: (first if rank in first else second)[rank] for rank in requests}
 
 
 @contextmanager

@@ -5,6 +5,7 @@ import asyncio
 from paramserver.protocol.errors import Error, Unavailable
 from paramserver.protocol.wire import Message
 from paramserver.transport.io import Awaiting
+from paramserver.transport.routes import INFO_PATH, primary_in
 from paramserver.transport.sender import PreparedRequest, RetryingSender, encoded
 from paramserver.transport.tokens import credentials
 
@@ -27,12 +28,13 @@ class Source:
         self._sender = RetryingSender(io, credentials(token), _RETRY_SECONDS)
 
     async def connect(self) -> None:
-        info = await self._send(PreparedRequest(self.url, "GET", "/v1/info"))
+        info = await self._send(PreparedRequest(self.url, "GET", INFO_PATH))
         if "limits" not in info:
             raise Error(f"{self.url} answers, but it is not a paramserver")
         if info.get("role") == "replica":
             raise Error(f"{self.url} is a replica itself; --follow its source, {info['follows']}")
         self.max_values = info["limits"]["max_reply_size"] // 4
+        self._sender.routes.learn(info.get("copies", ()), primary_in(info))
 
     async def tables(self) -> list[Message]:
         listing = await self._send(PreparedRequest(self.url, "GET", "/v1/tables"))

@@ -1,6 +1,6 @@
 """The blocking client and the async one."""
 
-from collections.abc import Coroutine, Mapping
+from collections.abc import Coroutine, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Literal, TypeAlias, cast, overload
 
@@ -42,7 +42,7 @@ _HANDLES: dict[str, type[Table[Any]]] = {
 class _BaseClient(CheckpointCalls[Mode]):
     def __init__(
         self,
-        url: str = "http://127.0.0.1:8000",
+        url: str | Sequence[str] = "http://127.0.0.1:8000",
         *,
         worker: int | None = None,
         token: str | None = None,
@@ -56,7 +56,8 @@ class _BaseClient(CheckpointCalls[Mode]):
         """Nothing is sent until the first call.
 
         Args:
-            url: The server, or any one server of a cluster.
+            url: The server, or any one server of a cluster. With standbys, give several URLs, as
+                a list or joined by `,` or `+`, so that the client can start while one is down.
             worker: This trainer's number, from 0. Barriers and sync training need it.
             token: The server's token. The default is `PARAMSERVER_TOKEN`, or else the content of
                 the file that `PARAMSERVER_TOKEN_FILE` names.
@@ -64,8 +65,8 @@ class _BaseClient(CheckpointCalls[Mode]):
                 checkpoint comes on top.
             connect_timeout: Seconds to keep trying a server that has never answered.
             transport: An httpx transport to use in place of the built-in one.
-            direct: Whether to call every server of a cluster. If False, the server at `url`
-                forwards each request.
+            direct: Whether to call every server of a cluster, and both copies of a pair. If False,
+                only `url` is called, and that server forwards each request.
             precision: How gradients and pulled weights travel. `"float16"` and `"bfloat16"` round
                 them, and halve the traffic.
             ca: A PEM file of the certificates to trust for https. The default is `PARAMSERVER_CA`.
@@ -88,7 +89,7 @@ class _BaseClient(CheckpointCalls[Mode]):
 
     @property
     def url(self) -> str:
-        """The server's URL, without a trailing slash."""
+        """The server's URL, without a trailing slash. Several are joined by commas."""
         return self._session.url
 
     @property

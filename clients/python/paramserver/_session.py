@@ -17,11 +17,11 @@ from .protocol.precision import HALVES, Precision, widen, with_narrow_gradients
 from .protocol.splitting import SplitRequest
 from .protocol.wire import SAFETENSORS, Message
 from .transport.messages import Headers
+from .transport.routes import INFO_PATH, address_of, primary_in
 from .transport.sender import (
     Answers,
     PreparedRequest,
     RetryingSender,
-    check_url,
     encoded,
     requests_to,
 )
@@ -58,11 +58,12 @@ class Session(Generic[Mode]):
 
     _features: frozenset[str] = frozenset()
     _lead_has_answered = False
+    _copies: Sequence[Sequence[str]] = ()  # each rank's URLs
 
     def __init__(
         self,
         mode: type[Mode],
-        url: str,
+        url: str | Sequence[str],
         *,
         worker: int | None,
         token: str | None,
@@ -74,8 +75,7 @@ class Session(Generic[Mode]):
         ca: str | Path | None,
     ) -> None:
         self.mode: type[Mode] = mode
-        self.url = url.rstrip("/")
-        check_url(self.url)
+        self.url = address_of(url)
         self.timeout = timeout
         self.worker = worker
         self.memberships: dict[str, Membership] = {}  # by barrier
@@ -103,7 +103,7 @@ class Session(Generic[Mode]):
     async def limits(self) -> Mapping[str, int]:
         """The server's limits. This is the first contact, so a wrong URL fails quickly."""
         if self._limits is None:
-            requests, send = [PreparedRequest(self.url, "GET", "/v1/info")], self.sender().send
+            requests, send = [PreparedRequest(self.url, "GET", INFO_PATH)], self.sender().send
             (info,) = await send(requests, [], self._connect_timeout)
             is_busy = isinstance(info, Unavailable) and info.status is not None
             if is_busy and self.timeout > self._connect_timeout:
@@ -113,8 +113,11 @@ class Session(Generic[Mode]):
             if "limits" not in info:
                 raise Error(f"{self.url} answers, but it is not a paramserver")
             self._is_cluster = len(info["peers"]) > 1
-            if self._is_cluster and self._direct:
-                self.layout = Layout(info["peers"])
+            if self._direct:
+                self._copies = info.get("copies") or [[url] for url in info["peers"]]
+                self.sender().routes.learn(self._copies, primary_in(info))
+                if self._is_cluster:
+                    self.layout = Layout(["+".join(urls) for urls in self._copies])
             self._note_features(info)
             self._limits = info["limits"]
         return self._limits
@@ -123,7 +126,7 @@ class Session(Generic[Mode]):
         """What every server can do. The lead speaks for a cluster, since it is upgraded last."""
         await self.limits()
         if not self._lead_has_answered and self.layout is not None:
-            request = PreparedRequest(self.layout.peers[LEAD], "GET", "/v1/info")
+            request = PreparedRequest(self.layout.peers[LEAD], "GET", INFO_PATH)
             (info,) = await self.sender().send([request], [], self._connect_timeout)
             if not isinstance(info, Error):
                 self._note_features(info)
@@ -257,5 +260,6 @@ class Session(Generic[Mode]):
         if process is None or process.pid != os.getpid():
             io = self.mode(self._transport, self._ca)
             sender = RetryingSender(io, self._credentials, self._connect_timeout)
+            sender.routes.learn(self._copies)
             process = self._process = _ProcessState(sender, WriteTracker(self.mode.drive))
         return process

@@ -30,8 +30,10 @@ class ServerInfo(TypedDict):
 
     `peers` has every server's URL, and is empty outside a cluster. `rank` is this server's place in
     it. `durable` says whether there is a data directory. `kinds`, `optimizers` and `features` list
-    what this version can do. `role` is "replica" or "primary". A replica `follows` a URL, is at
-    most `lag_seconds` behind it, and has a `follow_error` while it cannot follow.
+    what this version can do. `role` is "primary", "standby" or "replica". A replica `follows` a
+    URL, is at most `lag_seconds` behind it, and has a `follow_error` while it cannot follow.
+    `copies` has each rank's one or two URLs. In a pair, `copy` says which of the two this server
+    is, and `pair` has the `term`, which copy is `primary`, and whether the standby is `in_sync`.
     """
 
     version: str
@@ -47,6 +49,9 @@ class ServerInfo(TypedDict):
     lag_seconds: NotRequired[float | None]
     follows: NotRequired[str | None]
     follow_error: NotRequired[str | None]
+    copies: NotRequired[list[list[str]]]
+    copy: NotRequired[int | None]
+    pair: NotRequired[dict[str, Any] | None]
 
 
 class CheckpointInfo(TypedDict):

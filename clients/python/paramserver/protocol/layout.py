@@ -3,7 +3,7 @@
 import math
 import re
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import xxhash
@@ -25,6 +25,10 @@ class Layout:
         self.peers = [urls[0] for urls in self.copies]  # all that a released client knows of
         self.servers = len(peers)
         self.digest = xxhash.xxh64_hexdigest(",".join(self.peers).encode())
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """Release 0.1.0 pickled no `copies`."""
+        vars(self).update({"copies": [[url] for url in state["peers"]]} | state)
 
     def path(self, rank: int, action: str) -> str:
         """The path names the cluster and the rank, so that the wrong server refuses it."""

@@ -4,6 +4,7 @@ import socket
 import ssl
 import time
 from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
 from typing import cast
 
@@ -14,6 +15,7 @@ from .connections import KEEP_ALIVE_SECONDS, SOCKET_OPTIONS, Addresses, raise_as
 from .framing import ResponseParser
 from .idle import has_input
 from .messages import HttpRequest, HttpResponse
+from .watching import WATCH_SECONDS, Watch, in_thread, watch_of, watched
 
 _MAX_BUFFERS_PER_CALL = 512
 _NOTICEABLE_SECONDS = 0.1
@@ -34,18 +36,22 @@ class ArrayTransport(httpx.BaseTransport):
 
     def exchange(self, request: HttpRequest) -> Iterator[HttpResponse | None]:
         """Yields None once the request is sent, so that others can be, then the response."""
-        idle = self._idle.setdefault(request.host, [])
-        connection = _take_reusable(idle) or self._connect(request)
+        idle, watch = self._idle.setdefault(request.host, []), watch_of(request)
+        connection = _take_reusable(idle) or in_thread(
+            partial(self._connect, request), watch, socket.socket.close
+        )
         try:
-            if connection.gettimeout() != (timeout := request.read_timeout):
-                connection.settimeout(timeout)
-            _send(connection, request.serialize())
+            timeout = request.read_timeout
+            if connection.gettimeout() != (step := WATCH_SECONDS if watch else timeout):
+                connection.settimeout(step)
+            _send(connection, request.serialize(), timeout, watch)
             sent_at, parser = time.monotonic(), ResponseParser()
             yield None
             if (spent := time.monotonic() - sent_at) > _NOTICEABLE_SECONDS:
-                connection.settimeout(max(timeout - spent, _NOTICEABLE_SECONDS))
+                timeout = max(timeout - spent, _NOTICEABLE_SECONDS)
+                connection.settimeout(min(step, timeout))
             while parser.buffer:
-                parser.advance(connection.recv_into(parser.buffer))
+                parser.advance(watched(connection.recv_into, parser.buffer, timeout, watch))
         except BaseException as error:
             connection.close()
             raise_as_httpx(error)
@@ -87,13 +93,15 @@ def _take_reusable(idle: list[tuple[float, socket.socket]]) -> socket.socket | N
         connection.close()
 
 
-def _send(connection: socket.socket, buffers: list[Buffer]) -> None:
-    if isinstance(connection, ssl.SSLSocket) or not hasattr(connection, "sendmsg"):
-        for buffer in buffers:
-            connection.sendall(buffer)
-        return
+def _send(
+    connection: socket.socket, buffers: list[Buffer], timeout: float, watch: Watch | None
+) -> None:
+    can_gather = not isinstance(connection, ssl.SSLSocket) and hasattr(connection, "sendmsg")
     while buffers:
-        sent = connection.sendmsg(buffers[:_MAX_BUFFERS_PER_CALL])
+        if can_gather:
+            sent = watched(connection.sendmsg, buffers[:_MAX_BUFFERS_PER_CALL], timeout, watch)
+        else:
+            sent = watched(connection.send, buffers[0], timeout, watch)
         while buffers and sent >= len(buffers[0]):
             sent -= len(buffers.pop(0))
         if sent:

@@ -6,7 +6,7 @@
 import asyncio
 import threading
 import time
-from collections.abc import Coroutine, Sequence
+from collections.abc import Callable, Coroutine, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import aclosing, closing
 from pathlib import Path
@@ -17,6 +17,7 @@ import httpx
 from .awaiting import AsyncArrayTransport
 from .blocking import ArrayTransport
 from .messages import HttpRequest, HttpResponse
+from .watching import WATCH_SECONDS, drive, in_thread, watch_of
 
 T = TypeVar("T")
 SendResult = HttpResponse | httpx.TransportError
@@ -26,14 +27,7 @@ class Blocking:
     def __init__(self, transport: httpx.BaseTransport | None, ca: str | Path | None) -> None:
         self._transport = transport or ArrayTransport(ca)
 
-    @staticmethod
-    def drive(work: Coroutine[Any, Any, T]) -> T:
-        try:
-            work.send(None)
-        except StopIteration as finished:
-            result: T = finished.value
-            return result
-        raise RuntimeError("a blocking call tried to suspend")
+    drive = staticmethod(drive)
 
     @classmethod
     def spawn(cls, work: Coroutine[Any, Any, None]) -> object:
@@ -65,9 +59,12 @@ class Blocking:
         return [results[n] for n in range(len(requests))]
 
     def _send_with_httpx(self, request: HttpRequest) -> SendResult:
-        try:
+        def exchange() -> HttpResponse:
             with closing(self._transport.handle_request(request.to_httpx())) as response:
                 return HttpResponse.from_httpx(response, response.read())
+
+        try:
+            return in_thread(exchange, watch_of(request), lambda _: None)
         except httpx.TransportError as error:
             return error
 
@@ -100,6 +97,19 @@ class Awaiting:
         return await asyncio.gather(*map(self._send, requests))
 
     async def _send(self, request: HttpRequest) -> SendResult:
+        if request.should_abandon is None:
+            return await self._exchange(request)
+        try:
+            async with asyncio.timeout(None) as limit:
+                watch = asyncio.create_task(_expire_when(request.should_abandon, limit))
+                try:
+                    return await self._exchange(request)
+                finally:
+                    watch.cancel()
+        except TimeoutError:
+            return httpx.ReadTimeout("timed out")
+
+    async def _exchange(self, request: HttpRequest) -> SendResult:
         try:
             if isinstance(self._transport, AsyncArrayTransport):
                 return await self._transport.exchange(request)
@@ -114,3 +124,13 @@ class Awaiting:
 
     async def close(self) -> None:
         await self._transport.aclose()
+
+
+async def _expire_when(
+    should_abandon: Callable[[], Coroutine[Any, Any, bool]], limit: asyncio.Timeout
+) -> None:
+    while True:
+        await asyncio.sleep(WATCH_SECONDS)
+        if await should_abandon():
+            limit.reschedule(0)
+            return

@@ -3,9 +3,9 @@
 They are much cheaper to build than httpx's, which are made only for a caller's own transport.
 """
 
-from collections.abc import AsyncIterator, Iterator, Sequence
+from collections.abc import AsyncIterator, Callable, Coroutine, Iterator, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple, Self, cast
+from typing import Any, NamedTuple, Self, cast
 
 import httpx
 
@@ -37,6 +37,8 @@ class HttpRequest:
     body: Sequence[Buffer]
     connect_timeout: float = 0.0
     read_timeout: float = 0.0
+    # If another server could take the request, this is asked while it waits.
+    should_abandon: Callable[[], Coroutine[Any, Any, bool]] | None = None
 
     @property
     def host(self) -> bytes:

@@ -3,6 +3,7 @@
 import random
 import time
 from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import NamedTuple
 
 import httpx
@@ -10,11 +11,13 @@ import orjson
 
 from ..protocol import wire
 from ..protocol.errors import Error, InvalidInput, Unavailable, from_problem
-from ..protocol.layout import Layout
+from ..protocol.layout import FORWARDED_HEADER, Layout
 from ..protocol.wire import Message
 from .certificates import certificate_error
 from .io import Awaiting, Blocking
 from .messages import Headers, HttpRequest, HttpResponse
+from .routes import INFO_PATH, Route, Routes
+from .routes import check_url as check_url
 
 Answers = list[Message | Error]  # for each request, its reply or its error
 
@@ -23,6 +26,11 @@ _RETRIED_STATUSES = frozenset({408, 429, 502, 503, 504})
 _REDIRECTS = frozenset({301, 302, 303, 307, 308})
 _MAX_PAUSE = 1.0
 _SLOWEST_REFUSAL = 3.0  # A server that takes longer to refuse was waiting on purpose.
+# With these, or with no code as from a proxy, another copy may well answer.
+_FAILOVER_CODES = frozenset({"no_primary", "unconfirmed", "shutting_down", "not_ready"})
+_FAILOVER_SECONDS, _FAILOVER_PAUSE = 5.0, 0.03  # For so long, pauses are no longer than this.
+_PROBE_SECONDS = 0.2
+_FORWARDED = FORWARDED_HEADER.encode()
 _JSON, _SAFETENSORS = wire.JSON.encode(), wire.SAFETENSORS.encode()
 
 
@@ -59,6 +67,7 @@ def requests_to(
 class RetryingSender:
     def __init__(self, io: Blocking | Awaiting, credentials: Headers, connect: float) -> None:
         self.io = io
+        self.routes = Routes()
         self._credentials = credentials
         self._connect_timeout = connect
         self._urls: dict[tuple[str, str, bool], tuple[httpx.URL, Headers, bytes]] = {}
@@ -76,40 +85,61 @@ class RetryingSender:
         """
         if not requests:
             return []
-        unanswered = {n: self._to_http(request, headers) for n, request in enumerate(requests)}
+        # Each request that has no answer yet, and its route if it has more than one URL.
+        unanswered = {n: self.routes.of(each.server, each.path) for n, each in enumerate(requests)}
         answers: dict[int, Message | Error] = {}
         problems: dict[int, Message] = {}
         deadline, left, pause = time.monotonic() + seconds, seconds, 0.005
-        latest, is_first = deadline + extra_seconds, True
+        latest, is_first, hurry_until = deadline + extra_seconds, True, None
         while True:
             connect, read = min(left, self._connect_timeout), left + extra_seconds
-            for request in unanswered.values():
-                request.connect_timeout, request.read_timeout = connect, read
-            sent_at, wait = time.monotonic(), pause
-            results = await self.io.send(list(unanswered.values()))
-            for n, result in zip(list(unanswered), results, strict=True):
+            sent_at, wait, is_failover = time.monotonic(), pause, False
+            urls, attempts = [], []
+            for n, route in unanswered.items():
+                urls.append(url := route.current if route else requests[n].server)
+                attempts.append(attempt := self._to_http(url, requests[n], headers, connect, read))
+                if route:
+                    attempt.should_abandon = partial(
+                        route.should_abandon, url, sent_at, self._probe
+                    )
+            results = await self.io.send(attempts)
+            for n, url, result in zip(list(unanswered), urls, results, strict=True):
+                route = unanswered[n]
                 if isinstance(result, httpx.TransportError):
-                    if untrusted := certificate_error(requests[n].server, result):
+                    if untrusted := certificate_error(url, result):
                         answers[n] = untrusted
                         del unanswered[n]
-                    # An earlier error is more useful than the timeout of the last attempt.
-                    elif n not in problems or not isinstance(result, httpx.TimeoutException):
+                        continue
+                    if n not in problems or _says_more(result, problems[n], route):
                         problems[n] = {"detail": str(result) or type(result).__name__}
+                    if route:
+                        route.failed(url, time.monotonic() - sent_at)
+                        is_failover = True
                     continue
-                answer = _answer(requests[n].server, result)
-                if isinstance(answer, Error) and _is_temporary(answer):
-                    problems[n] = answer.problem
-                    asked = result.header(b"retry-after") or ""
-                    wait = max(wait, float(asked) if asked.isdecimal() else 0)
-                else:
+                answer = _answer(url, result)
+                if route:
+                    route.answered(url, result.header(_FORWARDED) is not None)
+                if not (isinstance(answer, Error) and _is_temporary(answer)):
                     answers[n] = answer
                     del unanswered[n]
+                    continue
+                problems[n] = answer.problem
+                if route and (answer.code is None or answer.code in _FAILOVER_CODES):
+                    route.failed(url, 0)
+                    is_failover = True
+                else:
+                    asked = result.header(b"retry-after") or ""
+                    wait = max(wait, float(asked) if asked.isdecimal() else 0)
             if not unanswered:
                 break
             # Time that the server kept us waiting on purpose does not count against retries.
             waited = time.monotonic() - sent_at
             if is_first or waited > self._connect_timeout + _SLOWEST_REFUSAL:
-                deadline = min(deadline + waited, latest)
+                deadline, hurry_until = min(deadline + waited, latest), None
+            if is_failover:
+                hurry_until = hurry_until or time.monotonic() + _FAILOVER_SECONDS
+                if time.monotonic() < hurry_until:
+                    wait = pause = 0.001 if is_first else min(pause, _FAILOVER_PAUSE)
             # Jitter keeps trainers that failed together from coming back together.
             wait *= random.uniform(1.0, 1.5)
             left = deadline - time.monotonic() - wait
@@ -117,20 +147,37 @@ class RetryingSender:
                 break
             await self.io.sleep(wait)
             pause, is_first = min(pause * 2, _MAX_PAUSE), False
-        for n in unanswered:
-            answers[n] = _unavailable(requests[n].server, seconds, problems[n])
+        for n, route in unanswered.items():
+            server = " or ".join(route.urls) if route else requests[n].server
+            answers[n] = _unavailable(server, seconds, problems[n])
         return [answers[n] for n in range(len(requests))]
 
-    def _to_http(self, request: PreparedRequest, headers: Headers) -> HttpRequest:
-        route = request.server, request.path, request.binary
-        if route not in self._urls:
-            url = httpx.URL(request.server + request.path)
+    async def _probe(self, server: str) -> Message | None:
+        request = PreparedRequest(server, "GET", INFO_PATH)
+        attempt = self._to_http(server, request, [], _PROBE_SECONDS, _PROBE_SECONDS)
+        (result,) = await self.io.send([attempt])
+        if isinstance(result, httpx.TransportError):
+            return None
+        info = _answer(server, result)
+        return {} if isinstance(info, Error) else info
+
+    def _to_http(
+        self, server: str, request: PreparedRequest, headers: Headers, connect: float, read: float
+    ) -> HttpRequest:
+        key = server, request.path, request.binary
+        if key not in self._urls:
+            url = httpx.URL(server + request.path)
             media_type = _SAFETENSORS if request.binary else _JSON
             fixed = [(b"host", url.netloc), (b"content-type", media_type), *self._credentials]
-            self._urls[route] = url, fixed, url.raw_path
-        url, fixed, target = self._urls[route]
+            self._urls[key] = url, fixed, url.raw_path
+        url, fixed, target = self._urls[key]
         headers = [*fixed, (b"content-length", b"%d" % request.size), *headers]
-        return HttpRequest(request.method, url, target, headers, request.body)
+        return HttpRequest(request.method, url, target, headers, request.body, connect, read)
+
+
+def _says_more(error: httpx.TransportError, earlier: Message, route: Route | None) -> bool:
+    """A timeout says less than any error, and a dead copy less than the other one's refusal."""
+    return not isinstance(error, httpx.TimeoutException) and not (route and "code" in earlier)
 
 
 def _is_temporary(error: Error) -> bool:
@@ -184,12 +231,3 @@ def _unavailable(server: str, seconds: float, problem: Message) -> Unavailable:
             "Check the URL, and that `paramserver serve` is running there."
         )
     return Unavailable(detail, problem)
-
-
-def check_url(url: str) -> None:
-    try:
-        parsed = httpx.URL(url)
-    except httpx.InvalidURL:
-        parsed = httpx.URL()
-    if parsed.scheme not in ("http", "https") or not parsed.host:
-        raise InvalidInput(f"{url!r} is not a server's URL; write it like http://127.0.0.1:8000")
