@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
+from functools import partial
 from importlib.metadata import version
 
 from fastapi import FastAPI
@@ -16,17 +17,20 @@ from .api.limiter import RequestLimiter
 from .api.metrics import Metrics
 from .api.middleware import Middleware
 from .api.routes import checkpoints, cluster, keys, operations, pages, service, tables
+from .api.routes import pair as pair_routes
 from .cluster import ClusterService
 from .engine import Service
 from .replica import ReplicaService
 from .settings import Settings
+from .standby import Pair
 from .tables.optimizers import load_plugins
 
 
 def create_app(settings: Settings | None = None) -> FastAPI:
     settings = settings or Settings()
     load_plugins()
-    served = _service(settings)
+    pair = Pair(settings, partial(_service, settings)) if settings.is_paired else None
+    served = pair or _service(settings)
 
     @asynccontextmanager
     async def lifespan(app: FastAPI) -> AsyncIterator[None]:
@@ -51,11 +55,12 @@ def create_app(settings: Settings | None = None) -> FastAPI:
     )
     app.state.service = served
     handler = OperationHandler(served, RequestLimiter(settings))
-    metrics = Metrics(served, handler.limiter)
+    metrics = Metrics(handler, pair)
     operations.add_routes(app, handler)
     tables.add_routes(app, handler)
     checkpoints.add_routes(app, handler)
     cluster.add_routes(app, handler)
+    pair_routes.add_routes(app, handler, settings, pair)
     service.add_routes(app, served, settings, metrics)
     keys.add_routes(app)
     pages.add_routes(app)
@@ -63,7 +68,11 @@ def create_app(settings: Settings | None = None) -> FastAPI:
     problems.add_handlers(app)
     openapi.add_components(app)
     app.add_middleware(
-        Middleware, authenticator=Authenticator(settings), handler=handler, metrics=metrics
+        Middleware,
+        authenticator=Authenticator(settings),
+        handler=handler,
+        metrics=metrics,
+        pair=pair,
     )
     return app
 

@@ -1,10 +1,11 @@
 """What is known of a request while it is being answered."""
 
+import asyncio
 from collections.abc import Callable, Sequence
 from typing import NamedTuple, Protocol
 
 from starlette.requests import Request
-from starlette.types import Receive, Scope
+from starlette.types import Message, Receive, Scope
 
 from paramserver.protocol.wire import Buffer
 
@@ -24,6 +25,9 @@ class Connection(Protocol):
 
     def cut_off(self) -> None:
         """End the connection, and let go of its buffers."""
+
+    def upgrade(self, name: str, protocol: asyncio.BaseProtocol) -> None:
+        """Answer 101, and hand the connection over."""
 
 
 class ConnectionHooks:
@@ -51,6 +55,14 @@ class RequestContext:
         }
         self.receive = receive
         self.hooks: ConnectionHooks = scope.get("state", {}).get(HOOKS) or ConnectionHooks()
+
+    def read_again(self, body: Buffer) -> None:
+        """Have the next reader get the body that was read already."""
+
+        async def receive() -> Message:
+            return {"type": "http.request", "body": body}
+
+        self.receive, self.hooks.filled = receive, 0
 
     @staticmethod
     def of(request: Request) -> "RequestContext":

@@ -15,6 +15,7 @@ from ..engine import Call, Execution, Service
 from ..engine.calls import after_barrier
 from ..engine.engine import Reserve
 from ..engine.idempotency import parse_key
+from ..standby import Pair
 from ..tables.dense.operations import PullDense
 from ..tables.plan import Result
 from ..tables.refusals import Refusal
@@ -42,25 +43,31 @@ class Endpoint(NamedTuple):
 
 
 class OperationHandler:
-    def __init__(self, service: Service, limiter: RequestLimiter) -> None:
-        self.service = service
+    def __init__(self, served: Service | Pair, limiter: RequestLimiter) -> None:
+        self._served = served
         self.limiter = limiter
         self._waiting = WaitingRequests(limiter)
-        self._compute = service.engine.scheduler.compute  # in a thread, if the work is long
+
+    @property
+    def service(self) -> Service:
+        """Do not keep it: a copy of a pair gets a new one when it stops being primary."""
+        return self._served.service if isinstance(self._served, Pair) else self._served
 
     async def handle(self, request: RequestContext, endpoint: Endpoint) -> Response:
+        service = self.service
+        compute = service.engine.scheduler.compute  # in a thread, if the work is long
         limiter, sent = self.limiter, encoding.request_type(request)
         wanted, key = encoding.reply_type(request, sent), retry_key(request)
         body = await limiter.read_body(request, sent, endpoint.max_body_size)
         cost = len(body) * _JSON_COST if sent == JSON else len(body) // _BINARY_BYTES_PER_COST
-        calls = await self._compute(lambda: endpoint.parse(limiter.decode(body, sent)), cost)
+        calls = await compute(lambda: endpoint.parse(limiter.decode(body, sent)), cost)
         if not request.may_write:
-            authentication.check_only_reads(calls, self.service.engine.limits.follow)
+            authentication.check_only_reads(calls, service.engine.limits.follow)
 
         value_size = _JSON_VALUE_SIZE if wanted == JSON else 4
-        execute = endpoint.execute or self.service.executor.execute
+        execute = endpoint.execute or service.executor.execute
         if len(calls) > 1 and calls[0].operation.op == "barrier":
-            execute = partial(self._wait_then_read, request)
+            execute = partial(self._wait_then_read, service, request)
         results, replayed = await execute(
             calls,
             key,
@@ -69,15 +76,16 @@ class OperationHandler:
         )
 
         if wanted != JSON and (half := encoding.reply_precision(request)):
-            results = await self._compute(lambda: _narrowed(calls, results, half), _size(results))
+            results = await compute(lambda: _narrowed(calls, results, half), _size(results))
         message = {"results": results} if endpoint.is_batch else results[0]
         message = message | {"replayed": True} if replayed else message
         cost = _size(results) * _JSON_VALUE_SIZE if wanted == JSON else 0
-        pieces = await self._compute(lambda: encoding.encode(message, wanted), cost)
+        pieces = await compute(lambda: encoding.encode(message, wanted), cost)
         return encoding.PiecesResponse(pieces, wanted, 201 if message.get("created") else 200)
 
     async def _wait_then_read(
         self,
+        service: Service,
         request: RequestContext,
         calls: Sequence[Call],
         key: RetryKey | None,
@@ -85,7 +93,7 @@ class OperationHandler:
         reserve: Reserve,
     ) -> Execution:
         """As two requests would: the reads are checked, and get memory, only after the wait."""
-        execute, body_size = self.service.executor.execute, request.reserved
+        execute, body_size = service.executor.execute, request.reserved
         request.route = "barrier"  # Waiting for other workers is not the latency of a batch.
         with self._waiting.hold(request):
             arrival = await execute(calls[:1], key, max_values, reserve)

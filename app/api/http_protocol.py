@@ -72,8 +72,8 @@ class ArrayProtocol(HttpToolsProtocol):
             if self.parser.get_method() == b"CONNECT":
                 self._refuse(Refusal("malformed_request", "this server is not a proxy"))
                 return b""
-            # The parser takes an offer to upgrade as accepted, and skips the body. We decline
-            # every offer, so parse the request again without it.
+            # The parser takes an offer to upgrade as accepted, and skips the body. Only a route
+            # may accept one, so parse the request again without it.
             version = self.parser.get_http_version().encode()
             line = b"%s %s HTTP/%s\r\n" % (self.parser.get_method(), self.url, version)
             headers = _lines([header for header in self.headers if header[0] != b"upgrade"])
@@ -129,6 +129,17 @@ class ArrayProtocol(HttpToolsProtocol):
             detail = "the body came too slowly while other requests needed its room; send it again"
             limit = self._limits.max_in_flight
             self._refuse(Refusal("upload_stalled", detail, limit=limit, flag="--max-in-flight"))
+
+    def upgrade(self, name: str, protocol: asyncio.BaseProtocol) -> None:
+        self._watch.cancel()
+        self.connections.discard(self)
+        self.cycle.disconnected = self.cycle.response_started = self.cycle.response_complete = True
+        if not self.transport.is_closing():
+            self.flow.resume_reading()
+            headers = _lines([(b"connection", b"upgrade"), (b"upgrade", name.encode())])
+            self.transport.write(STATUS_LINE[101] + headers + b"\r\n")
+            self.transport.set_protocol(protocol)
+        protocol.connection_made(self.transport)
 
     def _respond(self, status: int, headers: bytes, pieces: Sequence[Buffer]) -> bool:
         """The whole response in one system call, unless something calls for the usual way."""

@@ -6,11 +6,11 @@ from typing import Any
 from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessCollector
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 
-from ..engine import Service
+from ..standby import Pair
 from ..tables.refusals import Refusal
 from ..tables.trainable import Trainable
 from .context import RequestContext
-from .limiter import RequestLimiter
+from .handler import OperationHandler
 
 _SECONDS = [0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 10, 60, 600]
 # By the name of the figure, in a table's stats or activity.
@@ -30,9 +30,9 @@ _OF_TABLES: dict[str, tuple[Any, str, str]] = {
 
 
 class Metrics:
-    def __init__(self, service: Service, limiter: RequestLimiter) -> None:
-        self._service = service
-        self._limiter = limiter
+    def __init__(self, handler: OperationHandler, pair: Pair | None) -> None:
+        self._handler = handler
+        self._pair = pair
         self.registry = registry = CollectorRegistry()
         own: dict[str, Any] = {"namespace": "paramserver", "registry": registry}
         self._seconds = Histogram(
@@ -54,7 +54,7 @@ class Metrics:
 
     def observe_refusal(self, refusal: Refusal) -> None:
         self._refusals.labels(refusal.code).inc()
-        table = self._service.engine.catalog.tables.get(refusal.facts.get("table", ""))
+        table = self._handler.service.engine.catalog.tables.get(refusal.facts.get("table", ""))
         if isinstance(table, Trainable) and refusal.facts.get("op") in (
             "push_dense",
             "push_sparse",
@@ -62,16 +62,19 @@ class Metrics:
             table.activity.counts["refused"] += 1
 
     def collect(self) -> Iterator[Metric]:
-        engine, limiter = self._service.engine, self._limiter
-        log, age = engine.log_writer.log, self._service.checkpoint_manager.seconds_since_save()
+        engine, limiter = self._handler.service.engine, self._handler.limiter
+        log, age = (
+            engine.log_writer.log,
+            self._handler.service.checkpoint_manager.seconds_since_save(),
+        )
         yield CounterMetricFamily("paramserver_received_bytes", "In bodies.", self._received)
         yield CounterMetricFamily("paramserver_sent_bytes", "In bodies.", self._sent)
-        if timer := self._service.timer:
+        if timer := self._handler.service.timer:
             about = "Attempts of --checkpoint-every that failed."
             yield CounterMetricFamily(
                 "paramserver_checkpoint_timer_failures", about, timer.failures
             )
-        standing = self._service.standing()
+        standing = (self._pair or self._handler.service).standing()
         role = GaugeMetricFamily("paramserver_role", "1 for the role it has.", labels=["role"])
         role.add_metric([standing.role], 1)
         yield role
@@ -96,7 +99,9 @@ class Metrics:
         yield from self._of_tables()
 
     def _of_tables(self) -> Iterator[Metric]:
-        tables = [table for table in self._service.engine.catalog.tables.values() if table.is_here]
+        tables = [
+            table for table in self._handler.service.engine.catalog.tables.values() if table.is_here
+        ]
         figures = {
             table.name: table.stats()
             | (table.activity.counts if isinstance(table, Trainable) else {})

@@ -7,6 +7,7 @@ from functools import partial
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from ..cluster.peers import WAIT_SECONDS
+from ..standby import Pair
 from ..tables.refusals import Refusal
 from . import authentication
 from .authentication import Authenticator
@@ -15,6 +16,7 @@ from .encoding import PiecesResponse
 from .handler import OperationHandler
 from .metrics import Metrics
 from .problems import problem
+from .relay import Relay, is_about_this_copy
 from .routes import cluster, operations
 
 _WAIT = re.compile(r"\bwait=([0-9]{1,8})\b")
@@ -32,12 +34,14 @@ class Middleware:
         authenticator: Authenticator,
         handler: OperationHandler,
         metrics: Metrics,
+        pair: Pair | None,
     ) -> None:
         self._app = app
         self._authenticator = authenticator
         self._handler = handler
         self._limiter = handler.limiter
         self._metrics = metrics
+        self._relay = Relay(pair, handler.limiter) if pair else None
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http" or authentication.is_open(scope["path"]):
@@ -70,12 +74,19 @@ class Middleware:
                 self._limiter.enter(request)
             if "prefer" in request.headers and (wait := _WAIT.search(request.headers["prefer"])):
                 WAIT_SECONDS.set(int(wait[1]))
-            service = self._handler.service
-            if method == "POST" and (endpoint := operations.find_endpoint(service, request, path)):
-                return await self._handler.handle(request, endpoint)
+            if self._relay is None or is_about_this_copy(path):
+                return await self._answer(method, path, request)
+            return await self._relay.respond(
+                scope, request, partial(self._answer, method, path, request)
+            )
         except Refusal as refusal:
             self._metrics.observe_refusal(refusal)
             return problem(refusal)
+
+    async def _answer(self, method: str, path: str, request: RequestContext) -> ASGIApp:
+        service = self._handler.service
+        if method == "POST" and (endpoint := operations.find_endpoint(service, request, path)):
+            return await self._handler.handle(request, endpoint)
         return partial(self._to_fastapi, request)
 
     async def _to_fastapi(

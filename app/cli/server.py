@@ -17,6 +17,7 @@ from ..api.http_protocol import ArrayProtocol
 from ..engine import Service
 from ..main import create_app
 from ..settings import Settings, is_loopback
+from ..standby import Pair
 from ..storage import Damaged
 from ..storage.data_dir import InUse
 from ..tables.refusals import Refusal
@@ -32,7 +33,7 @@ class _Server(uvicorn.Server):
     def __init__(self, config: uvicorn.Config, app: FastAPI, announcement: str) -> None:
         super().__init__(config)
         self._app = app
-        self._service: Service = app.state.service
+        self._service: Service | Pair = app.state.service
         self._announcement: str | None = announcement
         self.failure: BaseException | None = None
 
@@ -52,6 +53,8 @@ class _Server(uvicorn.Server):
         return should_exit
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        if isinstance(self._service, Pair) and self.failure is None:
+            await self._service.hand_over()
         self._service.release_waiters()
         await super().shutdown(sockets)
 
@@ -70,6 +73,8 @@ def run(settings: Settings, until_stdin_closes: bool) -> None:
     logs.configure(settings)
     try:
         app = create_app(settings)
+    except Refusal as refusal:
+        raise Failure(refusal.detail) from None
     except ps.InvalidInput as error:
         raise Failure(f"--tls-ca: {error}") from None
     except (InUse, OSError) as error:
@@ -130,6 +135,8 @@ def _announcement(settings: Settings, port: int) -> str:
     scheme = "https" if settings.tls_cert else "http"
     rank, servers = settings.share
     place = f" as rank {rank} of {servers}" if servers > 1 else ""
+    if settings.is_paired:
+        place = f" as copy {settings.copy_} of rank {rank} of {servers}"
     place = f" as a replica of {settings.follow}" if settings.follow else place
     line = f"paramserver is listening on {scheme}://{host}:{port}{place} (state is {kept})"
     if settings.token is None and not is_loopback(settings.host):

@@ -2,8 +2,7 @@
 
 import asyncio
 import logging
-from collections.abc import Awaitable, Callable, Coroutine
-from typing import Any
+from collections.abc import Awaitable, Callable
 
 from paramserver.protocol.wire import Message
 
@@ -41,6 +40,7 @@ class ClusterService(Service):
             token,
             settings.tls_ca,
             lambda: engine.catalog.transactions.cluster,
+            lambda: engine.replication.confirm(),
         )
         self._broadcaster = broadcaster = RoundBroadcaster(engine, peers)
         manager = self.checkpoint_manager
@@ -70,7 +70,8 @@ class ClusterService(Service):
         super().release_waiters()
         self.executor.stopping.set()
 
-    async def stop(self, running: asyncio.Task[None]) -> None:
+    async def stop(self, running: asyncio.Task[None] | None) -> None:
+        self.checkpoint_manager.is_stopped = True  # so that no load takes a pause after this
         await self.participant.stop()
         await super().stop(running)
         await self.peers.close()
@@ -94,11 +95,11 @@ class ClusterService(Service):
                 raise
             logger.warning("--restore is ignored: %s", refusal.detail)
 
-    def _background(self) -> list[Coroutine[Any, Any, None]]:
+    def _background(self) -> list[Awaitable[None]]:
         if not self.peers.is_lead:
             return [*super()._background(), self.participant.poll_lead(), self.shares.poll_lead()]
         own = [self._broadcaster.resend_and_ping(), self._coordinator.finish_open_transactions()]
-        return super()._background() + own
+        return [*super()._background(), *own]
 
 
 async def _once_all_are_up(attempt: Callable[[], Awaitable[object]]) -> None:

@@ -8,10 +8,11 @@ import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Sequence
 from contextlib import asynccontextmanager
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from paramserver.protocol.keys import RetryKey
 from paramserver.protocol.splitting import PART_VERSION
+from paramserver.protocol.wire import Message
 
 from ..settings import Settings
 from ..tables.base import Table
@@ -19,11 +20,12 @@ from ..tables.operation import CheckedCall
 from ..tables.plan import THREAD_COST, Plan, Result
 from ..tables.refusals import Refusal
 from ..tables.rewrite import Rewrite
-from .calls import Call, with_location
+from .calls import Call, from_record, with_location
 from .catalog import Catalog
 from .idempotency import IdempotencyCache, KeyRecord, after_writes, shape_of
 from .log_writer import LogWriter
 from .memory import Memory
+from .replication import Replication
 from .rewrites import Rewrites
 from .scheduler import Scheduler
 from .validation import Checked, Validator
@@ -73,6 +75,10 @@ class Engine:
         self._write_lock = asyncio.Lock()
         self._pauses = 0  # under way, or waiting their turn
         self._next_warning = 0.0
+
+    @property
+    def replication(self) -> Replication:
+        return self.log_writer.replication
 
     def check_ready(self) -> None:
         if not self.ready:
@@ -159,7 +165,7 @@ class Engine:
         """Log and queue, without yielding. So every shard sees writes in the log's order."""
         writes = checked.writes
         # A repeat needs no record, so a full disk cannot deny what has already happened.
-        if not all(call.needs.is_repeat for call in writes):
+        if not self.catalog.is_replaying and not all(call.needs.is_repeat for call in writes):
             self.log_writer.append(writes, key)
         on_fault = self.log_writer.exit_if_logged if writes else _ignore
         try:
@@ -178,8 +184,37 @@ class Engine:
         return commit
 
     async def commit_directly(self, calls: Sequence[Call], key: RetryKey | None = None) -> Commit:
-        """For the server's own writes and for replay, which no pause or memory limit holds up."""
+        """For the server's own writes, which no pause or memory limit holds up."""
         return await self.commit(self.validator.check(calls, sys.maxsize), key)
+
+    async def replay(self, record: Message, log: Callable[[], None] | None = None) -> Commit:
+        """Commit a log's record. A standby gives `log`, which logs it when its turn has come."""
+        calls, key = from_record(record["ops"]), record["key"] and RetryKey(*record["key"])
+        if log is not None:
+            await self._wait_for_turn(calls, writes=True)
+        checked = self.validator.check(calls, sys.maxsize)
+        if log is not None:
+            log()
+        commit = await self.commit(checked, key)
+        if key:
+            self.idempotency.set_time(key.client, record["time"])
+        return commit
+
+    def end_replay(self) -> None:
+        self.catalog.is_replaying = False
+        self.memory.forget()
+        for table in self.catalog.tables.values():
+            table.interrupt(SHUTTING_DOWN)  # Those callers are gone, and timeouts start afresh.
+
+    def beside_tables(self) -> dict[str, Any]:
+        """The rest of what a snapshot holds."""
+        transactions = self.catalog.transactions.model_dump()
+        return {"retries": self.idempotency.dump(), "transactions": transactions}
+
+    def extend_deadlines(self, seconds: float) -> None:
+        """Time for which the server held its callers up does not count against them."""
+        for table in self.catalog.tables.values():
+            table.extend_deadlines(seconds)
 
     async def results(self, commit: Commit) -> list[Result]:
         """Wait for the shards, for the other workers at a barrier, and if need be for the disk."""
@@ -212,8 +247,8 @@ class Engine:
             try:
                 yield
             finally:
-                for table in self.catalog.tables.values() if extend_deadlines else ():
-                    table.extend_deadlines(time.monotonic() - start)
+                if extend_deadlines:
+                    self.extend_deadlines(time.monotonic() - start)
 
     async def run_timers(self) -> None:
         """Run the writes that tables ask for as time passes: timeouts, and expiry."""

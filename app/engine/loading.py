@@ -62,6 +62,7 @@ class Load:
         # This reads the shares' manifests, which must not happen on the event loop.
         await in_thread(snapshots.bytes_needed, self._saved, self._engine.share)
         self._check_fit()
+        self._engine.replication.before_load()
         if sum(table.stats()["bytes"] for table in self._old()) > _SMALL_ENOUGH_TO_KEEP:
             # There may be no memory for both, so make sure of the files, then free the old first.
             await in_thread(snapshots.verify, await self._counted("verifying"), self._engine.share)
@@ -100,6 +101,7 @@ class Load:
             record = KeyRecord(self._key.number, self._shape, [self.result])
             engine.idempotency.remember(self._key.client, record)
         engine.ready = engine.ready or (self._old_are_freed and self._was_ready)
+        await engine.replication.after_load()
 
     async def discard(self) -> None:
         self._tables = None

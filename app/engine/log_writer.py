@@ -24,6 +24,7 @@ from ..tables.trainable import Trainable
 from ..threads import started_pool
 from . import address_space
 from .calls import to_record
+from .replication import Replication
 
 logger = logging.getLogger("paramserver")
 
@@ -43,6 +44,7 @@ class LogWriter:
         self.log: Log | None = None
         self.earlier: Log | None = None  # that `log` goes on from, until a snapshot holds it
         self.always_sync = always_sync
+        self.replication = Replication()
         self._syncing = asyncio.Lock()
         self._threads: ThreadPoolExecutor | None = None
         self._writing: Future[None] | None = None
@@ -60,11 +62,18 @@ class LogWriter:
         assert threads is not None
         made = {"time": time.time()} if key else {}  # so that a restart knows the key's age
         payload = wire.encode({"ops": to_record(writes), "key": key and list(key), **made})
-        size = sum(map(len, payload))
+        size, may_overlap = sum(map(len, payload)), all(map(_may_overlap, writes))
         self._finish_writing()
-        if size >= _THREAD_BYTES and all(map(_may_overlap, writes)) and log.reserve(size):
+        if size >= _THREAD_BYTES and may_overlap and log.reserve(size):
             self._writing = threads.submit(self._write_or_exit, log, payload)
-            return
+        else:
+            self.write(payload)
+        self.replication.send(payload, may_change=not may_overlap)
+
+    def write(self, payload: Sequence[wire.Buffer]) -> None:
+        """Append a record that is encoded already."""
+        log = self.log
+        assert log is not None
         try:
             log.write(payload)
         except OSError as error:
@@ -81,6 +90,11 @@ class LogWriter:
             await asyncio.shield(asyncio.wrap_future(writing))
 
     async def sync(self) -> None:
+        """As `sync_here`. A standby does the same before this server next answers anyone."""
+        self.replication.sync()
+        await self.sync_here()
+
+    async def sync_here(self) -> None:
         """Return once all that was appended is on disk. Callers that wait share one fsync."""
         log = self.log
         if log is None:

@@ -7,9 +7,8 @@ from collections.abc import AsyncIterator, Iterable
 from contextlib import AsyncExitStack, asynccontextmanager, closing, suppress
 from datetime import datetime
 from functools import cache, partial
+from pathlib import Path
 from typing import Any
-
-from paramserver.protocol.keys import RetryKey
 
 from ..storage import Damaged, snapshots
 from ..storage.cuts import Cut
@@ -18,9 +17,8 @@ from ..storage.log import Log
 from ..storage.snapshots import Tables
 from ..tables.refusals import Refusal
 from ..tables.views import Abandoned
-from .calls import from_record
 from .catalog import RecordTransaction
-from .engine import SHUTTING_DOWN, Engine
+from .engine import Engine
 from .pacing import pause_for_cut, write_paced
 from .storage_calls import in_thread
 from .transactions import Transactions
@@ -66,14 +64,11 @@ class Persistence:
         catalog.transactions = Transactions.parse(snapshot.manifest.transactions)
         catalog.is_replaying = True
         await self._replay(self._directory.records(snapshot, log, next_log))
-        catalog.is_replaying = False
-        engine.memory.forget()
+        engine.end_replay()
         if catalog.tables:
             logger.info(
                 "recovered %d tables, and %d logged writes", len(catalog.tables), self._replayed
             )
-        for table in catalog.tables.values():
-            table.interrupt(SHUTTING_DOWN)  # Those callers are gone, and timeouts start afresh.
         await asyncio.to_thread(self._directory.discard_unfinished)
         await engine.log_writer.switch(log)
         if next_log is not None and self._directory.has_next_log:
@@ -83,11 +78,20 @@ class Persistence:
         await self._note_size()
         await self.sweep()
 
+    async def replace(self, snapshot: Path) -> None:
+        """Give up all state for the snapshot in that folder. Pause as for a load."""
+        await self._engine.log_writer.switch(None)
+        await asyncio.to_thread(self._directory.adopt, snapshot)
+        await self.recover()
+
+    async def keep_up(self) -> None:
+        await asyncio.gather(self.sync_periodically(), self.snapshot_when_due())
+
     async def sync_periodically(self) -> None:
         while True:
             await asyncio.sleep(_SYNC_SECONDS)
             with suppress(Refusal):  # The log now has a fault, which a snapshot mends.
-                await self._engine.log_writer.sync()
+                await self._engine.log_writer.sync_here()
 
     async def snapshot_when_due(self) -> None:
         while True:
@@ -150,10 +154,12 @@ class Persistence:
         await asyncio.to_thread(self._directory.sweep)
 
     async def close(self) -> None:
-        await self._engine.log_writer.sync()
-        await self._note_size()
-        await self._engine.log_writer.switch(None)
-        self._directory.close()
+        try:
+            await self._engine.log_writer.sync_here()
+            await self._note_size()
+        finally:
+            await self._engine.log_writer.switch(None)
+            self._directory.close()
 
     async def _try_snapshot(self) -> None:
         try:
@@ -186,15 +192,11 @@ class Persistence:
                 directory.go_on(present, log)
                 writer.go_on(log)
                 unused.pop_all()
-            header = {
-                "retries": engine.idempotency.dump(),
-                "transactions": engine.catalog.transactions.model_dump(),
-                "log_start": 0 if is_first_try else log.size,
-            }
+            header = engine.beside_tables() | {"log_start": 0 if is_first_try else log.size}
             cut = self._cut = Cut(engine.catalog.tables, None, with_open_round=True)
             self._cuts += 1
             await write_paced(engine, pause, cut, partial(directory.write, cut, log, **header))
-        await writer.sync()
+        await writer.sync_here()
         await asyncio.to_thread(directory.advance, log)
         await writer.switch(log)
         if is_first_try:  # Otherwise its log starts before its cut.
@@ -204,7 +206,7 @@ class Persistence:
         writer = self._engine.log_writer
         if logs := [log for log in (writer.earlier, writer.log) if log is not None]:
             with suppress(OSError, Refusal):  # A full disk must not stop a start.
-                await writer.sync()
+                await writer.sync_here()
                 await asyncio.to_thread(self._directory.note_sizes, *logs)
 
     def _wants_snapshot(self) -> bool:
@@ -221,13 +223,12 @@ class Persistence:
         self._replayed, modified = 0, cache(lambda log: log.path.stat().st_mtime)
         for log, record in records:
             self._replayed += any(each["op"] != RecordTransaction.op for each in record["ops"])
-            key = record["key"] and RetryKey(*record["key"])
+            if record["key"] and "time" not in record:  # format 1
+                record["time"] = modified(log)
             try:
-                commit = await self._engine.commit_directly(from_record(record["ops"]), key)
+                commit = await self._engine.replay(record)
             except (Refusal, KeyError) as error:
                 place = f"{log.path}, record {log.records}"
                 raise Damaged(f"{place}: this server cannot replay it: {error}") from None
-            if key:
-                self._engine.idempotency.set_time(key.client, record.get("time", modified(log)))
             await commit.done
             await asyncio.sleep(0)  # for /healthz, and for a signal to stop

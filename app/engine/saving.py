@@ -19,7 +19,7 @@ from ..tables.refusals import Refusal
 from . import selection
 from .calls import Call
 from .catalog import RecordTransaction, new_epoch
-from .engine import Engine
+from .engine import SHUTTING_DOWN, Engine
 from .idempotency import KeyRecord, shape_of
 from .loading import Load
 from .pacing import pause_for_cut, write_paced
@@ -47,11 +47,12 @@ class CheckpointManager:
         self._one_at_a_time = asyncio.Lock()
         self._newest: datetime | None = None
         self.under_way = UnderWay()
+        self.is_stopped = False  # The data directory may then be another service's.
 
     @property
     def store(self) -> CheckpointStore:
         if self._optional_store is None:
-            alone = self._engine.share.servers == 1
+            alone = not self._engine.limits.has_peers
             raise Refusal(
                 "no_checkpoint_dir",
                 "this server has nowhere to keep checkpoints; start it with --checkpoint-dir "
@@ -153,7 +154,7 @@ class CheckpointManager:
         def write() -> Manifest:
             # A checkpoint must not be ahead of the log, or later deltas would miss writes.
             asyncio.run_coroutine_threadsafe(engine.log_writer.sync(), loop).result()
-            return cut.write(place.folder, base=place.base, **header)
+            return cut.write(place.folder, engine.replication.term, base=place.base, **header)
 
         async with pause:
             tables = selection.to_save(save.tables, engine.catalog.tables)
@@ -164,6 +165,13 @@ class CheckpointManager:
 
     @asynccontextmanager
     async def paused_for_load(self) -> AsyncIterator[None]:
+        async with self.paused_without_snapshots():
+            if self.is_stopped:
+                raise SHUTTING_DOWN
+            yield
+
+    @asynccontextmanager
+    async def paused_without_snapshots(self) -> AsyncIterator[None]:
         """A load writes a snapshot of its own."""
         alone = self._persistence.without_snapshots() if self._persistence else nullcontext()
         async with alone, self._engine.writes_paused():

@@ -10,7 +10,7 @@ from paramserver.protocol.layout import Share
 
 from ..tables.refusals import Refusal, invalid, mixed_state
 from . import Damaged, data_dir, manifest, snapshots
-from .folder import Folder
+from .folder import Fence, Folder
 from .manifest import BaseReference, Manifest, SavedShare, SavedTable
 from .snapshots import Snapshot, SnapshotSet
 
@@ -25,9 +25,13 @@ class Destination(NamedTuple):
 
 class CheckpointStore:
     def __init__(
-        self, location: str, keep: int | None = None, full_every: int | None = None
+        self,
+        location: str,
+        keep: int | None = None,
+        full_every: int | None = None,
+        fence: Fence | None = None,
     ) -> None:
-        self._root = Folder.at(location)
+        self._root = Folder.at(location, fence=fence)
         self._keep = keep
         # A chain is pruned only as a whole, so an endless one would keep everything.
         self._longest_chain = keep and (full_every or keep + 1)

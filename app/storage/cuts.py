@@ -55,11 +55,14 @@ class Cut:
     def copied_at_once(self) -> int:
         return sum(view.copied_at_once for view in self._views.values())
 
-    def write(self, folder: Folder, **header: Any) -> Manifest:
-        """The manifest goes last. If anything fails, nothing is left."""
+    def write(self, folder: Folder, term: int = 0, **header: Any) -> Manifest:
+        """The manifest goes last. If anything fails, nothing is left.
+
+        `term` goes in the files' names, so that a deposed primary overwrites none of another's.
+        """
         try:
             jobs = (
-                partial(_write_part, folder, f"{number:06}.safetensors", *each)
+                partial(_write_part, folder, f"{term or ''}{number:06}.safetensors", *each)
                 for number, each in enumerate(self.parts())
             )
             for name, file in snapshots.overlapped(jobs):

@@ -30,6 +30,7 @@ logger = logging.getLogger("paramserver")
 Logged = tuple[Log, Message]
 
 CURRENT = "current.json"
+COPY = "copy.json"  # what it is to a pair; see `standby/record.py`
 _RESTORE = "Restore a checkpoint into an empty data directory"
 _LOG = "writes.log"
 _LOCK = "lock"
@@ -41,6 +42,14 @@ _FIRST_RECORD: dict[str, Any] = {"ops": [], "key": None}
 def is_reserved(name: str) -> bool:
     """Whether a data directory uses this name."""
     return name in (CURRENT, f"{CURRENT}.partial", _LOCK) or bool(_GENERATION.fullmatch(name))
+
+
+def has_writes(path: Path) -> bool:
+    """Whether the directory has more than a first start leaves."""
+    return any(
+        log.parent.name != _name(0) or log.stat().st_size > record_size(_FIRST_RECORD)
+        for log in path.glob(f"generation-*/{_LOG}")
+    )
 
 
 class InUse(Exception):
@@ -67,9 +76,8 @@ class DataDir:
         """The snapshot, its log, and the next log if writes may have gone on to that."""
         if not (self.path / CURRENT).exists():
             # Only a first start that was cut short leaves a generation and no pointer to it.
-            for old in self.path.glob(f"generation-*/{_LOG}"):
-                if old.parent.name != _name(0) or old.stat().st_size > record_size(_FIRST_RECORD):
-                    raise Damaged(f"{self.path / CURRENT} is missing")
+            if has_writes(self.path):
+                raise Damaged(f"{self.path / CURRENT} is missing")
             self.generation = -1
             with closing(self.stage(Cut({}, None, True))) as first:
                 self.advance(first)
@@ -156,6 +164,25 @@ class DataDir:
             log.sync()
             undo.pop_all()
         return log
+
+    def adopt(self, snapshot: Path) -> None:
+        """Move on to a snapshot from another server, whatever state the directory is in."""
+        names = [_GENERATION.fullmatch(path.name) for path in self.path.iterdir()]
+        generation = max((int(name[1]) for name in names if name), default=0) + 1
+        snapshot.rename(self.path / _name(generation))
+        folder = self._folder / _name(generation)
+        folder.write(_LOG)
+        folder.sync()
+        with closing(self._log(generation, Snapshot.open(folder).manifest.id)) as log:
+            log.append(_FIRST_RECORD)
+            log.sync()
+            self.advance(log)
+
+    def leave_pair(self) -> None:
+        """Its pair must never count on a copy that has taken writes of its own."""
+        if (self.path / COPY).is_file():
+            (self.path / COPY).unlink()
+            self._folder.sync()
 
     def advance(self, log: Log) -> None:
         """Move on to this log's generation, whose snapshot is written."""

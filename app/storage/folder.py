@@ -3,6 +3,7 @@
 import os
 import posixpath
 import secrets
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, Self
@@ -12,20 +13,24 @@ from paramserver.protocol.wire import Buffer
 from . import files
 from .filesystems import Filesystem, locate
 
+# Called before a file is published or removed. It raises if this server may no longer do that.
+Fence = Callable[[], None]
+
 
 class Folder:
-    def __init__(self, filesystem: Filesystem, path: str, label: str) -> None:
+    def __init__(self, filesystem: Filesystem, path: str, label: str, fence: Fence | None) -> None:
         self._filesystem = filesystem
         self._path = path
         self._label = label
+        self._fence = fence
 
     @classmethod
-    def at(cls, location: str | Path, label: str = "") -> Self:
+    def at(cls, location: str | Path, label: str = "", fence: Fence | None = None) -> Self:
         """`label` stands for the location in messages, since a URL may hold a password."""
-        return cls(*locate(location), label)
+        return cls(*locate(location), label, fence)
 
     def __truediv__(self, name: str) -> "Folder":
-        return Folder(self._filesystem, self._join(name), self.label(name))
+        return Folder(self._filesystem, self._join(name), self.label(name), self._fence)
 
     def label(self, name: str) -> str:
         return posixpath.join(self._label, name)
@@ -63,6 +68,8 @@ class Folder:
 
     def publish(self, name: str, content: bytes) -> None:
         """Write a file that appears whole or not at all, and only after all written before it."""
+        if self._fence:
+            self._fence()
         if not self._filesystem.shows_partial_files:
             self.write(name, content)
             return
@@ -108,8 +115,10 @@ class Folder:
                 fs.rmdir(self._path)
 
     def _unlink(self, names: list[str]) -> None:
-        with self._filesystem.use() as fs:
-            for name in names:
+        for name in names:
+            if self._fence:
+                self._fence()
+            with self._filesystem.use() as fs:
                 fs.rm_file(self._join(name))
 
     def _join(self, name: str) -> str:

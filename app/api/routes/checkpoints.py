@@ -15,7 +15,6 @@ from ..handler import OperationHandler, retry_key
 
 
 def add_routes(app: FastAPI, handler: OperationHandler) -> None:
-    checkpoint_manager = handler.service.checkpoints
     tags: list[Any] = ["checkpoints"]
 
     def accept(request: Request, name: str) -> tuple[str, RetryKey | None]:
@@ -30,12 +29,12 @@ def add_routes(app: FastAPI, handler: OperationHandler) -> None:
         """Save every table, or some. It holds them as they are now, while training goes on."""
         save = Save.parse(await handler.read_message(RequestContext.of(request)))
         _, key = accept(request, save.name)
-        return reply(await checkpoint_manager.save(save, key), 201)
+        return reply(await handler.service.checkpoints.save(save, key), 201)
 
     @app.get("/v1/checkpoints", tags=tags)
     async def list_checkpoints() -> Response:
         """Every checkpoint, oldest first. One whose manifest is damaged has an `error`."""
-        return reply({"checkpoints": await checkpoint_manager.listing()})
+        return reply({"checkpoints": await handler.service.checkpoints.listing()})
 
     @app.get("/v1/checkpointing", tags=tags)
     async def checkpointing() -> Response:
@@ -49,12 +48,12 @@ def add_routes(app: FastAPI, handler: OperationHandler) -> None:
         """Verify it, then replace the saved tables with their saved state. Gives its `meta`."""
         options = LoadOptions.parse(await handler.read_message(RequestContext.of(request)))
         name, key = accept(request, name)
-        return reply(await checkpoint_manager.load(name, options, key))
+        return reply(await handler.service.checkpoints.load(name, options, key))
 
     @app.post("/v1/checkpoints/{name}/verify", tags=tags)
     async def verify_checkpoint(request: Request, name: str) -> Response:
         """Read all that a load would, and name the first file that is damaged or missing."""
-        return reply(await checkpoint_manager.verify(accept(request, name)[0]))
+        return reply(await handler.service.checkpoints.verify(accept(request, name)[0]))
 
     @app.patch(
         "/v1/checkpoints/{name}", tags=tags, openapi_extra=openapi.of_body(Pin, {"pin": True})
@@ -62,9 +61,9 @@ def add_routes(app: FastAPI, handler: OperationHandler) -> None:
     async def pin_checkpoint(request: Request, name: str) -> Response:
         """Keep `--keep-checkpoints` from deleting it, or allow that again."""
         pin = Pin.parse(await handler.read_message(RequestContext.of(request))).pin
-        return reply(await checkpoint_manager.pin(accept(request, name)[0], pin))
+        return reply(await handler.service.checkpoints.pin(accept(request, name)[0], pin))
 
     @app.delete("/v1/checkpoints/{name}", tags=tags, openapi_extra=openapi.of_bodiless_write())
     async def delete_checkpoint(request: Request, name: str) -> Response:
         """Remove a checkpoint that no other builds on."""
-        return reply(await checkpoint_manager.delete(*accept(request, name)))
+        return reply(await handler.service.checkpoints.delete(*accept(request, name)))

@@ -40,7 +40,7 @@ def find_endpoint(served: Service, request: RequestContext, path: re.Match[str])
     if (action := path[3]) not in ("parts", DRY_RUN, "whole"):
         return None
     service = _addressed(served, request, path)
-    limits, size = service.engine.limits, _largest_body(service.engine.limits, is_control=False)
+    limits, size = service.engine.limits, largest_body(service.engine.limits, is_control=False)
     if action == "whole":
         return _relayed(service, size)
     execute = service.parts.run_here if action == "parts" else service.parts.dry_run_here
@@ -54,7 +54,7 @@ def add_routes(app: FastAPI, handler: OperationHandler) -> None:
         if path is None:
             raise Refusal("not_found", f"there is no route {quoted(request.scope['path'])}")
         service, action = _addressed(handler.service, context, path), actions.find(path[3])
-        size = _largest_body(service.engine.limits, context.is_control)
+        size = largest_body(service.engine.limits, context.is_control)
         reply = await action(service, await handler.read_message(context, size), retry_key(context))
         return encoding.PiecesResponse(encoding.encode(reply, SAFETENSORS), SAFETENSORS)
 
@@ -76,7 +76,7 @@ def _relayed(service: ClusterService, max_body_size: int) -> Endpoint:
     return Endpoint(parse, True, execute, max_body_size)
 
 
-def _largest_body(limits: Limits, is_control: bool) -> int:
+def largest_body(limits: Limits, is_control: bool) -> int:
     """What one server has accepted must fit the others, or it would stay half applied."""
     # Bags gain a weight for each id, and an id that is 2 bytes of JSON becomes 12 with its weight.
     part = max(2 * limits.max_body_size, 6 * limits.max_json_size) + 256 * limits.max_batch_ops

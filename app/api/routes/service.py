@@ -8,12 +8,13 @@ from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 
 from ...engine import Service
 from ...settings import Limits, Settings
+from ...standby import Pair
 from ...tables.base import KINDS
 from ...tables.optimizers import OPTIMIZERS
 from ..metrics import Metrics
 
 
-def add_routes(app: FastAPI, served: Service, settings: Settings, metrics: Metrics) -> None:
+def add_routes(app: FastAPI, served: Service | Pair, settings: Settings, metrics: Metrics) -> None:
     @app.get("/healthz", tags=["service"])
     async def alive() -> dict[str, str]:
         """The process answers."""
@@ -22,7 +23,7 @@ def add_routes(app: FastAPI, served: Service, settings: Settings, metrics: Metri
     @app.get("/readyz", tags=["service"])
     async def ready() -> dict[str, str]:
         """The server has its tables, recovered or copied from its source, and takes requests."""
-        served.engine.check_ready()
+        served.check_ready()
         return {"status": "ready"}
 
     @app.get("/v1/info", tags=["service"])
@@ -31,6 +32,7 @@ def add_routes(app: FastAPI, served: Service, settings: Settings, metrics: Metri
         return {
             "version": app.version,
             **served.standing()._asdict(),
+            "pair": served.describe() if isinstance(served, Pair) else None,
             "limits": settings.model_dump(include=set(Limits.model_fields)),
             "peers": settings.layout.peers,
             "copies": settings.layout.copies,

@@ -45,8 +45,6 @@ def _parse_copy(source: str, changes: Message) -> list[Call]:
 
 
 def add_routes(app: FastAPI, handler: OperationHandler) -> None:
-    executor = handler.service.executor
-
     async def run(request: Request, parse: Callable[[Message], list[Call]]) -> Response:
         return await handler.handle(RequestContext.of(request), Endpoint(parse))
 
@@ -58,12 +56,12 @@ def add_routes(app: FastAPI, handler: OperationHandler) -> None:
     @app.get("/v1/tables", tags=["tables"])
     async def list_tables() -> Message:
         """Every table's config and stats."""
-        return {"tables": await executor.listing()}
+        return {"tables": await handler.service.executor.listing()}
 
     @app.get("/v1/tables/{name}", tags=["tables"])
     async def describe_table(name: str) -> Message:
         """A table's config, with the defaults filled in, and its stats."""
-        return await executor.describe(name)
+        return await handler.service.executor.describe(name)
 
     @app.patch("/v1/tables/{name}", tags=["tables"], openapi_extra=openapi.of_patch())
     async def patch_table(request: Request, name: str) -> Response:

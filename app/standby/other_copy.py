@@ -1,0 +1,54 @@
+"""Calling the other copy of this rank."""
+
+import httpx
+import orjson
+
+from paramserver.protocol.wire import Buffer
+from paramserver.transport.connections import Addresses
+from paramserver.transport.io import Awaiting, SendResult
+from paramserver.transport.messages import Headers, HttpRequest
+from paramserver.transport.tokens import credentials
+
+from ..settings import Settings
+from .link import Link
+
+_CONNECT_SECONDS = 1.0
+
+
+def path_to(settings: Settings, copy: int) -> str:
+    """It names the cluster, the rank and the copy, so that the wrong server refuses it."""
+    return f"/v1/pair/{settings.layout.digest}-{settings.share.rank}-{copy}"
+
+
+class OtherCopy:
+    def __init__(self, settings: Settings) -> None:
+        other = 0 if settings.copy_ else 1
+        self.url = settings.layout.copies[settings.share.rank][other]
+        self._base, self._path = httpx.URL(self.url), path_to(settings, other)
+        self._credentials = credentials(settings.token.get_secret_value() if settings.token else "")
+        self._addresses = Addresses(settings.tls_ca)
+        self._io = Awaiting(None, settings.tls_ca)
+
+    async def connect(self, link: Link, job: str) -> None:
+        url = httpx.URL(f"{self.url}{self._path}/link", params={"job": job})
+        await link.connect(url, self._credentials, self._addresses)
+
+    async def precedence(self) -> list[int] | None:
+        target = f"{self._path}/precedence".encode()
+        response = await self.send("GET", target, self._credentials, b"", _CONNECT_SECONDS)
+        if isinstance(response, httpx.TransportError) or response.status != 200:
+            return None
+        return list(orjson.loads(response.body)["precedence"])
+
+    async def send(
+        self, method: str, target: bytes, headers: Headers, body: Buffer, seconds: float
+    ) -> SendResult:
+        url, prefix = self._base, self._base.raw_path.rstrip(b"/")
+        headers = [(b"host", url.netloc), (b"content-length", b"%d" % len(body)), *headers]
+        request = HttpRequest(
+            method, url, prefix + target, headers, [body], _CONNECT_SECONDS, seconds
+        )
+        return (await self._io.send([request]))[0]
+
+    async def close(self) -> None:
+        await self._io.close()
