@@ -1,5 +1,6 @@
 """The two copies of a rank, seen over plain HTTP."""
 
+import os
 import shutil
 import signal
 import threading
@@ -142,12 +143,12 @@ def test_switchover_and_sigterm_hand_over(pairs):
 def test_loads_rewrites_and_purges_reach_the_standby(pairs):
     first, second = pairs.servers
     with ps.Client(first.url) as client:
-        rows = client.sparse("rows", dim=64, optimizer={"type": "adagrad", "lr": 0.1})
+        rows = client.sparse_table("rows", dim=64, optimizer={"type": "adagrad", "lr": 0.1})
         ids = np.arange(20_000)
         rows.push(ids, np.ones((len(ids), 64), np.float32))
-        client.save("one")
+        client.save_checkpoint("one")
         rows.push(ids, np.ones((len(ids), 64), np.float32))
-        client.load("one")
+        client.load_checkpoint("one")
         rows.update(dtype="float16")
         rows.push(ids[:100], np.ones((100, 64), np.float32))
         secret = 0x1122334455667788
@@ -165,8 +166,8 @@ def test_loads_rewrites_and_purges_reach_the_standby(pairs):
     first.kill()
     with ps.Client(second.url) as client:
         assert contents(client) == expected
-        client.save("two", base="one")
-        client.verify("two")
+        client.save_checkpoint("two", base="one")
+        client.verify_checkpoint("two")
 
 
 def test_both_copies_restart_and_a_lost_record_is_made_again(pairs):
@@ -185,7 +186,7 @@ def test_both_copies_restart_and_a_lost_record_is_made_again(pairs):
 
 def test_empty_copies_do_not_serve_in_place_of_lost_data(pairs):
     for server in pairs.servers:
-        server.process.send_signal(signal.SIGSTOP)
+        os.kill(server.process.pid, signal.SIGSTOP)
     for server in pairs.servers:
         server.kill()
         wipe(server)
