@@ -1,5 +1,7 @@
 """Calling the other copy of this rank."""
 
+from typing import NamedTuple
+
 import httpx
 import orjson
 
@@ -20,6 +22,11 @@ def path_to(settings: Settings, copy: int) -> str:
     return f"/v1/pair/{settings.layout.digest}-{settings.share.rank}-{copy}"
 
 
+class CopyState(NamedTuple):
+    id: str
+    precedence: list[int]  # If there is no record, the copy for which this is greater starts.
+
+
 class OtherCopy:
     def __init__(self, settings: Settings) -> None:
         other = 0 if settings.copy_ else 1
@@ -33,12 +40,13 @@ class OtherCopy:
         url = httpx.URL(f"{self.url}{self._path}/link", params={"job": job})
         await link.connect(url, self._credentials, self._addresses)
 
-    async def precedence(self) -> list[int] | None:
-        target = f"{self._path}/precedence".encode()
+    async def state(self) -> CopyState | None:
+        target = f"{self._path}/state".encode()
         response = await self.send("GET", target, self._credentials, b"", _CONNECT_SECONDS)
         if isinstance(response, httpx.TransportError) or response.status != 200:
             return None
-        return list(orjson.loads(response.body)["precedence"])
+        fields = orjson.loads(response.body)
+        return CopyState(*(fields[name] for name in CopyState._fields))
 
     async def send(
         self, method: str, target: bytes, headers: Headers, body: Buffer, seconds: float

@@ -18,7 +18,7 @@ from ..tables.refusals import Refusal
 from .coordinators import open_coordinator
 from .coordinators.base import Unreachable
 from .link import TICK_SECONDS, Link, LinkRefused
-from .other_copy import OtherCopy
+from .other_copy import CopyState, OtherCopy
 from .primary import Primary
 from .record import Reading, Record, Register
 from .standby import Standby
@@ -102,17 +102,11 @@ class Pair:
             "last_failover": record and record.failover and record.failover.model_dump(),
         }
 
-    async def precedence(self) -> list[int]:
-        """If there is no record, the copy for which this is greater starts."""
+    async def state(self) -> CopyState:
         own, has_data = self._register.identity, await self._has_data()
+        age = [own.term, own.was_primary] if has_data else [0, False]
         is_primary, is_first = self.primary is not None, self._register.copy == 0
-        return [
-            is_primary,
-            own.term if has_data else 0,
-            own.was_primary and has_data,
-            has_data,
-            is_first,
-        ]
+        return CopyState(own.id, [is_primary, has_data, *age, is_first])
 
     def accept(self, job: str) -> Link:
         if self.primary is None or not self.service.started.is_set():
@@ -178,8 +172,8 @@ class Pair:
     async def _may_claim(self, record: Record | None, waited: float) -> bool:
         register = self._register
         if record is None:
-            if (theirs := await self.other.precedence()) is not None:
-                return await self.precedence() > theirs
+            if (theirs := await self.other.state()) is not None:
+                return (await self.state()).precedence > theirs.precedence
             if register.copy == 0 and register.identity.job is None:
                 return True
             self._wait_for(f"the coordinator has no record, and {self.other.url} does not answer")
@@ -222,11 +216,14 @@ class Pair:
                 f"overwrite it. Empty it; or, to serve it, stop both copies, empty the other's "
                 f"directory, and {forget}",
             )
-        if record.ids[register.other] is None and record.primary == register.copy:
-            self._wait_for(
-                "this copy alone was in step, and its data is gone. Bring that back; or, to go on "
-                f"from whatever the copies have now, {forget}"
-            )
+        listed, theirs = record.ids[register.other], await self.other.state()
+        if listed is None or (theirs is not None and theirs.id != listed):
+            # The other may just have been listed anew, and this record be out of date.
+            if (await register.read()).record == record:
+                self._wait_for(
+                    "the data of the copies that were in step is gone. Bring it back; or, to go "
+                    f"on from whatever the copies have now, {forget}"
+                )
             return None
         standby = Standby(self.service, register, self._directory)
         try:

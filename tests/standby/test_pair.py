@@ -140,6 +140,7 @@ def test_switchover_and_sigterm_hand_over(pairs):
     refused(post(first, "switchover", to=2), 422, "invalid_input")
 
 
+@pytest.mark.filterwarnings("ignore::paramserver.EpochWarning")
 def test_loads_rewrites_and_purges_reach_the_standby(pairs):
     first, second = pairs.servers
     with ps.Client(first.url) as client:

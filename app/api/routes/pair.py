@@ -58,9 +58,9 @@ def add_routes(
         """A digest of each table on both copies of the rank. It reads all that they hold."""
         return await with_full_access(request).digests()
 
-    @app.get("/v1/pair/{place}/precedence", include_in_schema=False)
-    async def precedence(request: Request) -> Message:
-        return {"precedence": await addressed(request).precedence()}
+    @app.get("/v1/pair/{place}/state", include_in_schema=False)
+    async def state(request: Request) -> Message:
+        return (await addressed(request).state())._asdict()
 
     @app.get("/v1/pair/{place}/link", include_in_schema=False)
     async def open_link(request: Request) -> Response:
