@@ -152,15 +152,15 @@ def test_loads_rewrites_and_purges_reach_the_standby(pairs):
         client.load_checkpoint("one")
         rows.update(dtype="float16")
         rows.push(ids[:100], np.ones((100, 64), np.float32))
-        secret = 0x1122334455667788
-        rows.push([secret], np.ones((1, 64), np.float32))
+        secret = np.random.default_rng(0).random((1, 64), np.float32)
+        rows.push([7], secret)
 
         def holds_secret():
             files = [f for f in second.flags["data_dir"].rglob("*") if f.is_file()]
-            return any(secret.to_bytes(8, "little") in file.read_bytes() for file in files)
+            return any(secret.tobytes() in file.read_bytes() for file in files)
 
         assert holds_secret()
-        rows.delete([secret], purge=True)
+        rows.delete([7], purge=True)
         assert not holds_secret()
         expected = contents(client)
     assert pairs.are_equal()
