@@ -57,7 +57,8 @@ class Cluster:
         Args:
             **options: Other arguments of `Client`, such as `worker`.
         """
-        return Client(self.url, token=self.token, **options)
+        urls = [self.url, self._standbys[0]] if self._standbys else self.url
+        return Client(urls, token=self.token, **options)
 
     def stop(self) -> None:
         """Stop the servers, and remove their data unless `data_dir` was given."""
