@@ -16,7 +16,7 @@ from .api.handler import OperationHandler
 from .api.limiter import RequestLimiter
 from .api.metrics import Metrics
 from .api.middleware import Middleware
-from .api.routes import checkpoints, cluster, keys, operations, pages, service, tables
+from .api.routes import checkpoints, cluster, copies, keys, operations, pages, service, tables
 from .api.routes import pair as pair_routes
 from .cluster import ClusterService
 from .engine import Service
@@ -61,6 +61,7 @@ def create_app(settings: Settings | None = None) -> FastAPI:
     checkpoints.add_routes(app, handler)
     cluster.add_routes(app, handler)
     pair_routes.add_routes(app, handler, settings, pair)
+    copies.add_routes(app, settings)
     service.add_routes(app, served, settings, metrics)
     keys.add_routes(app)
     pages.add_routes(app)

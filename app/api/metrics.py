@@ -62,25 +62,27 @@ class Metrics:
             table.activity.counts["refused"] += 1
 
     def collect(self) -> Iterator[Metric]:
-        engine, limiter = self._handler.service.engine, self._handler.limiter
-        log, age = (
-            engine.log_writer.log,
-            self._handler.service.checkpoint_manager.seconds_since_save(),
-        )
+        service, limiter = self._handler.service, self._handler.limiter
+        engine = service.engine
+        log, age = engine.log_writer.log, service.checkpoint_manager.seconds_since_save()
         yield CounterMetricFamily("paramserver_received_bytes", "In bodies.", self._received)
         yield CounterMetricFamily("paramserver_sent_bytes", "In bodies.", self._sent)
-        if timer := self._handler.service.timer:
+        if timer := service.timer:
             about = "Attempts of --checkpoint-every that failed."
             yield CounterMetricFamily(
                 "paramserver_checkpoint_timer_failures", about, timer.failures
             )
-        standing = (self._pair or self._handler.service).standing()
+        standing = (self._pair or service).standing()
         role = GaugeMetricFamily("paramserver_role", "1 for the role it has.", labels=["role"])
         role.add_metric([standing.role], 1)
         yield role
         for name, about, value in [
-            ("lag_seconds", "How far it may be behind its source.", standing.lag_seconds),
-            ("ready", "1 once it has recovered.", engine.ready),
+            (
+                "lag_seconds",
+                "How far it may be behind its source or primary.",
+                standing.lag_seconds,
+            ),
+            ("ready", "1 if /readyz succeeds.", self._is_ready()),
             ("requests_under_way", "Against --max-requests.", limiter.requests),
             ("in_flight_bytes", "Against --max-in-flight.", limiter.in_flight),
             ("memory_bytes", "Against --max-memory.", engine.memory.used()),
@@ -96,7 +98,16 @@ class Metrics:
         ]:
             if value is not None:
                 yield GaugeMetricFamily(f"paramserver_{name}", about, value)
+        if self._pair is not None:
+            yield from _of_pair(self._pair)
         yield from self._of_tables()
+
+    def _is_ready(self) -> bool:
+        try:
+            (self._pair or self._handler.service).check_ready()
+        except Refusal:
+            return False
+        return True
 
     def _of_tables(self) -> Iterator[Metric]:
         tables = [
@@ -113,3 +124,19 @@ class Metrics:
                 if figure in own:
                     family.add_metric([table], own[figure])
             yield family
+
+
+def _of_pair(pair: Pair) -> Iterator[Metric]:
+    state = pair.describe()
+    for name, about, value in [
+        ("in_sync", "1 if the standby is in step.", state["in_sync"]),
+        ("behind_records", "On a primary: what its standby has yet to log.", state["behind"]),
+        ("term", "How often a copy has become primary.", state["term"]),
+    ]:
+        if value is not None:
+            yield GaugeMetricFamily(f"paramserver_pair_{name}", about, value)
+    if last := state["last_failover"]:
+        name = "paramserver_pair_last_failover_timestamp_seconds"
+        family = GaugeMetricFamily(name, "When the roles last changed.", labels=["planned"])
+        family.add_metric([str(last["planned"]).lower()], last["time"])
+        yield family

@@ -12,11 +12,13 @@ from .checkpoint import checkpoint
 from .cluster import cluster
 from .copy import copy
 from .demo import demo
+from .digests import digests
 from .export import export
 from .failure import Failure
 from .import_file import import_file
 from .import_paddle import import_paddle
 from .serve import serve
+from .switchover import switchover
 from .tables import inspect, tables
 
 cli = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
@@ -27,6 +29,8 @@ cli.command()(tables)
 cli.command()(inspect)
 cli.command()(copy)
 cli.add_typer(checkpoint, name="checkpoint")
+cli.command()(switchover)
+cli.command()(digests)
 cli.command()(export)
 cli.command("import")(import_file)
 cli.command()(import_paddle)

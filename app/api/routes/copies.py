@@ -1,0 +1,42 @@
+"""What every copy of every rank says of itself. A browser may ask only the server of its page."""
+
+from typing import Any
+
+from fastapi import FastAPI
+
+from paramserver.protocol.errors import Error
+from paramserver.protocol.wire import Message
+from paramserver.transport.io import Awaiting
+from paramserver.transport.sender import PreparedRequest, RetryingSender
+from paramserver.transport.tokens import credentials
+
+from ...settings import Settings
+
+_ANSWER_SECONDS = 1.0
+_FIELDS = ("version", "role", "lag_seconds", "pair")
+
+
+def add_routes(app: FastAPI, settings: Settings) -> None:
+    ranks = settings.layout.copies
+    sender = None
+    if any(len(copies) > 1 for copies in ranks):
+        token = settings.token.get_secret_value() if settings.token else ""
+        sender = RetryingSender(
+            Awaiting(None, settings.tls_ca), credentials(token), _ANSWER_SECONDS
+        )
+
+    @app.get("/v1/pair/copies", tags=["standbys"])
+    async def copies() -> dict[str, Any]:
+        """By rank, each copy's role and state, or why it is silent. Empty without standbys."""
+        if sender is None:
+            return {"ranks": []}
+        urls = [url for copies in ranks for url in copies]
+        requests = [PreparedRequest(url, "GET", "/v1/info") for url in urls]
+        answers = dict(zip(urls, await sender.send(requests, [], _ANSWER_SECONDS), strict=True))
+        return {"ranks": [[_summary(url, answers[url]) for url in copies] for copies in ranks]}
+
+
+def _summary(url: str, info: Message | Error) -> Message:
+    if isinstance(info, Error):
+        return {"url": url, "error": info.problem.get("detail", info.detail)}
+    return {"url": url} | {field: info.get(field) for field in _FIELDS}
