@@ -14,6 +14,7 @@ import pytest
 import paramserver as ps
 
 from ..helpers import SUM, ZEROS, Cluster, Server, held_back, needs_module, needs_program, until
+from ..standby.pairs import Pairs
 
 expect = needs_module("playwright.sync_api").expect
 
@@ -392,3 +393,38 @@ def test_a_replica_shows_its_source_and_lag_and_stays_usable_without_it(page):
         look_up(page, "pear")
         expect(page.locator("#row dd")).to_contain_text(["“pear”", "127"])
         expect(page.locator("#outages")).to_be_empty()
+
+
+def test_a_standbys_page_shows_both_copies_through_a_failover(page, tmp_path):
+    def copy_cell(server, column):
+        return cell(page.locator("#copies"), server.url, column)
+
+    with Pairs(tmp_path, token="full", read_token="read") as pairs:
+        first, second = pairs.copies[0]
+        with ps.Client(first.url, token="full") as client:
+            client.sparse_table("items", dim=1, optimizer=SUM).push([1, 2], [[1], [1]])
+        page.add_init_script("sessionStorage.token = 'read'")
+        page.goto(second.url)
+        expect(page.locator("header")).to_contain_text("standby")
+        expect(cell(page, "items", "Rows")).to_have_text("2")
+        expect(page.locator("#copies [data-label=Role]")).to_have_text(["primary", "standby"])
+        expect(copy_cell(second, "State")).to_have_text("in step")
+        expect(copy_cell(second, "Lag")).to_have_text(re.compile(r"\d\.\d\d s"))
+        expect(page.locator(".notice")).to_have_count(0)
+
+        with pairs.coordinator_down():
+            first.kill()
+            told = re.compile("Rank 0 has no primary.* cannot reach the coordinator")
+            expect(page.locator("#outages")).to_contain_text(told)
+        expect(page.locator("#problems")).to_contain_text("Rank 0 has no standby in step.")
+        expect(copy_cell(first, "State")).to_have_text("it does not answer")
+        expect(copy_cell(second, "Role")).to_have_text("primary")
+        failover = re.compile(f"failover to copy 1 at {TIME}")
+        expect(copy_cell(second, "Last failover")).to_have_text(failover)
+        expect(page.locator("#outages")).to_be_empty()
+
+        first.start()
+        expect(copy_cell(first, "State")).to_have_text("in step")
+        expect(page.locator(".notice")).to_have_count(0)
+        second.kill()
+        expect(page.locator("#outages a")).to_have_attribute("href", first.url)

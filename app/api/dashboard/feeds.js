@@ -21,6 +21,12 @@ export const checkpointing = new Feed(() => api("checkpointing"), {
   patienceMs: 4000,
 });
 
+// Apart from `live` too, which fails while a rank has no primary.
+export const copies = new Feed(async () => (await api("pair/copies")).ranks, {
+  everyMs: 1500,
+  patienceMs: 4000,
+});
+
 async function readLive(before) {
   const info = await api("info");
   const isReplica = info.role === "replica";

@@ -5,16 +5,23 @@ import { lagText, time } from "./format.js";
 import { outages, problems } from "./notices.js";
 import { barriersPanel } from "./panels/barriers.js";
 import { checkpointsPanel } from "./panels/checkpoints.js";
+import { copiesPanel } from "./panels/copies.js";
 import { hotIdsPanel, lookUpPanel } from "./panels/rows.js";
 import { serversPanel } from "./panels/servers.js";
 import { emptyReplicaPanel, firstStepPanel, signInPanel } from "./panels/start.js";
 import { tablesPanel } from "./panels/tables.js";
 import { refresh, show, view } from "./view.js";
 
-const { live, checkpoints, checkpointing } = feeds;
+const { live, checkpoints, checkpointing, copies } = feeds;
 
 function page() {
-  const content = () => html`${outages(feeds)}${problems(feeds)}${live.value ? panels() : nothing}`;
+  // The copies are apart from the panels, since they matter most when no tables can be read.
+  const content = () => [
+    outages(feeds),
+    problems(feeds),
+    live.value ? panels() : nothing,
+    copiesPanel(copies),
+  ];
   return html`<header>
       <h1>paramserver</h1>
       <span class="quiet">${live.value ? about(live.value.info) : nothing}</span>
@@ -62,6 +69,7 @@ function poll() {
     refresh();
   });
   checkpoints.poll(refresh);
+  copies.poll(refresh);
   let wasRunning = false;
   checkpointing.poll(() => {
     const isRunning = !!checkpointing.value?.running.length;

@@ -4,11 +4,13 @@ import { html } from "./elements.js";
 import { duration, list, plural, time, timeBefore, times, workers } from "./format.js";
 import { droppedTogether, isStuck } from "./panels/barriers.js";
 import { progressBar, slowest } from "./panels/checkpoints.js";
+import { reasonOf, standing } from "./panels/copies.js";
 
 /** These say that the page is out of date, so they stay in view however far it is scrolled. */
-const OUTAGES = [loading, serverFailure, checkpointFailure];
+const OUTAGES = [loading, serverFailure, missingPrimaries, checkpointFailure];
 const PROBLEMS = [
   replicaLag,
+  missingStandbys,
   emptyServers,
   timerFailure,
   stuckBarriers,
@@ -45,9 +47,42 @@ function loading({ checkpointing }) {
   return [{ title, text: progressBar(work), level: "warning" }];
 }
 
-function serverFailure({ live }) {
+function serverFailure({ live, copies }) {
   if (!live.failure) return [];
-  return [{ title: "This page is not up to date.", text: `${live.failure} ${lastUpdate(live)}` }];
+  const text = html`${live.failure} ${lastUpdate(live)} ${otherCopy(live, copies)}`;
+  return [{ title: "This page is not up to date.", text }];
+}
+
+/** A page may call only its own server, so it cannot move to the other copy by itself. */
+function otherCopy(live, copies) {
+  const info = live.value?.info;
+  const url = copies.failure && info?.pair && info.copies[info.rank][1 - info.copy];
+  return url ? html`Its other copy is at <a href=${url}>${url}</a>.` : "";
+}
+
+/** The ranks that have two copies, and what those say is wrong. */
+function pairs({ value: ranks = [], failure }) {
+  const all = ranks.map((copies, rank) => {
+    const said = copies.map((copy, n) => reasonOf(copy) && `Copy ${n}: ${reasonOf(copy)}.`);
+    return { rank, copies, reasons: said.filter(Boolean).join(" "), ...standing(copies) };
+  });
+  return failure ? [] : all.filter(({ copies }) => copies.length > 1);
+}
+
+function missingPrimaries({ copies }) {
+  return pairs(copies)
+    .filter(({ primary }) => !primary)
+    .map(({ rank, reasons }) => ({ title: `Rank ${rank} has no primary.`, text: reasons }));
+}
+
+function missingStandbys({ copies }) {
+  return pairs(copies)
+    .filter(({ primary, isInStep }) => primary && !isInStep)
+    .map(({ rank, primary, reasons }) => ({
+      title: `Rank ${rank} has no standby in step.`,
+      text: `If ${primary.url} fails now, training waits for it. ${reasons}`,
+      level: "warning",
+    }));
 }
 
 function checkpointFailure({ live, checkpoints }) {

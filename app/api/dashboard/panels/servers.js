@@ -8,9 +8,9 @@ const mark = (text) => html` <span class="mark">${text}</span>`;
 export const lostMark = ({ lostOn }) =>
   lostOn.length ? mark(`lost on server ${list(lostOn)}`) : "";
 
-export function serversPanel({ tables, info: { peers, limits } }) {
-  const servers = (peers.length ? peers : [location.origin]).map((url, rank) => ({
-    url,
+export function serversPanel({ tables, info: { copies, limits } }) {
+  const servers = (copies.length ? copies : [[location.origin]]).map((urls, rank) => ({
+    url: urls.join(" + "),
     rank,
     size: sum(tables.map(({ stats }) => (stats.servers?.[rank] ?? stats).bytes ?? 0)),
     lost: tables.filter(({ lostOn }) => lostOn.includes(rank)).length,
