@@ -34,6 +34,7 @@ nav:
           - server.md
           - durability.md
           - cluster.md
+          - standbys.md
           - deploy.md
           - coordinators.md
           - operations.md
