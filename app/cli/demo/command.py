@@ -2,6 +2,7 @@
 
 import math
 import multiprocessing
+from contextlib import AbstractContextManager
 from enum import StrEnum
 from multiprocessing.connection import wait
 from pathlib import Path
@@ -14,6 +15,7 @@ from rich.progress import Progress
 import paramserver as ps
 
 from ..failure import Failure
+from ..remote import Token, exists
 from .model import BATCH_SIZE, TABLE_CONFIG, Examples, Recommender
 from .ratings import generate
 from .reader import read_ratings
@@ -44,6 +46,7 @@ _FILE_HELP = (
     "User, item, rating and optionally time, separated by spaces, tab, comma, ';' or '::', "
     "with or without a header, gzipped or not. Without it, data is generated."
 )
+_URL_HELP = "Train on this running server, instead of starting one. The tables stay there."
 
 
 def demo(
@@ -53,8 +56,13 @@ def demo(
     servers: Annotated[int, typer.Option(min=1, max=64, help="Spread the model over so many.")] = 1,
     precision: Annotated[Precision, typer.Option(help="Of what travels.")] = Precision.FLOAT32,
     dtype: Annotated[Dtype, typer.Option(help="How the server stores weights.")] = Dtype.FLOAT32,
+    # Not from PARAMSERVER_URL, which may name a server that a real job is using.
+    url: Annotated[str | None, typer.Option(help=_URL_HELP, show_default=False)] = None,
+    token: Token = None,
 ) -> None:
     """Start a server and two trainer processes, and train a recommender."""
+    if url is not None and servers != 1:
+        raise Failure("--servers says how many to start, so it does not go with --url")
     ratings = generate() if file is None else read_ratings(file)
     training, test = ratings.split()
     typer.echo(
@@ -63,11 +71,13 @@ def demo(
         f"testing on {'a random' if ratings.times is None else 'the latest'} fifth."
     )
     recommender = Recommender(training)
-    starting = "a server" if servers == 1 else f"{servers} servers"
-    typer.echo(f"Starting {starting}. The first start compiles a few kernels, and takes longer.")
-    with ps.local(servers=servers) as client:
+    token = "" if url is None else token or ""
+    with _started(servers) if url is None else ps.Client(url, token=token) as client:
+        for name in ("users", "items"):
+            if exists(client, name):
+                raise Failure(f"{url} already has a table {name!r}, which the demo would train")
         typer.echo(f"{TRAINERS} trainers are training in {mode} mode through {client.url}")
-        reach = {"url": client.url, "precision": precision.value}
+        reach = {"url": client.url, "token": token, "precision": precision.value}
         config = TABLE_CONFIG | {"dtype": dtype.value}
         _run_trainers(reach, config, mode, recommender.examples, epochs)
         predictions = recommender.predict(client, test)
@@ -75,6 +85,12 @@ def demo(
             typer.echo(f"The weights were stored as {client.table('users').config['dtype']}.")
     error, baseline = _rmse(predictions, test.values), _rmse(recommender.mean, test.values)
     typer.echo(f"test RMSE {error:.3f} (baseline {baseline:.3f})")
+
+
+def _started(servers: int) -> AbstractContextManager[ps.Client]:
+    starting = "a server" if servers == 1 else f"{servers} servers"
+    typer.echo(f"Starting {starting}. The first start compiles a few kernels, and takes longer.")
+    return ps.local(servers=servers)
 
 
 def _run_trainers(

@@ -22,7 +22,7 @@ def train(
 ) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # The parent stops us.
     with (
-        ps.Client(**reach, worker=worker, token="") as client,
+        ps.Client(**reach, worker=worker) as client,
         client.communicator(mode, workers=TRAINERS) as server,
     ):
         users = server.sparse_table("users", **config)
