@@ -10,10 +10,17 @@ from multiprocessing.connection import Connection
 from subprocess import TimeoutExpired
 
 _context = multiprocessing.get_context("forkserver")
-_context.set_forkserver_preload(["paramserver.app.cli.server", __name__])
 
 
-def _run(arguments, env, streams):
+def preload(*modules):
+    """Have these imported too. It only counts before the first fork."""
+    _context.set_forkserver_preload(["paramserver.app.cli.server", __name__, *modules])
+
+
+preload()
+
+
+def _run(arguments, env, streams, prepare):
     from paramserver.app.cli import main
 
     for number, stream in enumerate(streams):
@@ -22,16 +29,19 @@ def _run(arguments, env, streams):
     os.environ.clear()
     os.environ.update(env)
     sys.argv = ["paramserver", *arguments]
+    if prepare:
+        prepare()
     main()
 
 
 class Forked:
     """As much of `subprocess.Popen` as the tests need, with pipes for stdin and stdout."""
 
-    def __init__(self, arguments, env, mode="r", stderr=2):
+    def __init__(self, arguments, env, mode="r", stderr=2, prepare=None):
+        """The new process calls `prepare` before it starts the program."""
         (their_stdin, stdin), (stdout, their_stdout) = os.pipe(), os.pipe()
         streams = [Connection(each) for each in (their_stdin, their_stdout, os.dup(stderr))]
-        self._process = _context.Process(target=_run, args=(arguments, dict(env), streams))
+        self._process = _context.Process(target=_run, args=(arguments, dict(env), streams, prepare))
         self._process.start()
         for stream in streams:
             stream.close()

@@ -34,6 +34,9 @@ BINARY = {"content-type": "application/x-safetensors"}
 JSON = {"content-type": "application/json"}
 ROOT = Path(__file__).parents[1]
 COMMAND = [sys.executable, "-m", "paramserver.app"]
+IN_ISOLATION = ["sh", "-c", 'ip link set lo up && "$@"; exit', "sh"]  # which stays process 1
+ISOLATE = ["unshare", "--map-root-user", "--net", "--mount", "--pid", "--fork", "--mount-proc"]
+ISOLATE += ["--kill-child", *IN_ISOLATION]
 
 
 def shared(path):
@@ -62,12 +65,11 @@ def needs_module(name):
 
 def isolated(*command, **options):
     """Run a command in namespaces of its own, with no network but loopback. None of it lasts."""
-    enter = [needs_program("unshare"), "--map-root-user", "--net", "--mount", "--pid", "--fork"]
-    enter += ["--mount-proc", "--kill-child", "sh", "-c", 'ip link set lo up && "$@"', "sh"]
-    if subprocess.run([*enter, "true"], capture_output=True).returncode:
+    needs_program("unshare")
+    if subprocess.run([*ISOLATE, "true"], capture_output=True).returncode:
         missing("the right to make namespaces")
     done = subprocess.run(
-        [*enter, *map(str, command)], capture_output=True, text=True, cwd=ROOT, **options
+        [*ISOLATE, *map(str, command)], capture_output=True, text=True, cwd=ROOT, **options
     )
     assert done.returncode == 0, done.stdout + done.stderr
     return done.stdout

@@ -24,17 +24,26 @@ def shell(script, **options):
     return subprocess.run(["sh", "-ec", script], check=True, text=True, **options)
 
 
-def start_hosts():
+def add_hub():
     shell(
         "mount -t tmpfs none /run; ip link add hub up type bridge; ip addr add 10.77.0.1/24 dev hub"
     )
+
+
+def add_host(name, address):
+    shell(
+        f"ip netns add {name}; "
+        f"ip link add to-{name} up master hub type veth peer name eth0 netns {name}; "
+        f"ip -n {name} addr add {address}/24 dev eth0; "
+        f"ip -n {name} link set eth0 up; ip -n {name} link set lo up"
+    )
+
+
+def start_hosts():
+    add_hub()
     servers = []
     for rank, host in enumerate(HOSTS):
-        shell(
-            f"ip netns add host{rank}; "
-            f"ip link add wire{rank} up master hub type veth peer name eth0 netns host{rank}; "
-            f"ip -n host{rank} addr add {host}/24 dev eth0; ip -n host{rank} link set eth0 up"
-        )
+        add_host(f"host{rank}", host)
         flags = [f"--host={host}", f"--peers={','.join(PEERS)}", f"--rank={rank}"]
         command = ["ip", "netns", "exec", f"host{rank}", *COMMAND, "serve", *flags]
         servers.append(subprocess.Popen(command, stdout=subprocess.PIPE))
