@@ -22,6 +22,7 @@ from .workloads import WORKLOADS
 BATCH, SEPARATE, ASYNC = "One batch a step", "Separate push and pull", "Async communicator"
 PADDLE, PIPELINED, TORCH, RAY = "Paddle", "Paddle, pipelined", "torch RPC", "Ray actor"
 BARE, LOGGED = "Bare socket", ", --data-dir"
+PAIRED = f"{LOGGED} and a standby"
 COLLECTION, SYNC = "EmbeddingCollection", "EmbeddingCollection, sync"
 FBGEMM, PLAIN = "FBGEMM", "nn.Embedding(sparse=True)"
 MANY, ONE = "client.batch()", "client.batch(), the same ids in one table"
@@ -49,6 +50,9 @@ CONTENDERS = ONE_TABLE | {
     FBGEMM: ["fbgemm"],
     PLAIN: ["fbgemm", "--plain"],
     MANY: ["our_batch"],
+    MANY + LOGGED: ["our_batch", "--data-dir"],
+    MANY + PAIRED: ["our_batch", "--data-dir", "--standbys"],
+    BATCH + PAIRED: ["ours", "batch", "--data-dir", "--standbys"],
     ONE: ["our_batch", "--one-table"],
     CPU_ON_1: ["our_batch", "--cpu"],
     CPU_ON_4: ["our_batch", "--cpu", "--servers=4"],

@@ -10,7 +10,7 @@ import numpy as np
 import paramserver as ps
 
 from ..workloads import Contender, Rows, Workload, check_tables, obey, spread_ids
-from .ours import open_table
+from .ours import add_durability, local, open_table
 
 
 class OurBatch(Contender):
@@ -63,9 +63,10 @@ def main() -> None:
     parser.add_argument("--one-table", action="store_true")
     parser.add_argument("--servers", type=int, default=1)
     parser.add_argument("--cpu", action="store_true", help="Count this process's CPU time.")
+    add_durability(parser)
     options = parser.parse_args()
     clock = time.process_time if options.cpu else time.perf_counter
-    with ps.local(servers=options.servers) as client:
+    with local(options, options.servers) as client:
         obey(OurBatch(client, options.one_table), clock=clock)
 
 

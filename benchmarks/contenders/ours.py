@@ -1,7 +1,8 @@
 """paramserver as users get it: default settings, the public client, TCP, retry keys on."""
 
 import argparse
-from contextlib import ExitStack
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from tempfile import TemporaryDirectory
 from typing import Any
 
@@ -118,16 +119,33 @@ class Ours(Contender):
         np.testing.assert_allclose(weights, -LEARNING_RATE * self._dense_pushes, rtol=1e-4)
 
 
+def add_durability(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--data-dir", action="store_true")
+    parser.add_argument("--standbys", action="store_true")
+
+
+@contextmanager
+def local(options: argparse.Namespace, servers: int = 1) -> Iterator[ps.Client]:
+    # An earlier commit's `local` would pass even `standbys=False` on to the server.
+    flags: dict[str, Any] = {"standbys": True} if options.standbys else {}
+    with (
+        TemporaryDirectory() if options.data_dir else nullcontext() as folder,
+        ps.local(servers=servers, data_dir=folder, **flags) as client,
+    ):
+        yield client
+        if options.standbys:  # A pair that had lost its standby would look quick.
+            pair: Any = client.info().get("pair")
+            assert (pair["in_sync"], pair["term"]) == (True, 1), pair
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("way", choices=["batch", "separate", "async"])
-    parser.add_argument("--data-dir", action="store_true")
     parser.add_argument("--precision", default="float32")
+    add_durability(parser)
     options = parser.parse_args()
-    with ExitStack() as stack:
-        folder = stack.enter_context(TemporaryDirectory()) if options.data_dir else None
-        url = stack.enter_context(ps.local(data_dir=folder)).url
-        obey(Ours(stack.enter_context(ps.Client(url, precision=options.precision)), options.way))
+    with local(options) as server, ps.Client(server.url, precision=options.precision) as client:
+        obey(Ours(client, options.way))
 
 
 if __name__ == "__main__":
