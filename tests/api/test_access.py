@@ -90,7 +90,8 @@ def test_every_write_refuses_the_read_token(guarded, secure):
     before, parts = client.describe(), Layout(client.info()["peers"]).path(0, "parts")
     for method, path in every_route(client, secure):
         reply = secure.request(method, path, headers=bearer(READ))
-        if method == "get" or path.rpartition("/")[2] in {*READS, "batch", "parts"}:
+        is_read = method == "get" and path != "/v1/digests"  # which pauses writes for a cut
+        if is_read or path.rpartition("/")[2] in {*READS, "batch", "parts"}:
             assert reply.status_code not in (401, 403), path
         else:
             refused(reply, 403, "read_only")
