@@ -26,7 +26,7 @@ def digests(
             try:
                 with working(f"Reading rank {each}"):
                     first, second = pairs.call(each, pairs.primary(each), "/v1/digests")["copies"]
-                is_equal, outcome = first == second, _compared(first, second)
+                is_equal, outcome = first == second, compared(first, second)
             except (Failure, ps.Error) as error:
                 is_equal, outcome = False, f"not compared: {error}"
             typer.echo(f"rank {each}: {outcome}")
@@ -35,7 +35,7 @@ def digests(
         raise Failure(f"the copies are not known to be equal for rank {', '.join(failed)}")
 
 
-def _compared(first: Message, second: Message) -> str:
+def compared(first: Message, second: Message) -> str:
     if differing := sorted(name for name in first | second if first.get(name) != second.get(name)):
         remedy = "restart the standby, and it copies the primary afresh"
         return f"the copies differ in {', '.join(differing)}; {remedy}"

@@ -63,7 +63,7 @@ class Pairs:
         copies = self.copies(rank)
         # A primary that is cut off may not know yet that it was deposed, but its term is older.
         terms = {
-            number: copy["pair"]["term"]
+            number: (copy["pair"] or {}).get("term") or 0
             for number, copy in enumerate(copies)
             if copy.get("role") == "primary"
         }

@@ -7,6 +7,7 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 import paramserver as ps
+from paramserver.app.cli.digests import compared
 
 from ..helpers import SUM, ZEROS, run, until
 from .pairs import Pairs, role
@@ -92,3 +93,8 @@ def test_a_rank_must_be_named_and_have_a_standby(pairs, url):
     fails(run("digests", "--rank", 2, "--url", pairs.urls[0]), "rank 2 has no standby")
     fails(run("switchover", "--url", url), "has no standbys")
     assert httpx.get(f"{url}/v1/pair/copies").json() == {"ranks": []}
+
+
+def test_tables_that_differ_or_are_on_one_copy_only_are_named():
+    first, second = {"same": "1", "changed": "2", "old": "3"}, {"same": "1", "changed": "4"}
+    assert "differ in changed, new, old;" in compared(first, second | {"new": "5"})

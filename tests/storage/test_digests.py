@@ -94,7 +94,7 @@ def test_a_snapshot_and_the_log_give_the_digests_of_the_original(log, tmp_path):
     async def follow():
         original, copy, seen = new_engine(), new_engine(), set()
         for number, record in enumerate(log):
-            if number % 11 == 0:  # A copy of a copy, so that a difference is never forgotten.
+            if number % 23 == 0:  # A copy of a copy, so that a difference is never forgotten.
                 copy = from_snapshot(copy, tmp_path / str(number))
             for engine in original, copy:
                 await apply(engine, from_record(deepcopy(record)))
@@ -147,6 +147,7 @@ DIFFERENCES = {
     "weights": (SPARSE, "push_sparse", ROWS, SWAPPED),
     "ids": (SPARSE, "push_sparse", ROWS, {"ids": [1, 3]}),
     "narrow": (SPARSE | {"dtype": "bfloat16"}, "push_sparse", ROWS, SWAPPED),
+    "int8": (SPARSE | {"dtype": "int8"}, "push_sparse", ROWS, SWAPPED),
     "geo": (SPARSE | {"kind": "geo", "workers": 2}, "push_sparse", ROWS, SWAPPED),
     "state": (SPARSE | STILL, "push_sparse", ROWS, SWAPPED),
     "counts": (

@@ -23,7 +23,7 @@ function state({ copy, copies, primary, isInStep }) {
 
 function lag({ copy, primary }) {
   if (copy === primary || copy.error || copy.lag_seconds === null) return "";
-  const behind = primary?.pair.behind;
+  const behind = primary?.pair?.behind;
   const records = behind ? `, ${plural(behind, "record")}` : "";
   return `${copy.lag_seconds.toFixed(2)} s${records}`;
 }

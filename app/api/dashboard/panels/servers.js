@@ -10,14 +10,14 @@ export const lostMark = ({ lostOn }) =>
 
 export function serversPanel({ tables, info: { copies, limits } }) {
   const servers = (copies.length ? copies : [[location.origin]]).map((urls, rank) => ({
-    url: urls.join(" + "),
+    urls: urls.map((url, copy) => html`${copy ? html`<br />` : ""}${url}`),
     rank,
     size: sum(tables.map(({ stats }) => (stats.servers?.[rank] ?? stats).bytes ?? 0)),
     lost: tables.filter(({ lostOn }) => lostOn.includes(rank)).length,
   }));
   const total = sum(servers.map(({ size }) => size));
   const columns = {
-    URL: ({ url, lost }) => html`${url}${lost ? mark(`lost ${plural(lost, "table")}`) : ""}`,
+    URL: ({ urls, lost }) => html`${urls}${lost ? mark(`lost ${plural(lost, "table")}`) : ""}`,
     Rank: ({ rank }) => rank,
     Share: ({ size }) => percent(total ? size / total : 0),
     Memory: ({ size }) =>
