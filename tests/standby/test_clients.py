@@ -6,6 +6,7 @@ A fault lasts until the clients have gone on without the lost copy, so waiting i
 import asyncio
 import json
 import pickle  # noqa: TID251
+import socket
 import subprocess
 import threading
 from collections import Counter
@@ -158,6 +159,7 @@ def test_every_kind_of_client_rides_through_in_a_cluster(tmp_path, node):  # noq
     with (
         Pairs(tmp_path, ranks=2) as pairs,
         ps.Client(pairs.peers) as client,
+        ps.local(follow=pairs.urls[0], follow_tables="blocking") as replica,
         ThreadPoolExecutor(8) as pool,
         ExitStack() as ending,
     ):
@@ -196,6 +198,7 @@ def test_every_kind_of_client_rides_through_in_a_cluster(tmp_path, node):  # noq
         for name, own in jobs.items():
             count = sum(job.result() for job in own)
             assert (tables[name].pull(IDS) == count).all(), name
+        assert_same_rows(replica, tables["blocking"])
         assert pairs.are_equal()
 
 
@@ -209,7 +212,7 @@ def test_calls_of_every_length_leave_a_frozen_primary(pair, name):
         ps.Client(standby.url, worker=1, timeout=20, transport=httpx.HTTPTransport()) as second,
         ThreadPoolExecutor(3) as pool,
     ):
-        barriers = [client.barrier(name, workers=2) for client in (first, second)]
+        barriers = [client.barrier(name, workers=2, timeout=20) for client in (first, second)]
         large = first.dense_table(f"large.{name}", size=size, optimizer=SUM, initializer=ZEROS)
         rows = second.sparse_table(f"{name}.rows", **COUNTER)
         rows.push(IDS, ONES)
@@ -266,6 +269,23 @@ def test_a_client_that_reaches_only_the_standby_stays_with_it(pair, name):
         table = client.sparse_table(name, **COUNTER)
         table.push([1], [[1]])
         assert table.pull(1) == [1]
+
+
+def test_a_url_that_takes_no_connection_is_passed_over(pair):
+    """A listener whose queue is full drops new connections, as a host that is cut off does."""
+
+    async def info(urls):
+        async with ps.AsyncClient(urls, **patient) as client:
+            return await client.info()
+
+    patient = {"timeout": 20, "connect_timeout": 20}  # Waiting for the connection would take all.
+    with (
+        socket.create_server(("127.0.0.1", 0), backlog=0) as full,
+        socket.create_connection(full.getsockname()),
+    ):
+        urls = [f"http://127.0.0.1:{full.getsockname()[1]}", pair.urls[1]]
+        with ps.Client(urls, **patient) as client:
+            assert client.info()["copy"] == asyncio.run(info(urls))["copy"] == 1
 
 
 def test_a_proxy_or_direct_false_keeps_the_client_to_its_url(pair, name):
