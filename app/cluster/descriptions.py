@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from paramserver.protocol.layout import LEAD, Layout
 from paramserver.protocol.wire import Message
 
-_ADDED_UP = ("rows", "bytes", "pending", "evicted")
+_ADDED_UP = ("rows", "bytes", "pending", "evicted", "disk_bytes")
 
 
 def merged(layout: Layout, shares: Mapping[int, Message]) -> Message:
@@ -17,7 +17,9 @@ def merged(layout: Layout, shares: Mapping[int, Message]) -> Message:
     if home is None:  # Otherwise the rest are placeholders, whose writes do not count.
         stats["version"] = max(own["version"] for own in each.values())
     for name in stats.keys() & _ADDED_UP:
-        stats[name] = sum(own[name] for own in each.values())
+        stats[name] = sum(own.get(name, 0) for own in each.values())
+    if rates := [own["hit_rate"] for own in each.values() if own.get("hit_rate") is not None]:
+        stats["hit_rate"] = sum(rates) / len(rates)
     stats["servers"] = [
         {"url": url} | {name: each[rank][name] for name in ("rows", "bytes", "version")}
         if rank in each

@@ -54,6 +54,7 @@ class Catalog:
         return sum(table.stats()["bytes"] for table in self.tables.values())
 
     def check_room(self, config: TableConfig) -> None:
+        config.check_storage(self.context.disk)
         if self.is_replaying:
             return
         if len(self.tables) >= self.limits.max_tables:

@@ -1,6 +1,7 @@
 """The operations that change a table's config, or copy a table with changes."""
 
 from abc import abstractmethod
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Annotated, Any, Self
 
@@ -12,7 +13,7 @@ from paramserver.protocol import wire
 from ..tables.base import KINDS, Table, TableConfig
 from ..tables.differences import changes_between, refuse_changes
 from ..tables.model import Name
-from ..tables.operation import CheckContext, Claims, Growth, Needs, Operation, internal
+from ..tables.operation import CheckContext, Claims, Fetch, Growth, Needs, Operation, internal
 from ..tables.plan import Plan, Result
 from ..tables.refusals import Refusal, invalid
 from ..tables.rewrite import Conversion, Rewrite
@@ -35,6 +36,11 @@ class Change(Operation[Any]):
     @abstractmethod
     def conversion(self, table: Table[Any]) -> Conversion | None:
         """None if the table can take the config as it is."""
+
+    def _fetches(self, table: Table[Any]) -> Sequence[Fetch]:
+        """A rewrite cannot be refused once it is logged, so damage must be found before."""
+        conversion = self.conversion(table)
+        return conversion.source.verification() if conversion else ()
 
 
 @internal
@@ -65,11 +71,14 @@ class Patch(Change):
             table.check_not_in_use(config)
         if conversion is None:
             return Needs(growth=max(0, config.overhead() - table.config.overhead()))
-        return conversion.needs()
+        return conversion.needs(context.is_decided)
 
     def growth(self, table: Table[Any], claims: Claims) -> Growth | None:
         conversion = self.conversion(table)
         return None if conversion is None else conversion.growth()
+
+    def fetches(self, table: Table[Any]) -> Sequence[Fetch]:
+        return self._fetches(table)
 
     def plan(self, table: Table[Any]) -> Plan:
         if isinstance(table, Trainable):
@@ -136,10 +145,13 @@ class Copy(Change):
             raise Refusal("config_conflict", detail, field="name")
         conversion.config.check_references(catalog.tables)
         catalog.check_room(conversion.config)
-        return conversion.needs()
+        return conversion.needs(context.is_decided)
 
     def growth(self, catalog: Catalog, claims: Claims) -> Growth:
         return self.conversion(catalog[self.source]).growth()
+
+    def fetches(self, catalog: Catalog) -> Sequence[Fetch]:
+        return self._fetches(catalog[self.source])
 
     def plan(self, catalog: Catalog) -> Plan:
         source = catalog[self.source]

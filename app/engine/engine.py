@@ -22,6 +22,7 @@ from ..tables.refusals import Refusal
 from ..tables.rewrite import Rewrite
 from .calls import Call, from_record, with_location
 from .catalog import Catalog
+from .fetches import Fetches
 from .idempotency import IdempotencyCache, KeyRecord, after_writes, shape_of
 from .log_writer import LogWriter
 from .memory import Memory
@@ -109,7 +110,12 @@ class Engine:
         `max_values` bounds what they may read for their replies. `reserve` is told how many values
         that will be, and may refuse.
         """
-        execution = await self._execute(calls, key, max_values, reserve)
+        fetches = self._fetches(may_refuse=True)
+        try:
+            execution = await self._execute(calls, key, max_values, reserve, fetches)
+        finally:
+            if fetches is not None:
+                fetches.close()
         if purged := {call.table for call in calls if call.operation.purges}:
             holding = await self.purge(purged)
             results = [
@@ -120,7 +126,12 @@ class Engine:
         return execution
 
     async def _execute(
-        self, calls: Sequence[Call], key: RetryKey | None, max_values: int, reserve: Reserve | None
+        self,
+        calls: Sequence[Call],
+        key: RetryKey | None,
+        max_values: int,
+        reserve: Reserve | None,
+        fetches: Fetches | None,
     ) -> Execution:
         writes = [call for call in calls if call.operation.writes]
         if all(call.operation.repeatable for call in writes):
@@ -132,6 +143,8 @@ class Engine:
             return await self._repeat(calls, key, max_values, reserve)
         if reserve is not None and checked.values:
             reserve(checked.values)
+        if fetches is not None and await fetches.had_to_wait(checked.calls):
+            return await self._execute(calls, key, max_values, None, fetches)
         if not writes or self.memory.surely_fits(checked.writes, key):
             return Execution(await self.results(await self.commit(checked, key)))
         # At the limit every write comes this way, and barriers must still time out.
@@ -190,12 +203,25 @@ class Engine:
     async def replay(self, record: Message, log: Callable[[], None] | None = None) -> Commit:
         """Commit a log's record. A standby gives `log`, which logs it when its turn has come."""
         calls, key = from_record(record["ops"]), record["key"] and RetryKey(*record["key"])
-        if log is not None:
-            await self._wait_for_turn(calls, writes=True)
-        checked = self.validator.check(calls, sys.maxsize)
-        if log is not None:
-            log()
-        commit = await self.commit(checked, key)
+        fetches = self._fetches(may_refuse=False)
+        try:
+            while True:
+                if log is not None:
+                    await self._wait_for_turn(calls, writes=True)
+                checked = self.validator.check(calls, sys.maxsize)
+                if fetches is None or not await fetches.had_to_wait(checked.calls):
+                    break
+            if log is not None:
+                log()
+            commit = await self.commit(checked, key)
+        except BaseException:
+            if fetches is not None:
+                fetches.close()
+            raise
+        if fetches is not None and commit.done.done():
+            fetches.close()
+        elif fetches is not None:
+            commit.done.add_done_callback(lambda _: fetches.close())
         if key:
             self.idempotency.set_time(key.client, record["time"])
         return commit
@@ -279,6 +305,10 @@ class Engine:
                         return
             finally:
                 self._pauses -= 1
+
+    def _fetches(self, may_refuse: bool) -> Fetches | None:
+        disk = self.catalog.context.disk
+        return Fetches(disk, may_refuse) if disk is not None and disk.is_in_use else None
 
     async def _wait_for_turn(self, calls: Sequence[Call], writes: bool) -> None:
         while True:

@@ -145,6 +145,12 @@ class Load:
         with storage_errors():
             self._engine.memory.check_load(self._saved)
             loaded = {c.name: c for c in map(self._saved.loaded_config, self._saved.chosen)}
+        for name, config in loaded.items():
+            try:
+                config.check_storage(self._engine.catalog.context.disk)
+            except Refusal as refusal:
+                remedy = "to load it into memory, first create a table of its name there"
+                raise Refusal(refusal.code, f"table {name!r}: {refusal.detail}; {remedy}") from None
         configs = {name: table.config for name, table in self._engine.catalog.tables.items()}
         configs |= loaded
         for config in configs.values():

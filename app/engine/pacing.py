@@ -27,8 +27,17 @@ async def pause_for_cut(engine: Engine) -> AsyncExitStack:
     return pause
 
 
-async def write_paced(engine: Engine, pause: AsyncExitStack, cut: Cut, write: Callable[[], T]) -> T:
-    """End the `pause` in which `cut` was made, and run `write` in a thread."""
+async def write_paced(
+    engine: Engine,
+    pause: AsyncExitStack,
+    cut: Cut,
+    write: Callable[[], T],
+    is_urgent: Callable[[], bool] = bool,
+) -> T:
+    """End the `pause` in which `cut` was made, and run `write` in a thread.
+
+    Once it `is_urgent`, writes wait until it is done.
+    """
     most = max(_LEAST_BACKLOG, int(_BACKLOG_SHARE * cut.nbytes))
     writing = asyncio.ensure_future(asyncio.to_thread(write))
     try:
@@ -39,9 +48,11 @@ async def write_paced(engine: Engine, pause: AsyncExitStack, cut: Cut, write: Ca
             start = time.thread_time()
             await asyncio.wait([writing], timeout=_POLL_SECONDS)
             cut.rest += time.thread_time() - start  # The busier the server, the slower the save.
-            if cut.backlog > most:
+            if cut.backlog > most or is_urgent():
                 async with engine.writes_paused(beside_rewrites=True):
-                    await _wait(engine, cut, writing, lambda: cut.backlog <= most)
+                    await _wait(
+                        engine, cut, writing, lambda: cut.backlog <= most and not is_urgent()
+                    )
     finally:
         cut.close()
         await asyncio.wait([writing])  # No file may appear after a failed save has been removed.

@@ -28,6 +28,9 @@ logger = logging.getLogger("paramserver")
 _SYNC_SECONDS = 0.5
 _CHECK_SECONDS = 0.05
 _RETRY_SECONDS = 5.0
+_TIDY_SECONDS = 1.0
+# With so much of the rows' bytes stale, a snapshot begins; and with so much, writes wait for it.
+_STALE, _MOST_STALE, _LEAST_ROW_BYTES = 0.3, 0.55, 16 << 20
 # Replaying a record takes about as long as replaying this many bytes, however small it is.
 _RECORD_WEIGHT = 16_384
 
@@ -36,6 +39,7 @@ class Persistence:
     def __init__(self, engine: Engine, directory: DataDir, snapshot_after: int) -> None:
         self._engine = engine
         self._directory = directory
+        engine.catalog.context = engine.catalog.context._replace(disk=directory.rows)
         self._snapshot_after = snapshot_after
         self._replayed = 0  # of the log's records, those that wrote to tables
         self._one_at_a_time = asyncio.Lock()
@@ -55,10 +59,12 @@ class Persistence:
         engine.log_writer.start()
         await engine.log_writer.switch(None)
         catalog.tables.clear()
+        await asyncio.to_thread(self._directory.rows.start_recovery)
         snapshot, log, next_log = await asyncio.to_thread(self._directory.open)
         catalog.tables.update(
             await asyncio.to_thread(snapshots.load_snapshot, snapshot, catalog.context)
         )
+        await asyncio.to_thread(self._directory.rows.end_recovery)
         made = datetime.fromisoformat(snapshot.manifest.created).timestamp()
         engine.idempotency.restore(snapshot.manifest.retries, made)
         catalog.transactions = Transactions.parse(snapshot.manifest.transactions)
@@ -83,9 +89,11 @@ class Persistence:
         await self._engine.log_writer.switch(None)
         await asyncio.to_thread(self._directory.adopt, snapshot)
         await self.recover()
+        # It holds every row, which the files of tables on disk now hold again.
+        self._directory.rows.wants_snapshot = self._directory.rows.is_in_use
 
     async def keep_up(self) -> None:
-        await asyncio.gather(self.sync_periodically(), self.snapshot_when_due())
+        await asyncio.gather(self.sync_periodically(), self.snapshot_when_due(), self._tidy_rows())
 
     async def sync_periodically(self) -> None:
         while True:
@@ -134,7 +142,7 @@ class Persistence:
     async def stage(self, tables: Tables, transactions: Transactions, *keys: list[Any]) -> Log:
         """Write a snapshot, with these retry keys added. Writes must be paused until it is used."""
         retries, state = [*self._engine.idempotency.dump(), *keys], transactions.model_dump()
-        stage, cut = self._directory.stage, Cut(tables, None, with_open_round=True)
+        stage, cut = self._directory.stage, Cut(tables, None, with_open_round=True, is_linked=True)
         return await asyncio.to_thread(stage, cut, retries=retries, transactions=state)
 
     async def advance(self, staged: Log) -> None:
@@ -148,6 +156,7 @@ class Persistence:
 
     async def discard(self, staged: Log) -> None:
         staged.close()
+        await asyncio.to_thread(self._directory.rows.abandon)
         await asyncio.to_thread(self._directory.discard_unfinished)
 
     async def sweep(self) -> None:
@@ -165,6 +174,7 @@ class Persistence:
         try:
             await self._snapshot()
         except (OSError, Abandoned) as error:
+            await asyncio.to_thread(self._directory.rows.abandon)
             detail = getattr(error, "strerror", None) or "the snapshot was given up"
             raise Refusal("storage_unavailable", detail) from None
         finally:
@@ -193,9 +203,10 @@ class Persistence:
                 writer.go_on(log)
                 unused.pop_all()
             header = engine.beside_tables() | {"log_start": 0 if is_first_try else log.size}
-            cut = self._cut = Cut(engine.catalog.tables, None, with_open_round=True)
+            cut = self._cut = Cut(engine.catalog.tables, None, with_open_round=True, is_linked=True)
             self._cuts += 1
-            await write_paced(engine, pause, cut, partial(directory.write, cut, log, **header))
+            write = partial(directory.write, cut, log, **header)
+            await write_paced(engine, pause, cut, write, partial(self._is_stale, _MOST_STALE))
         await writer.sync_here()
         await asyncio.to_thread(directory.advance, log)
         await writer.switch(log)
@@ -215,9 +226,23 @@ class Persistence:
             return False
         if log.fault is not None or self._engine.log_writer.earlier is not None:
             return True
+        if self._directory.rows.wants_snapshot or self._is_stale(_STALE):
+            return True
         weight = log.size + _RECORD_WEIGHT * log.records
         # A log smaller than the tables is quicker to replay than they are to write again.
         return weight >= self._snapshot_after and weight >= self._engine.catalog.bytes_used()
+
+    def _is_stale(self, share: float) -> bool:
+        """Whether the row files hold so much that only the last snapshot needs."""
+        rows = self._directory.rows
+        if (stale := rows.stale_bytes()) < share * _LEAST_ROW_BYTES:
+            return False
+        return stale > share * max(rows.row_bytes(), self._engine.catalog.bytes_used())
+
+    async def _tidy_rows(self) -> None:
+        while True:
+            await asyncio.sleep(_TIDY_SECONDS)
+            await asyncio.to_thread(self._directory.rows.tidy)
 
     async def _replay(self, records: Iterable[Logged]) -> None:
         self._replayed, modified = 0, cache(lambda log: log.path.stat().st_mtime)

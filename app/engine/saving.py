@@ -211,6 +211,8 @@ class CheckpointManager:
         return saved._replace(names=names, weights_only=options.weights_only)
 
     def new_load(self, name: str, saved: SnapshotSet, epoch: str, key: RetryKey | None) -> Load:
+        live = {name: table.config for name, table in self._engine.catalog.tables.items()}
+        saved = saved._replace(replaced=live)
         return Load(self._engine, self._persistence, name, saved, epoch, key, self.under_way)
 
     async def load(self, name: str, options: LoadOptions, key: RetryKey | None) -> Result:

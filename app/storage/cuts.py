@@ -24,9 +24,16 @@ class Cut:
     """Make it while no write runs. Then `write` it from another thread, or else `close` it."""
 
     def __init__(
-        self, tables: Mapping[str, Table[Any]], previous: Manifest | None, with_open_round: bool
+        self,
+        tables: Mapping[str, Table[Any]],
+        previous: Manifest | None,
+        with_open_round: bool,
+        is_linked: bool = False,
     ) -> None:
-        """With `previous`, it holds only what has changed since that."""
+        """With `previous`, it holds only what has changed since that.
+
+        One that `is_linked` is for the data directory, and leaves rows on disk in their files.
+        """
         self.entries: dict[str, SavedTable] = {}
         self._views: dict[str, View] = {}
         self._is_closed = False
@@ -36,7 +43,10 @@ class Cut:
             for name, table in tables.items():
                 since = _since(table, previous.tables.get(name) if previous else None)
                 self.entries[name] = _entry(table, since is None, with_open_round)
-                if since != table.version:
+                if is_linked:
+                    self._views[name], links = table.linked_view()
+                    self.entries[name].state |= links
+                elif since != table.version:
                     self._views[name] = table.view(since, with_open_round)
         except BaseException:
             self.close()

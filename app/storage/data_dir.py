@@ -19,6 +19,7 @@ import orjson
 from paramserver.protocol.layout import Share
 from paramserver.protocol.wire import Message
 
+from ..tables.disk.folder import RowFolder
 from . import FORMAT, Damaged, manifest, snapshots
 from .cuts import Cut
 from .folder import Folder
@@ -68,6 +69,7 @@ class DataDir:
             self._lock.acquire()
         except filelock.Timeout:
             raise InUse(f"another server is using {path}; stop it, or choose another") from None
+        self.rows = RowFolder(path / "rows")
         self.generation = 0
         self.has_next_log = False
         self._next_log_is_synced = False
@@ -156,7 +158,8 @@ class DataDir:
 
     def stage(self, cut: Cut, **header: Any) -> Log:
         """A new generation that does not go on from the present log, so writes must be paused."""
-        with closing(cut), ExitStack() as undo:
+        with ExitStack() as undo, closing(cut):
+            undo.callback(self.rows.abandon)
             undo.callback(self.discard_unfinished)
             log = undo.enter_context(closing(self.new_log()))
             self.write(cut, log, **header)
@@ -194,12 +197,14 @@ class DataDir:
             if not current.exists() or current.read_bytes() != pointer:
                 raise
         self.generation, self.has_next_log = _generation(log), False
+        self.rows.advance()
 
     def note_sizes(self, log: Log, next_log: Log | None = None) -> None:
         """Record how much of the logs is on disk, and that this release has written to them."""
         self._folder.publish(CURRENT, self._pointer(log, next_log))
 
     def close(self) -> None:
+        self.rows.close()
         self._lock.release()
 
     def sweep(self, surely: bool = False) -> None:
@@ -212,6 +217,7 @@ class DataDir:
                     raise OSError(f"{path} cannot be removed")
         if surely:
             self._folder.sync()
+            self.rows.erase()
 
     def discard_unfinished(self) -> None:
         """Remove what a crash in a snapshot left. No snapshot may be under way."""

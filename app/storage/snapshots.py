@@ -59,6 +59,7 @@ class SnapshotSet(NamedTuple):
     # For a load of some tables, or under other names. Elsewhere, tables go by their saved names.
     names: Mapping[str, str] | None = None
     weights_only: bool = False
+    replaced: Mapping[str, TableConfig] = {}  # the configs of the running tables
     on_read: Callable[[int], None] = lambda size: None
 
     @property
@@ -70,7 +71,11 @@ class SnapshotSet(NamedTuple):
         """A table that is renamed must give unknown ids the values that it gave them before."""
         config, names = self.config(name), self.names or {}
         is_renamed = names.get(name, name) != name
-        return (config.with_own_seeds() if is_renamed else config).renamed(names)
+        return self.placed((config.with_own_seeds() if is_renamed else config).renamed(names))
+
+    def placed(self, config: TableConfig) -> TableConfig:
+        """A table that is there stays in memory, or on disk."""
+        return config.stored_like(self.replaced.get(config.name, config))
 
     def config(self, name: str, field: str = "config") -> TableConfig:
         try:
@@ -157,6 +162,8 @@ def _filled(
     config = saved.loaded_config(name)
     table = build(config, saved.top.manifest.tables[name].state["epoch"], context)
     table.created_with = saved.config(name, "created_with").renamed(saved.names or {})
+    if config != config.stored_like(saved.config(name)):
+        table.created_with = saved.placed(table.created_with)
     table.prepare_load(next(iter(sources.values()))[0].manifest.tables[name].state)
     for origin, chain in sources.items():
         layers = _layers(chain, name)

@@ -1,4 +1,4 @@
-"""Tables and their operations: arithmetic and state, with no HTTP and no files.
+"""Tables and their operations: arithmetic and state, with no HTTP, and no files but `disk/`'s.
 
 Importing a kind's module registers the kind and its operations.
 """

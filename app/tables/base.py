@@ -11,6 +11,7 @@ import xxhash
 
 from paramserver.protocol.layout import LEAD, Share
 
+from .disk.folder import RowFolder
 from .model import Model, Name
 from .operation import Operation
 from .plan import Plan, Result
@@ -27,6 +28,7 @@ class TableContext(NamedTuple):
 
     tables: Mapping[str, "Table[Any]"]
     share: Share
+    disk: RowFolder | None = None  # if it has a data directory
 
 
 class SavedCounts(NamedTuple):
@@ -63,6 +65,13 @@ class TableConfig(Model):
                     "invalid_reference",
                     f"{kind}: there is no {kind} table named {name!r}; create that first",
                 )
+
+    def check_storage(self, disk: RowFolder | None, size: int = 0) -> None:
+        """Refuse it if it needs a disk that the server lacks, or that lacks `size` bytes."""
+
+    def stored_like(self, other: "TableConfig") -> Self:
+        """In memory or on disk, as that one is."""
+        return self
 
     def home(self, servers: int) -> int | None:
         """The rank that has all of the table, or None if each server has a share or a copy."""
@@ -105,7 +114,7 @@ class Table(Generic[ConfigT]):
         self.epoch = epoch
         self.version = 0
         self.revision = 0  # It counts the PATCHes that clients' handles must notice.
-        self.tables, self.share = context
+        self.tables, self.share, self.disk = context
         # For each epoch that this one was loaded from, the last version that they share.
         self.ancestry: dict[str, int] = {}
         # In a cluster: the parts that other servers have sent for the open transaction's rewrite.
@@ -176,6 +185,10 @@ class Table(Generic[ConfigT]):
         No write is running, but writes go on while the view is read.
         """
         return View()
+
+    def linked_view(self) -> tuple[View, Result]:
+        """For the data directory's snapshot, which may refer to its files. And more for `state`."""
+        return self.view(None, with_open_round=True), {}
 
     def prepare_load(self, state: Result) -> None:
         """Take what the layout depends on besides the config, before any `load`."""

@@ -4,7 +4,7 @@ from abc import abstractmethod
 from collections import Counter
 from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar, Generic, NamedTuple, Self, TypeVar, final
+from typing import Any, ClassVar, Generic, NamedTuple, Protocol, Self, TypeVar, final
 
 from paramserver.protocol.splitting import Splitter, to_every_server
 
@@ -41,6 +41,19 @@ class Needs(NamedTuple):
 
 
 NOTHING = Needs()
+
+
+class Fetch(Protocol):
+    """Rows that must be read from disk before an operation is committed."""
+
+    def try_now(self) -> bool:
+        """Give whether all is ready without `run`. It never waits for the disk."""
+
+    def run(self, may_refuse: bool) -> None:
+        """In a thread. Damage is always refused, and with `may_refuse` so is a full disk."""
+
+    def release(self) -> None:
+        """The rows may leave memory again."""
 
 
 class CheckedCall(NamedTuple):
@@ -100,6 +113,10 @@ class Operation(Model, Generic[TargetT]):
     def check(self, table: TargetT, context: CheckContext) -> Needs:
         """Raise a `Refusal` if this does not fit the table. It must change nothing."""
         return NOTHING
+
+    def fetches(self, table: TargetT) -> Sequence[Fetch]:
+        """On a server with tables on disk, after `check`."""
+        return ()
 
     def growth(self, table: TargetT, claims: Claims) -> Growth | None:
         """Near --max-memory: exactly what it adds, if `Needs.growth` is too rough for that."""

@@ -40,7 +40,9 @@ class Conversion(NamedTuple):
         held = 2 * source.bytes_held() * self.keeps_round
         return Growth(new=size + held, mapped=min(size, 4 * PART_BYTES * config.shards))
 
-    def needs(self) -> Needs:
+    def needs(self, is_decided: bool) -> Needs:
+        on_disk = 0 if is_decided else self.source.disk_bytes_as(self.config)
+        self.config.check_storage(self.source.disk, on_disk)
         size = self.growth().new
         return Needs(growth=size, scratch=_PARTS_AT_ONCE * min(size, PART_BYTES), rewrites=True)
 
@@ -50,7 +52,7 @@ class Rewrite:
 
     def __init__(self, conversion: Conversion, epoch: str) -> None:
         source, config = self.conversion = conversion
-        table = build(config, epoch, TableContext(source.tables, source.share))
+        table = build(config, epoch, TableContext(source.tables, source.share, source.disk))
         assert isinstance(table, Trainable)
         self.table = table
         state = source.state(conversion.keeps_round) | {"epoch": epoch}

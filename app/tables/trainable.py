@@ -17,6 +17,7 @@ from .base import Table, TableConfig, TableContext
 from .global_step import GlobalStepTable
 from .initializers import INITIALIZERS, Initializer
 from .model import Name
+from .operation import Fetch
 from .optimizers import OPTIMIZERS, Optimizer
 from .plan import Plan, Result, Shard, ShardTask
 from .refusals import Refusal
@@ -203,6 +204,13 @@ class Trainable(Table[ConfigT]):
     @abstractmethod
     def bytes_as(self, config: ConfigT) -> int:
         """The memory that its contents take once converted."""
+
+    def disk_bytes_as(self, config: ConfigT) -> int:
+        return 0
+
+    def verification(self) -> Sequence[Fetch]:
+        """What reads all that it has on disk, and refuses damage."""
+        return ()
 
     @abstractmethod
     def converted(self, config: ConfigT, share: Share, with_open_round: bool) -> Iterator[Result]:

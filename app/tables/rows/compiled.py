@@ -93,6 +93,16 @@ def _prefetch(typing_context: Any, address: Any) -> Any:
     return types.void(i64), generate
 
 
+def _call(typing_context: Any, function: Any, a: Any, b: Any, c: Any, d: Any, e: Any) -> Any:
+    """The C function at this address. Of its five integers, it ignores those it does not take."""
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        kind = ir.FunctionType(ir.IntType(64), [ir.IntType(64)] * 5)
+        return builder.call(builder.inttoptr(arguments[0], kind.as_pointer()), arguments[1:])
+
+    return i64(*[i64] * 6), generate
+
+
 def _add_scaled(
     typing_context: Any, target: Any, old: Any, new: Any, scale: Any, count: Any
 ) -> Any:
@@ -119,6 +129,7 @@ def _add_scaled(
 
 
 add_scaled: Kernel = intrinsic(prefer_literal=True)(_add_scaled)
+call: Kernel = intrinsic(_call)
 load: Kernel = intrinsic(_load)
 load_word: Kernel = intrinsic(_load_word)
 store: Kernel = intrinsic(_store)

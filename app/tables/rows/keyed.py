@@ -130,8 +130,8 @@ class _Heap:
 class KeyedStore(RowStore):
     """A record's `key` refers to its key. It is 0 if the row has none, or the record is free."""
 
-    def __init__(self, columns: Mapping[str, Column]) -> None:
-        super().__init__({**columns, "key": Column(np.int64)})
+    def __init__(self, columns: Mapping[str, Column], *others: Any) -> None:
+        super().__init__({**columns, "key": Column(np.int64)}, *others)
         self._heap = _Heap()
 
     @property

@@ -140,7 +140,7 @@ def _transfer(layout: I64, rows: I64, spans: I64, words: Words, store: bool) -> 
 class Records:
     """Columns by row number. The kernels trust row numbers to be below what was reserved."""
 
-    def __init__(self, columns: Mapping[str, Column]) -> None:
+    def __init__(self, columns: Mapping[str, Column], block_bytes: int = _BLOCK_BYTES) -> None:
         self.columns = dict(columns)
         self._spans: dict[str, tuple[int, int]] = {}
         size = 0
@@ -149,7 +149,7 @@ class Records:
             size += column.size
         self.record_size = size + -size % 8
         self._selections: dict[tuple[str, ...], I64] = {}
-        self._shift = max(1, _BLOCK_BYTES // self.record_size).bit_length() - 1
+        self._shift = max(1, block_bytes // self.record_size).bit_length() - 1
         self._blocks: list[NDArray[np.uint8]] = []
         self._capacity = 0
         self.layout = np.array([self.record_size, self._shift], np.int64)
@@ -170,6 +170,12 @@ class Records:
             self._blocks.append(zeroed(self.record_size * full))
             self.layout = np.append(self.layout, self._blocks[-1].ctypes.data)
             self._capacity += full
+
+    def release(self, count: int) -> None:
+        """Give up the full-sized blocks that hold no row below `count`."""
+        if (kept := max(1, -(-count >> self._shift))) < len(self._blocks):
+            self.layout, self._capacity = self.layout[: 2 + kept].copy(), kept << self._shift
+            del self._blocks[kept:]
 
     def next_mapping(self) -> int:
         """The address space that one more row may ask for at once."""
@@ -203,6 +209,15 @@ class Records:
         if len(rows) != batch.count:
             raise ValueError(f"a batch of {batch.count} rows cannot go to {len(rows)}")
         _transfer(self.layout, rows, batch.spans, batch.words, True)
+
+    def copy_column(self, rows: I64, name: str, values: NDArray[Any], store: bool) -> None:
+        """To a contiguous array, or with `store` from it. Rows that are -1 are passed over."""
+        _transfer(self.layout, rows, self.spans(name), values.reshape(-1).view(np.uint32), store)
+
+    def copy_records(self, rows: I64, records: NDArray[np.uint8], store: bool) -> None:
+        """The same, for whole records."""
+        whole = np.array([[0, self.record_size]], np.int64)
+        _transfer(self.layout, rows, whole, records.reshape(-1).view(np.uint32), store)
 
     def set(self, rows: I64, **values: Any) -> None:
         """Store columns, each broadcast to (rows, width)."""

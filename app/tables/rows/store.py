@@ -1,7 +1,7 @@
 """A map from id to record, which reuses the records of removed ids."""
 
 import threading
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Protocol
 
 import numpy as np
@@ -37,6 +37,10 @@ def _label(layout: I64, rows: I64, ids: U64, stamp: int) -> None:
         store(record + 8, np.uint64(stamp))
 
 
+def nothing_left() -> None:
+    """What `read_later` gives if it has read everything."""
+
+
 class _View(Protocol):
     def preserve(self, rows: I64) -> None: ...
 
@@ -49,6 +53,7 @@ class RowStore(Records):
 
     def __init__(self, columns: Mapping[str, Column]) -> None:
         super().__init__({"id": Column(np.uint64), "stamp": Column(np.int64), **columns})
+        self.row_size = self.record_size  # with the columns that are kept elsewhere
         self._index = HashIndex()
         self.header = header(self._index, self.layout)
         self._next: IncrementalRehash | None = None
@@ -65,7 +70,16 @@ class RowStore(Records):
     @property
     def nbytes(self) -> int:
         indexes = self._index.nbytes + (self._next.index.nbytes if self._next else 0)
-        return self.extent * self.record_size + indexes
+        return self.record_bytes(self.extent) + indexes
+
+    @property
+    def all_columns(self) -> Mapping[str, Column]:
+        """With those that are kept elsewhere."""
+        return self.columns
+
+    def record_bytes(self, extent: int) -> int:
+        """The memory of so many rows, without the index."""
+        return extent * self.record_size
 
     def next_mapping(self) -> int:
         return super().next_mapping() + (0 if self._next else 2 * self._index.nbytes)
@@ -77,6 +91,18 @@ class RowStore(Records):
             [self.header], np.array([len(ids)]), ids, batch.spans, batch.words
         )
         return rows, batch, unknown
+
+    def read_later(self, rows: I64, *names: str) -> tuple[RowBatch, Callable[[], None]]:
+        """The rows as they are now. Call the function, with no lock held, before using them."""
+        return self.read(rows, *names), nothing_left
+
+    def sample(self, count: int, *names: str) -> RowBatch:
+        """About so many rows, evenly spaced."""
+        rows = np.arange(0, self.extent, 1 + self.extent // count)
+        return self.read(rows[self.stamps(rows) > 0], *names)
+
+    def settle(self) -> None:
+        """Call between the blocks of a load, off the event loop."""
 
     def ids(self, rows: I64) -> U64:
         return self.read(rows, "id")["id"].reshape(-1)

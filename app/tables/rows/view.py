@@ -2,11 +2,12 @@
 
 import asyncio
 from collections import deque
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from paramserver.protocol.text_keys import Keys
 
@@ -23,9 +24,10 @@ _LARGEST_BACKLOG = 16 * PART_BYTES
 _LONGEST_WAIT = 30.0
 
 
-class _Rows(NamedTuple):
+class Rows(NamedTuple):
     batch: RowBatch
     keys: Keys | None
+    finish: Callable[[], object]
 
     @property
     def nbytes(self) -> int:
@@ -39,10 +41,8 @@ class RowsView:
         self._store, self._kind, self._names, self._after = store, kind, names, after
         self._swept, self._extent = 0, store.extent
         self._is_copied = np.zeros(store.extent, bool)
-        self._copies: deque[_Rows] = deque()
-        self._chunk = max(
-            1, PART_BYTES // _CHUNKS_A_PART // (store.record_size + store.longest_key)
-        )
+        self._copies: deque[Rows] = deque()
+        self._chunk = max(1, PART_BYTES // _CHUNKS_A_PART // (store.row_size + store.longest_key))
         self._is_closed = False
         self.backlog = 0
         with store.lock:
@@ -59,17 +59,17 @@ class RowsView:
             rows = rows[(rows >= self._swept) & (rows < self._extent)]
             wanted = self._wanted(rows)
             for start in range(0, len(wanted), self._chunk):
-                self._copies.append(copied := self._read(wanted[start : start + self._chunk]))
-                self.backlog += copied.nbytes
+                self._keep_copy(self._read(wanted[start : start + self._chunk]))
             self._is_copied[rows] = True
         except MemoryError:  # The write has been logged, so it is the save that must fail.
             self.close()
 
     def next_part(self) -> Result | None:
-        room, count = min(max(1, PART_BYTES // self._store.record_size), self._extent), 0
+        room, count = min(max(1, PART_BYTES // self._store.row_size), self._extent), 0
         part = self._store.batch(room, *self._names)
         keys, key_room = [], PART_BYTES
         while key_room > 0 and (rows := self._next_rows(room - count)) is not None:
+            rows.finish()
             for name, values in rows.batch.items():
                 part[name][count : count + len(values)] = values
             count += rows.batch.count
@@ -78,10 +78,13 @@ class RowsView:
                 key_room -= rows.keys.data.nbytes
         if count == 0:
             return None
-        fields = {self._names[name]: values[:count] for name, values in part.items()}
+        return self._part(self._kind, {name: values[:count] for name, values in part.items()}, keys)
+
+    def _part(self, kind: str, columns: Mapping[str, NDArray[Any]], keys: list[Keys]) -> Result:
+        fields = {self._names[name]: values for name, values in columns.items()}
         flat = {name: fields[name][:, 0] for name in ("ids", "stamps")}
         named = {"keys": Keys.concatenate(keys)} if keys else {}
-        return fields | flat | named | {"part": self._kind}
+        return fields | flat | named | {"part": kind}
 
     def close(self) -> None:
         with self._store.lock:
@@ -89,7 +92,7 @@ class RowsView:
             self._store.views = tuple(view for view in self._store.views if view is not self)
             self._store.lock.notify_all()
 
-    def _next_rows(self, room: int) -> _Rows | None:
+    def _next_rows(self, room: int) -> Rows | None:
         """Up to `room` rows, or None if no more fit. Copies come first, as they take memory."""
         with self._store.lock:
             if self._is_closed:
@@ -106,8 +109,13 @@ class RowsView:
             self._swept += len(rows)
             return self._read(self._wanted(rows))
 
-    def _read(self, rows: I64) -> _Rows:
-        return _Rows(self._store.read(rows, *self._names), self._store.keys(rows))
+    def _keep_copy(self, rows: Rows) -> None:
+        self._copies.append(rows)
+        self.backlog += rows.nbytes
+
+    def _read(self, rows: I64) -> Rows:
+        batch, finish = self._store.read_later(rows, *self._names)
+        return Rows(batch, self._store.keys(rows), finish)
 
     def _wanted(self, rows: I64) -> I64:
         rows = rows[~self._is_copied[rows]]

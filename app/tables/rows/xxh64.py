@@ -78,6 +78,13 @@ def _hash(data: Bytes, starts: I64, sizes: I64, seed: int, ids: U64) -> None:
         ids[n] = _digest(data, starts[n], sizes[n], seed)
 
 
+@kernel(reads(u8), i64, reads(u64), writes(u64), allocates=False)
+def hash_records(data: Bytes, size: int, seeds: U64, hashes: U64) -> None:
+    """Of records that lie end to end, each without its first 8 bytes."""
+    for n in range(len(hashes)):
+        hashes[n] = _digest(data, n * size + 8, size - 8, seeds[n])
+
+
 def hash_into(ids: U64, keys: Keys, span: slice, namespace: str) -> None:
     """Fill this span of `ids`. A null is taken for the empty key."""
     seed = np.uint64(seed_of(namespace))

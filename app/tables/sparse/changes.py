@@ -115,7 +115,7 @@ class Changes(Paged):
         tasks = [
             ShardTask([shard], partial(reading.visit, number, shard)) for number, shard in shards
         ]
-        cost = self.values_read(table)
+        cost = table.cost_of_reading(self.values_read(table))
         return Plan(tasks, result, cost, cost, in_turn=True)
 
     def _place(self, table: SparseTable) -> CursorPosition:

@@ -7,11 +7,14 @@ from pydantic import Field, SerializeAsAny, field_validator
 from paramserver.protocol.layout import Share, overlap
 
 from ..arrays import Id
+from ..base import TableConfig
+from ..disk.folder import RowFolder, required
 from ..initializers import Uniform
 from ..rows.codecs import RowType
 from ..trainable import AnyInitializer, TrainableConfig
 from .accessors import ACCESSORS, Accessor, Default
 from .policies import ADMISSIONS, MAX_PENDING, Admission, Eviction
+from .storage import STORAGES, InMemory, OnDisk, Storage
 
 MAX_DIM = 1 << 20  # The server's --max-dim is usually lower.
 # A bound is shared out among the shards, which is fair only when each share is large.
@@ -30,7 +33,8 @@ class SparseConfig(TrainableConfig):
     eviction: Eviction = Eviction()
     namespace: str = Field("", max_length=256, description="Text keys are hashed with it.")
     keep_keys: bool = Field(False, description="Store each row's text key with the row.")
-    newer_fields = (*TrainableConfig.newer_fields, "dtype", "namespace", "keep_keys")
+    storage: Annotated[SerializeAsAny[Storage], STORAGES.validator()] = InMemory()
+    newer_fields = (*TrainableConfig.newer_fields, "dtype", "namespace", "keep_keys", "storage")
     examples = {"items": {"dim": 2, "optimizer": {"type": "adagrad", "lr": 0.1}}}
 
     @field_validator("eviction", mode="before")
@@ -42,6 +46,17 @@ class SparseConfig(TrainableConfig):
         admission = self.admission and self.admission.seeded(self.name)
         own = {"initializer": self.initializer.seeded(self.name), "admission": admission}
         return self.model_copy(update=own)
+
+    @property
+    def is_on_disk(self) -> bool:
+        return isinstance(self.storage, OnDisk)
+
+    def check_storage(self, disk: RowFolder | None, size: int = 0) -> None:
+        if self.is_on_disk:
+            required(disk).check_room(size)
+
+    def stored_like(self, other: TableConfig) -> Self:
+        return self.model_copy(update={"storage": getattr(other, "storage", self.storage)})
 
     def sources(self, share: Share, saved_by: int) -> list[int]:
         ranks = range(saved_by)

@@ -1,7 +1,7 @@
 """Pulling, pushing, setting and deleting rows by id or by key."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, NotRequired, Self
 
@@ -12,6 +12,7 @@ from paramserver.protocol.splitting import Split, TableLayout, summing
 from paramserver.protocol.splitting.sparse import (
     split_delete,
     split_inspect,
+    split_prefetch,
     split_pull_sparse,
     split_push_sparse,
     split_push_sparse_param,
@@ -20,13 +21,14 @@ from paramserver.protocol.text_keys import concatenate
 
 from ..arrays import F32, I64, U64, Ids, Matrix, TextKeys, Vector, check_magnitudes
 from ..model import Index
-from ..operation import CheckContext, Claims, Growth, Needs, Operation, public
+from ..operation import CheckContext, Claims, Fetch, Growth, Needs, Operation, public
 from ..optimizers.base import STEP_COUNT, State
 from ..plan import Plan, Result, ShardTask
 from ..pushes import Push, SetIfUnset, applied
 from ..refusals import Refusal, at_fault, invalid, misplaced
 from ..rows.pages import aligned
 from ..rows.segments import Segments
+from .fetching import Hits, RowFetch
 from .gradients import held_key_bytes, merge
 from .naming import NamedRows
 from .shard import SparseShard
@@ -53,6 +55,13 @@ class _OnIds(NamedRows, Operation[SparseTable]):
     def check_owner(self, table: SparseTable, context: CheckContext) -> None:
         if context.is_part and not (owned := table.share.owns(self.ids)).all():
             raise misplaced(f"id {self.ids[owned.argmin()]}", *table.share)
+
+    def fetches(self, table: SparseTable) -> Sequence[Fetch]:
+        return [
+            RowFetch(each.disk_stores(), self.ids[span], self.writes, each.hits)
+            for each, span in self.spans(table)
+            if each.config.is_on_disk
+        ]
 
     def needs_rows(self, table: SparseTable, growth: int) -> Needs:
         """For a write that may create a row for each of its ids."""
@@ -89,6 +98,40 @@ class PullSparse(OnTables, _OnIds):
             tasks += alike.tasks(self.ids, kept, cost, pull)
         pooling = 0 if self.offsets is None else cost
         return Plan(tasks, lambda: {"values": self.pool(rows, kept)}, cost, pooling)
+
+
+@public
+class Prefetch(OnTables, _OnIds):
+    """Start to read rows from disk for a pull or a push to come. It does not wait for them."""
+
+    op = "prefetch"
+    splitter = split_prefetch
+    example = {"ids": [7]}
+
+    def check(self, table: SparseTable, context: CheckContext) -> Needs:
+        self.check_owner(table, context)
+        return Needs()
+
+    def fetches(self, table: SparseTable) -> Sequence[Fetch]:
+        return ()
+
+    def plan(self, table: SparseTable) -> Plan:
+        fetches = [
+            RowFetch(each.disk_stores(), self.ids[span], False, Hits())
+            for each, span in self.spans(table)
+            if each.config.is_on_disk
+        ]
+
+        def run() -> None:
+            for fetch in fetches:
+                try:
+                    fetch.run(may_refuse=False)
+                finally:
+                    fetch.release()
+
+        if fetches and table.disk is not None:
+            table.disk.prefetch(run)
+        return Plan()
 
 
 @public
@@ -286,6 +329,10 @@ class Delete(_OnIds):
         self.check_owner(table, context)
         return Needs(scratch=len(self.ids) * _SCRATCH_AN_ID)
 
+    def fetches(self, table: SparseTable) -> Sequence[Fetch]:
+        """It reads no row, so it works on a full disk and on a damaged one."""
+        return ()
+
     def plan(self, table: SparseTable) -> Plan:
         counts: list[int] = []
         write = table.write_context()
@@ -340,7 +387,7 @@ class Inspect(_OnIds):
 
     def _values(self, table: SparseTable) -> int:
         rows = table.shards[0].rows
-        others = (rows.record_size - rows.columns["weights"].size) // 4 + table.key_values()
+        others = (rows.row_size - rows.all_columns["weights"].size) // 4 + table.key_values()
         return len(self.ids) * (table.dim + others)
 
     def plan(self, table: SparseTable) -> Plan:

@@ -2,6 +2,7 @@
 
 import re
 from abc import abstractmethod
+from collections.abc import Callable
 from functools import partial
 from typing import NotRequired
 
@@ -10,7 +11,7 @@ from pydantic import Field
 
 from paramserver.protocol.text_keys import Keys
 
-from ..arrays import F32, I64, U64, Ids, Matrix, TextKeys
+from ..arrays import I64, Ids, Matrix, TextKeys
 from ..model import Count
 from ..operation import CheckContext, Needs, Operation, public
 from ..plan import Plan, Result, ShardTask
@@ -66,24 +67,30 @@ class PageBuilder:
 
     def __init__(self, room: int, table: SparseTable) -> None:
         self.room = room
-        self._ids: list[U64] = [np.empty(0, np.uint64)]
-        self._values: list[F32] = [np.empty((0, table.dim), np.float32)]
+        self._codec = table.shards[0].codec
+        self._read = [table.shards[0].rows.batch(0, "id", *self._codec.names)]
+        self._unfinished: list[Callable[[], None]] = []
         self._keys = [Keys.nulls(0)] if table.config.keep_keys else []
 
     def take(self, shard: SparseShard, rows: I64) -> int | None:
         """Add the rows that fit. Returns the first that does not, if any."""
         taken, left = rows[: self.room], rows[self.room :]
-        batch = shard.rows.read(taken, "id", *shard.codec.names)
-        self._ids.append(batch["id"].reshape(-1))
-        self._values.append(shard.codec.decode(batch))
+        batch, finish = shard.rows.read_later(taken, "id", *shard.codec.names)
+        self._read.append(batch)
+        self._unfinished.append(finish)
         if (keys := shard.rows.keys(taken)) is not None:
             self._keys.append(keys)
         self.room -= len(taken)
         return int(left[0]) if len(left) else None
 
     def arrays(self) -> Result:
+        """It reads the rows that are on disk, now that no shard is locked."""
+        for finish in self._unfinished:
+            finish()
+        ids = np.concatenate([batch["id"].reshape(-1) for batch in self._read])
+        values = np.concatenate([self._codec.decode(batch) for batch in self._read])
         named = {"keys": Keys.concatenate(self._keys)} if self._keys else {}
-        return {"ids": np.concatenate(self._ids), "values": np.concatenate(self._values), **named}
+        return {"ids": ids, "values": values, **named}
 
 
 @public
@@ -115,7 +122,7 @@ class Scan(Paged):
 
         shards = list(enumerate(table.shards))[first_shard:]
         tasks = [ShardTask([shard], partial(scan, number, shard)) for number, shard in shards]
-        cost = self.values_read(table)
+        cost = table.cost_of_reading(self.values_read(table))
         return Plan(tasks, lambda: page.arrays() | {"cursor": cursor}, cost, cost, in_turn=True)
 
     @property

@@ -11,6 +11,8 @@ from paramserver.protocol.layout import Share
 from paramserver.protocol.text_keys import COLUMNS
 
 from ..arrays import I64, U64
+from ..disk.store import DiskStore
+from ..disk.view import LinkedView
 from ..plan import Result
 from ..rows.codecs import STORED_NAMES, recoded
 from ..rows.deletions import Deletions
@@ -44,12 +46,16 @@ class DeletedLater(NamedTuple):
         return (self.ids[places] != ids) | (self.stamps[places] <= stamps)
 
 
-def view(shards: Sequence[SparseShard], since: int | None, with_open_round: bool) -> View:
+def view(
+    shards: Sequence[SparseShard], since: int | None, with_open_round: bool, is_linked: bool = False
+) -> View:
     layer: list[Result] = [] if since is None else [{"part": "layer"}]
     deleted = [_deletions(shard.deletions.copy(), since or 0) for shard in shards]
     held = [part for shard in shards if with_open_round for part in _held(shard)]
     sources = [
-        RowsView(store, kind, _stored_names(shard, store), after)
+        LinkedView(store, _stored_names(shard, store))
+        if is_linked and isinstance(store, DiskStore)
+        else RowsView(store, kind, _stored_names(shard, store), after)
         for shard in shards
         for kind, store, after in [
             ("rows", shard.rows, since or 0),
@@ -91,14 +97,14 @@ def load(
             keys = own["keys"][:].packed() if "keys" in own else None
             shard.hold(Gradients(ids.copy(), own["grads"], tallies, keys), own["worker"])
         else:
-            store = {"rows": shard.rows, "pending": shard.pending.rows}[kind]
+            store = shard.pending.rows if kind == "pending" else shard.rows
             _load_records(store, _stored_names(shard, store), ids, own)
 
 
 def _stored_names(shard: SparseShard, store: RowStore) -> dict[str, str]:
     """For each column, the name of its tensor. The 8-byte ones come first, to be aligned."""
     names = {"id": "ids", "stamp": "stamps"} | {name: name for name in shard.usage.columns}
-    others = (name for name in store.columns if name not in (*names, "key"))
+    others = (name for name in store.all_columns if name not in (*names, "key"))
     return names | {name: STORED_NAMES.get(name, f"state_{name}") for name in others}
 
 
@@ -110,6 +116,8 @@ def _held(shard: SparseShard) -> Iterator[Result]:
 
 
 def _load_records(store: RowStore, names: dict[str, str], ids: U64, part: Result) -> None:
+    if is_linked := "slots" in part:
+        names = {name: stored for name, stored in names.items() if stored in part}
     for start in range(0, len(ids), _LOAD_BLOCK):
         block = slice(start, start + _LOAD_BLOCK)
         rows, _, new = store.find(ids[block])
@@ -120,6 +128,9 @@ def _load_records(store: RowStore, names: dict[str, str], ids: U64, part: Result
         store.set(rows, **columns)
         if "keys" in part:
             store.set_keys(rows, part["keys"][block])
+        if is_linked and isinstance(store, DiskStore):
+            store.attach(rows, part["slots"][block, 0])
+        store.settle()
 
 
 def _deletions(deletions: Deletions, since: int) -> Iterator[Result]:

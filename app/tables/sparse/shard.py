@@ -8,6 +8,8 @@ import numpy as np
 from paramserver.protocol.text_keys import Keys, with_nulls
 
 from ..arrays import I64, U64
+from ..disk.folder import RowFolder
+from ..disk.store import DiskStore, KeyedDiskStore
 from ..operation import Growth
 from ..rows import deletions, journal, recency
 from ..rows.codecs import CODECS
@@ -19,6 +21,7 @@ from ..trainable import HELD_OVERHEAD, TrainableShard
 from .config import SparseConfig
 from .gradients import Gradients, combine
 from .pending import PendingIds
+from .storage import OnDisk
 from .usage import Usage, WriteContext
 
 _MOST_HELD_APART = 16
@@ -33,11 +36,18 @@ class Unknown(NamedTuple):
 
 
 class SparseShard(TrainableShard[list[Gradients]]):
-    def __init__(self, config: SparseConfig, number: int, count: int) -> None:
-        """It is one of `count` shards over all the servers."""
+    def __init__(
+        self,
+        config: SparseConfig,
+        number: int,
+        count: int,
+        on_server: int = 1,
+        disk: RowFolder | None = None,
+    ) -> None:
+        """It is one of `count` shards over all the servers, and of `on_server` on this one."""
         super().__init__()
-        self._config = config
-        self._number, self._count = number, count
+        self._config, self._disk = config, disk
+        self._number, self._count, self._on_server = number, count, on_server
         self.slots = config.optimizer.slots()
         self.seed = config.initializer.seed_of(config.name)
         self.initializer = config.initializer
@@ -49,8 +59,7 @@ class SparseShard(TrainableShard[list[Gradients]]):
     def reset(self) -> None:
         dim = self._config.dim
         state = {name: Column(slot.dtype, slot.width(dim)) for name, slot in self.slots.items()}
-        store = KeyedStore if self._config.keep_keys else RowStore
-        self.rows: RowStore = store({**self.codec.columns, **state, **self.usage.columns})
+        self.rows = self._new_store({**self.codec.columns, **state})
         # The 8-byte columns come first, so that they are aligned in a RowBatch.
         self.written = ("stamp", *self.usage.columns, *self.codec.columns, *state)
         self._recency = recency.Recency(self.rows)
@@ -58,6 +67,23 @@ class SparseShard(TrainableShard[list[Gradients]]):
         self.writes, self.deletions = journal.Journal(), deletions.Deletions()
         self.take_held([])
         self.evicted = 0
+
+    def _new_store(self, values: dict[str, Column]) -> RowStore:
+        config, columns = self._config, {**values, **self.usage.columns}
+        if not config.is_on_disk:
+            return KeyedStore(columns) if config.keep_keys else RowStore(columns)
+        store = KeyedDiskStore if config.keep_keys else DiskStore
+        return store(columns, list(values), self._memory(), self._disk)
+
+    def _memory(self) -> int:
+        storage = self._config.storage
+        assert isinstance(storage, OnDisk)
+        return storage.memory // self._on_server
+
+    def resize(self, storage: OnDisk) -> None:
+        assert isinstance(self.rows, DiskStore)
+        self._config = self._config.model_copy(update={"storage": storage})
+        self.rows.resize(self._memory())
 
     def nbytes(self, config: SparseConfig, new: int = 0) -> int:
         """Its memory, or what that would be with `new` more rows.
@@ -67,7 +93,9 @@ class SparseShard(TrainableShard[list[Gradients]]):
         """
         store, live = self.rows, len(self.rows) + new
         extent = max(store.extent, live)
-        size = store.nbytes + (extent - store.extent) * (store.record_size + _INDEX_BYTES)
+        size = store.nbytes + (extent - store.extent) * _INDEX_BYTES
+        if extent > store.extent:
+            size += store.record_bytes(extent) - store.record_bytes(store.extent)
         size += 8 * journal.room_for(extent)
         if config.keep_keys:
             size += store.key_bytes + SLACK_A_ROW * extent
@@ -80,14 +108,14 @@ class SparseShard(TrainableShard[list[Gradients]]):
 
     def least_bytes(self, rows: int, pending: int) -> int:
         """A lower bound, so that rows which once fitted --max-memory fit it again."""
-        records = rows * self.rows.record_size + pending * self.pending.rows.record_size
+        records = self.rows.record_bytes(rows) + pending * self.pending.rows.record_size
         return records + _LEAST_INDEX_BYTES * (rows + pending)
 
     def most_row_bytes(self) -> int:
         lists = 8 + recency.BYTES_A_ROW + deletions.BYTES_AN_ID
         lists += SLACK_A_ROW * self._config.keep_keys
         counted = self.pending_bytes() if self._config.max_pending() else 0
-        return self.rows.record_size + _INDEX_BYTES + lists + counted
+        return self.rows.record_bytes(1) + _INDEX_BYTES + lists + counted
 
     def growth(self, config: SparseConfig, claimed: int, new: int) -> Growth:
         """What `new` unknown ids add, after `claimed` others. Removed rows' records serve first."""

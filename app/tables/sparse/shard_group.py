@@ -8,6 +8,7 @@ import numpy as np
 from paramserver.protocol.text_keys import Keys
 
 from ..arrays import F32, I64, U64
+from ..disk.store import Arrays, DiskStore
 from ..optimizers import State
 from ..plan import THREAD_COST
 from ..rows.lookup import find_rows, store_rows
@@ -31,6 +32,7 @@ class ShardGroup:
         self._config = config  # of any of the tables
         self._stamps = stamps  # for a write: the version of each shard's table
         self._codec = shards[0].codec
+        self._is_on_disk = config.is_on_disk
 
     def cuts(self, cost: int) -> list[tuple[int, int]]:
         """Ranges of shards, one for each task. Only costly work gains from several threads."""
@@ -44,7 +46,12 @@ class ShardGroup:
     def pull(self, segments: Segments, out: F32, training: bool) -> None:
         """Put the row of each id at its place in `out`."""
         ids, places, ends = segments
-        unknown = self._codec.gather(self.shards[0].rows, self._headers(), ends, ids, places, out)
+        first = self.shards[0].rows
+        if self._is_on_disk:
+            unknown = self._find(ids, ends, batch := first.batch(len(ids), *self._codec.names))[1]
+            out[places] = self._codec.decode(batch)
+        else:
+            unknown = self._codec.gather(first, self._headers(), ends, ids, places, out)
         for block in self._blocks(len(unknown)):
             own = unknown[block]
             out[places[own]] = (
@@ -68,8 +75,7 @@ class ShardGroup:
             state = {name: batch[name] for name in slots}
             write.optimizer.step(weights, grads, state, write.factor)
             self._codec.encode_step(weights, batch, ids, block_ends, self._seeds())
-            self._preserve(rows[block], block_ends)
-            store_rows(self._headers(), block_ends, rows[block], batch.spans, batch.words)
+            self._store(rows[block], block_ends, batch)
         if pushed.keys is not None:
             for shard, span in zip(self.shards, spans(ends), strict=True):
                 shard.rows.set_keys(rows[span], pushed.keys[span])
@@ -124,7 +130,7 @@ class ShardGroup:
         """Distinct ids' rows, made if need be, their contents to write back, and their weights."""
         first = self.shards[0]
         batch = first.rows.batch(len(ids), *first.written)
-        rows, unknown = find_rows(self._headers(), ends, ids, batch.spans, batch.words)
+        rows, unknown = self._find(ids, ends, batch)
         weights = self._codec.decode(batch)
         if len(unknown):
             new, new_ends = ids[unknown], unknown.searchsorted(ends)
@@ -145,11 +151,32 @@ class ShardGroup:
             first.usage.record(batch, pushed, write)
         return rows, batch, weights
 
-    def _preserve(self, rows: I64, ends: I64) -> None:
+    def _find(self, ids: U64, ends: I64, batch: RowBatch) -> tuple[I64, I64]:
+        """Each id's row or -1, and where those are. The rows found go to `batch`."""
+        if not self._is_on_disk:
+            return find_rows(self._headers(), ends, ids, batch.spans, batch.words)
+        rows = np.empty(len(ids), np.int64)
+        for store, span, arrays in self._on_disk(ends, batch):
+            rows[span] = store.find(ids[span])[0]
+            store.read_into(rows[span], arrays)()
+        return rows, np.flatnonzero(rows < 0)
+
+    def _store(self, rows: I64, ends: I64, batch: RowBatch) -> None:
+        if self._is_on_disk:
+            for store, span, arrays in self._on_disk(ends, batch):
+                store.write(rows[span], arrays)
+            return
         if any(shard.rows.views for shard in self.shards):
             for shard, span in zip(self.shards, spans(ends), strict=True):
                 if _has_ids(span):
                     shard.rows.preserve(rows[span])
+        store_rows(self._headers(), ends, rows, batch.spans, batch.words)
+
+    def _on_disk(self, ends: I64, batch: RowBatch) -> Iterator[tuple[DiskStore, slice, Arrays]]:
+        for shard, span in zip(self.shards, spans(ends), strict=True):
+            if _has_ids(span):
+                assert isinstance(shard.rows, DiskStore)
+                yield shard.rows, span, {name: values[span] for name, values in batch.items()}
 
     def _note_writes(self, rows: I64, ends: I64) -> None:
         start, numbers = 0, rows.tobytes()

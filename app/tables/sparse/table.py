@@ -14,8 +14,9 @@ from paramserver.protocol.text_keys import Keys
 from ..activity import mean_square
 from ..arrays import I64, U64
 from ..base import SavedCounts, TableContext, kind
-from ..operation import Claims, Growth, Operation, internal
-from ..plan import Plan, Result, ShardTask
+from ..disk.store import DiskStore
+from ..operation import Claims, Fetch, Growth, Operation, internal
+from ..plan import THREAD_COST, Plan, Result, ShardTask
 from ..refusals import invalid
 from ..rows.recency import SCRATCH_A_ROW
 from ..rows.segments import distinct, partition
@@ -23,9 +24,11 @@ from ..trainable import HELD_OVERHEAD, PUSHER_OVERHEAD, Pour, Trainable
 from ..views import View
 from . import conversion, serialization
 from .config import SparseConfig
+from .fetching import Hits, Verification
 from .gradients import held_key_bytes
 from .shard import SparseShard
 from .shard_group import ShardGroup
+from .storage import OnDisk
 from .usage import Usage, WriteContext
 
 _TICK_SLACK = 0.1
@@ -64,11 +67,15 @@ class SparseTable(Trainable[SparseConfig]):
         self._last_tick: float | None = None
         self._rewritten = 0  # the version at which its rows got their present layout
         self.recoded = 0  # the version at which its dtype changed, which rounds rows unstamped
+        self.hits = Hits()
         self._rows_coming = 0  # while a rewrite fills it
 
     def _divide(self, count: int) -> None:
         config, (rank, servers) = self.config, self.share
-        self.shards = [SparseShard(config, rank * count + n, servers * count) for n in range(count)]
+        self.shards = [
+            SparseShard(config, rank * count + n, servers * count, count, self.disk)
+            for n in range(count)
+        ]
 
     @classmethod
     def bytes_to_load(
@@ -110,7 +117,7 @@ class SparseTable(Trainable[SparseConfig]):
             is_apart = (
                 self.shards[0].usage.columns or config.max_pending() or config.eviction.max_rows
             )
-            apart = config.name if is_apart else ""
+            apart = (config.name if is_apart else "") + f"/{config.storage.type}"
             self._likeness = config, sys.intern(apart + config.model_dump_json(include=_ALIKE))
         return self._likeness[1]
 
@@ -130,6 +137,30 @@ class SparseTable(Trainable[SparseConfig]):
                 tasks.append(ShardTask(part.shards, partial(part.pour, workers, divisor, write)))
         return tasks
 
+    def _take_pour(self, workers: Sequence[int], mean_over: int, factor: float) -> Pour:
+        pour = super()._take_pour(workers, mean_over, factor)
+        return pour._replace(cost=self.cost_of_reading(pour.cost))
+
+    def cost_of_reading(self, cost: int) -> int:
+        """For work whose rows were not fetched. It may wait for the disk, so it needs a thread."""
+        return max(cost, THREAD_COST) if self.config.is_on_disk else cost
+
+    def disk_stores(self) -> list[DiskStore]:
+        return [shard.rows for shard in self.shards if isinstance(shard.rows, DiskStore)]
+
+    def verification(self) -> Sequence[Fetch]:
+        return [Verification(self.disk_stores())]
+
+    def disk_bytes_as(self, config: SparseConfig) -> int:
+        store = SparseShard(config, 0, 1).rows
+        return self.row_count() * store.slot_size if isinstance(store, DiskStore) else 0
+
+    def reconfigure(self, config: SparseConfig) -> Plan:
+        storage, tasks = config.storage, []
+        if isinstance(storage, OnDisk) and storage != self.config.storage:
+            tasks = self.on_every_shard(lambda shard: shard.resize(storage))
+        return Plan.of_all([Plan(tasks), super().reconfigure(config)])
+
     def timed_operation(self, now: float) -> Operation[Any] | None:
         ttl = self.config.eviction.ttl_seconds
         if ttl is None or self.config.frozen:
@@ -144,7 +175,13 @@ class SparseTable(Trainable[SparseConfig]):
 
     def must_rewrite(self, config: SparseConfig) -> bool:
         old, new = (
-            (Usage(each).columns, each.accessor.retention(), each.padding_id, each.dtype)
+            (
+                Usage(each).columns,
+                each.accessor.retention(),
+                each.padding_id,
+                each.dtype,
+                each.is_on_disk,
+            )
             for each in (self.config, config)
         )
         is_alike = old == new and config.keep_keys == self.config.keep_keys
@@ -159,7 +196,8 @@ class SparseTable(Trainable[SparseConfig]):
         super().check_conversion(config)
 
     def bytes_as(self, config: SparseConfig) -> int:
-        empty, count = SparseShard(config, 0, 1), config.shard_count()
+        count = config.shard_count()
+        empty = SparseShard(config, 0, 1, count)
         pending = sum(len(shard.pending.rows) for shard in self.shards)
         rows = count * empty.nbytes(config, -(-self.row_count() // count))
         rows += self.key_bytes() * config.keep_keys
@@ -212,6 +250,8 @@ class SparseTable(Trainable[SparseConfig]):
             shard.evicted, shard.pending.forgotten = saved["evicted"], saved["forgotten"]
             shard.deletions.forget_until(saved["floor"])
             shard.writes.floor = self.version
+        for store in self.disk_stores():
+            store.end_reopening()
 
     def restore_resharded(self, states: Sequence[Result]) -> None:
         fresh = {"evicted": 0, "forgotten": 0, "floor": max(state["version"] for state in states)}
@@ -227,10 +267,17 @@ class SparseTable(Trainable[SparseConfig]):
     def view(self, since: int | None, with_open_round: bool) -> View:
         return serialization.view(self.shards, since, with_open_round)
 
+    def linked_view(self) -> tuple[View, Result]:
+        files = [store.file.path.name for store in self.disk_stores()]
+        view = serialization.view(self.shards, None, with_open_round=True, is_linked=True)
+        return view, {"files": files} if files else {}
+
     def prepare_load(self, state: Result) -> None:
         # A PATCH of a bound leaves the shards as they are, though a new table would have others.
         if len(state["shards"]) != len(self.shards):
             self._divide(len(state["shards"]))
+        for store, name in zip(self.disk_stores(), state.get("files", ()), strict=False):
+            store.reopen(name)
 
     def preview(self, parts: Iterator[Result]) -> None:
         self._deleted_later = serialization.DeletedLater.among(parts)
@@ -242,9 +289,7 @@ class SparseTable(Trainable[SparseConfig]):
         return max(self._rewritten, *(shard.deletions.floor for shard in self.shards)) <= version
 
     def mean_square(self, shard: SparseShard) -> float | None:
-        store = shard.rows
-        rows = np.arange(0, store.extent, 1 + store.extent * self.dim // _SAMPLED_VALUES)
-        batch = store.read(rows[store.stamps(rows) > 0], *shard.codec.names)
+        batch = shard.rows.sample(max(1, _SAMPLED_VALUES // self.dim), *shard.codec.names)
         return mean_square(shard.codec.decode(batch))
 
     def norm_length(self) -> int:
@@ -296,11 +341,15 @@ class SparseTable(Trainable[SparseConfig]):
         return self._rows_coming or sum([len(shard.rows) for shard in self.shards])
 
     def stats(self) -> Result:
-        return super().stats() | {
+        stats = super().stats() | {
             "rows": self.row_count(),
             "pending": sum(len(shard.pending.rows) for shard in self.shards),
             "evicted": sum(shard.evicted for shard in self.shards),
         }
+        if self.config.is_on_disk:
+            size = sum(store.file.size for store in self.disk_stores())
+            stats |= {"disk_bytes": size, "hit_rate": self.hits.rate}
+        return stats
 
     def on_every_shard(self, work: Callable[[SparseShard], object]) -> list[ShardTask]:
         return [ShardTask([shard], partial(work, shard)) for shard in self.shards]

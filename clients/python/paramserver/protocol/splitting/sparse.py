@@ -64,6 +64,11 @@ def split_pull_sparse(fields: Message, table: TableLayout) -> Split:
     return Split(_by_id(_without_bags(fields), positions), join, _idle(positions))
 
 
+def split_prefetch(fields: Message, table: TableLayout) -> Split:
+    positions = _positions(fields, table)
+    return Split(_by_id(_without_bags(fields), positions), first, _idle(positions))
+
+
 def _as_records(rows: NDArray[np.float32]) -> NDArray[np.void]:
     """numpy moves a row several times faster as one element."""
     return rows.reshape(-1).view(f"V{4 * rows.shape[1]}")
