@@ -18,6 +18,7 @@ from pydantic import (
 from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
 
 from paramserver.protocol.layout import Layout, Share, copies_in
+from paramserver.transport.routes import address_of, urls_in
 from paramserver.transport.sender import check_url
 from paramserver.transport.tokens import read_token
 
@@ -196,11 +197,11 @@ class Following(BaseModel):
     @field_validator("follow")
     @classmethod
     def _is_a_url(cls, url: str | None) -> str | None:
-        if url is not None and "@" in urlsplit(url).netloc:  # The URL is shown to every caller.
+        if url is None:
+            return None
+        if any("@" in urlsplit(each).netloc for each in urls_in(url)):  # All callers are shown it.
             raise ValueError("leave the password out of the URL, and give --follow-token")
-        if url is not None:
-            check_url(url)
-        return url and url.rstrip("/")
+        return address_of(url)
 
     @field_validator("follow_tables", mode="before")
     @classmethod

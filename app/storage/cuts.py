@@ -36,7 +36,7 @@ class Cut:
         """
         self.entries: dict[str, SavedTable] = {}
         self._views: dict[str, View] = {}
-        self._is_closed = False
+        self.is_closed = False
         self.bytes_written = 0
         self.rest = 0.0  # seconds to sleep before the next part, so as to leave the CPU to others
         try:
@@ -78,7 +78,7 @@ class Cut:
             for name, file in snapshots.overlapped(jobs):
                 self.entries[name].files.append(file)
                 self.bytes_written += file.size
-            if self._is_closed:
+            if self.is_closed:
                 raise Abandoned
             written = Manifest.new(tables=self.entries, **header)
             folder.publish(manifest.NAME, written.to_bytes())
@@ -91,14 +91,14 @@ class Cut:
 
     def close(self) -> None:
         """Have writes stop copying for it. A `write` that is under way raises `Abandoned`."""
-        self._is_closed = True
+        self.is_closed = True
         for view in self._views.values():
             view.close()
 
     def parts(self) -> Iterator[tuple[str, wire.Message]]:
         """Small tables go first, so that most writes soon have nothing to copy."""
         left = sorted(self._views, key=lambda name: self.entries[name].bytes)
-        while left and not self._is_closed:
+        while left and not self.is_closed:
             name = left[0]
             if self.backlog > PART_BYTES:
                 name = max(left, key=lambda each: self._views[each].backlog)

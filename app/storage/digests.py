@@ -31,7 +31,7 @@ def digests(cut: Cut) -> dict[str, str]:
         for name, part in cut.parts():
             sums[name] += _hash_of_part(part)
             cut.bytes_written += sum(getattr(value, "nbytes", 0) for value in part.values())
-        if cut._is_closed:
+        if cut.is_closed:
             raise Abandoned
     finally:
         cut.close()
