@@ -20,6 +20,7 @@ nav:
           - python.md
           - tables.md
           - changing-tables.md
+          - disk.md
           - training.md
           - typescript.md
           - Examples: repository/examples/README.md
