@@ -37,15 +37,15 @@ def tables(as_json: AsJson = False, url: Url = DEFAULT_URL, token: Token = None)
 
 
 def inspect(
+    context: typer.Context,
     table: str,
     id: Annotated[
         str | None, typer.Argument(help="Put a negative one after --.", show_default=False)
     ] = None,
     key: Annotated[str | None, typer.Option(help="A text key, in place of ID.")] = None,
     namespace: Annotated[
-        str | None,
-        typer.Option(help="The one that --key was hashed in.", show_default="the table's"),
-    ] = None,
+        str, typer.Option(help="The one that --key was hashed in.", show_default="the table's")
+    ] = "",
     as_json: AsJson = False,
     url: Url = DEFAULT_URL,
     token: Token = None,
@@ -60,7 +60,10 @@ def inspect(
             is_trainable = isinstance(handle, ps.DenseTable | ps.SparseTable)
             facts |= {"activity": handle.activity()} if is_trainable else {}
         else:
-            namespace = handle.config.get("namespace", "") if namespace is None else namespace
+            # An empty one that was given means no namespace.
+            source = context.get_parameter_source("namespace")
+            if source and source.name == "DEFAULT":
+                namespace = handle.config.get("namespace", "")
             facts = _row(handle, int(ps.hash_ids(key or "", namespace)) if id is None else int(id))
     if as_json:
         _print_json(facts)
