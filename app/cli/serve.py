@@ -11,6 +11,8 @@ from ..settings import GROUPS, Settings
 from . import tuning
 from .failure import Failure
 
+_COPY = "PARAMSERVER_COPY"  # the alias of the field `copy_`
+
 
 def serve(**given: Any) -> None:
     """Run a server. Each flag is also a variable: --max-body-size is PARAMSERVER_MAX_BODY_SIZE."""
@@ -25,13 +27,15 @@ def serve(**given: Any) -> None:
 
 
 def _settings(flags: dict[str, Any]) -> Settings:
+    # Under its name, an older pydantic-settings refuses the flag when the variable is set too.
+    aliased = {_COPY if name == "copy_" else name: value for name, value in flags.items()}
     try:
-        return Settings(**flags)
+        return Settings(**aliased)
     except ValidationError as error:
         fault = error.errors()[0]
         reason = fault["msg"].removeprefix("Value error, ")
         for place in fault["loc"][:1]:
-            name = "copy_" if place == "PARAMSERVER_COPY" else str(place)
+            name = "copy_" if place == _COPY else str(place)
             variable = name.rstrip("_").upper()
             reason = f"{_flag(name) if name in flags else f'PARAMSERVER_{variable}'}: {reason}"
         raise Failure(reason) from None

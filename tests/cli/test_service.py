@@ -94,3 +94,17 @@ def test_the_manual_lists_every_error_code():
     rows = re.findall(r"^\| (\d{3}) \| (.*?) \|", manual, re.M)
     listed = {code: int(status) for status, codes in rows for code in re.findall(r"`(\w+)`", codes)}
     assert listed == STATUSES
+
+
+@pytest.mark.parametrize(
+    ("variable", "flags", "told"),
+    [
+        ("1", [], "need this rank's --peers as URL+URL"),
+        ("2", [], "PARAMSERVER_COPY: Input should be less"),
+        ("2", ["--copy=1"], "need this rank's --peers as URL+URL"),
+        ("1", ["--copy=2"], "--copy: Input should be less"),
+    ],
+)
+def test_the_copy_flag_wins_over_its_variable(monkeypatch, variable, flags, told):
+    monkeypatch.setenv("PARAMSERVER_COPY", variable)
+    assert told in run("serve", "--port=0", *flags).stderr
