@@ -49,6 +49,7 @@ _SECTIONS = {
     "tables": "Start here: create a table, then list, change or drop it.",
     "operations": "Read and train the tables.",
     "checkpoints": "Save and load every table. Start the server with `--checkpoint-dir` for these.",
+    "standbys": "See each rank's copies. To switch or compare them, the rank needs a standby.",
     "service": "Health, limits, metrics, and ids for text keys.",
 }
 _FIRST_TABLE = "items"

@@ -35,6 +35,10 @@ class Generated:
         endpoint = self.endpoint(tag, operation_id)
         return endpoint.sync_detailed(*path, client=self.client, **arguments)
 
+    def config(self, fields):
+        kind = fields["kind"].title().replace("_", "")
+        return getattr(self.models, f"{kind}Config").from_dict(fields)
+
     def create(self, config):
         return self.call("tables", "create_table_v1_tables_post", body=config)
 
@@ -113,9 +117,7 @@ def every_route(generated):
     paths = generated.document["paths"]
     examples = paths["/v1/tables"]["post"]["requestBody"]["content"][JSON]["examples"]
     for example in examples.values():
-        kind = example["value"]["kind"].title().replace("_", "")
-        config = getattr(generated.models, f"{kind}Config").from_dict(example["value"])
-        assert generated.create(config).status_code == 201
+        assert generated.create(generated.config(example["value"])).status_code == 201
 
     routes = [(method, route) for path in paths for method, route in paths[path].items()]
     called = set()
@@ -128,8 +130,15 @@ def every_route(generated):
         if "requestBody" in route:
             hint = generated.endpoint(tag, operation_id).sync_detailed.__annotations__["body"]
             example = route["requestBody"]["content"][JSON]["example"]
-            arguments["body"] = hint.__args__[0].from_dict(example)
+            # A config is one of several classes, among which the caller chooses.
+            is_config = "kind" in example
+            body = (generated.config if is_config else hint.__args__[0].from_dict)(example)
+            assert type(body) in hint.__args__, operation_id
+            arguments["body"] = body
         response = generated.call(tag, operation_id, *names, **arguments)
+        if operation_id.startswith(("switchover", "digests")):
+            assert response.parsed.code == "no_standby"
+            continue
         assert response.status_code in (200, 201), (operation_id, response.content)
         assert not isinstance(response.parsed, generated.models.Problem | None), operation_id
         called.add(operation_id)

@@ -11,6 +11,10 @@ import pytest
 import paramserver as ps
 from paramserver.app.tables.operation import OPERATIONS
 
+from ..helpers import refused
+
+NEED_A_STANDBY = ("/v1/switchover", "/v1/digests")
+
 JSON = "application/json"
 # A made-up name would get no further than a 404.
 AIMED_AT_REAL_TABLES = "".join(
@@ -66,7 +70,10 @@ def send_examples(http):
         content = route.get("requestBody", {}).get("content", {}).get(JSON, {})
         body = first(content["examples"]) if "examples" in content else content.get("example")
         reply = http.request(method, path, json=body, params=query)
-        assert reply.is_success, (method, path, reply.text)
+        if path in NEED_A_STANDBY:
+            refused(reply, 409, "no_standby")
+        else:
+            assert reply.is_success, (method, path, reply.text)
         sent.append(route["operationId"])
     assert not unused
     return sent
