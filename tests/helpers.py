@@ -177,6 +177,7 @@ class Server:
         self.flags, self.env = {"port": free_port(), **flags}, env
         self.url = f"{'https' if 'tls_cert' in flags else 'http'}://127.0.0.1:{self.flags['port']}"
         self.command, self.process = COMMAND, None
+        self.prepare = None  # A forked server calls it first.
         self.forks = "PYTEST_VERSION" in os.environ
 
     def arguments(self):
@@ -184,8 +185,9 @@ class Server:
 
     def launch(self):
         if self.forks and self.command is COMMAND and self.env is None:
-            self.process = Forked(self.arguments(), os.environ)
+            self.process = Forked(self.arguments(), os.environ, prepare=self.prepare)
             return
+        assert self.prepare is None
         command = [*self.command, *self.arguments()]
         self.process = subprocess.Popen(command, stdout=subprocess.PIPE, text=True, env=self.env)
 
@@ -269,6 +271,20 @@ class Cluster:
         for server in self.servers:
             if server.process:
                 server.kill()
+
+
+@contextmanager
+def forked_local(servers, worker=None, **flags):
+    """As `ps.local`, whose clusters take seconds to start."""
+    if servers == 1:
+        with ps.local(worker=worker, **flags) as client:
+            yield client
+        return
+    with (
+        Cluster(servers, flags.pop("data_dir", None), log_level="warning", **flags) as cluster,
+        ps.Client(cluster.urls[0], worker=worker) as client,
+    ):
+        yield client
 
 
 @contextmanager

@@ -37,8 +37,10 @@ def program(request, tmp_path_factory):
     path = needs_program(request.param)
     if request.param == "go":
         built = tmp_path_factory.mktemp("go") / "post"
-        env = os.environ | {"CGO_ENABLED": "0", "GOTOOLCHAIN": "local"}
-        output(path, "build", "-o", built, PROGRAMS / "post.go", env=env)
+        env = os.environ | {"CGO_ENABLED": "0", "GOTOOLCHAIN": "local", "GOGC": "400"}
+        # A first build compiles the standard library, which is quicker without optimizing.
+        quickly = ["-gcflags=all=-N -l -dwarf=false", "-ldflags=-w"]
+        output(path, "build", *quickly, "-o", built, PROGRAMS / "post.go", env=env)
         return [built]
     return {
         "java": [path, PROGRAMS / "Post.java"],

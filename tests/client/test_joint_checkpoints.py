@@ -12,7 +12,7 @@ import pytest
 
 import paramserver as ps
 
-from ..helpers import SUM, ZEROS, until
+from ..helpers import SUM, ZEROS, forked_local, until
 
 MODES = ["async", "half-async", "sync", "geo"]
 
@@ -20,7 +20,7 @@ MODES = ["async", "half-async", "sync", "geo"]
 @pytest.fixture(scope="module", params=[1, 2], ids=["one server", "two servers"])
 def admin(request, tmp_path_factory):
     folder = tmp_path_factory.mktemp("saved")
-    with ps.local(servers=request.param, checkpoint_dir=folder) as client:
+    with forked_local(servers=request.param, checkpoint_dir=folder) as client:
         client.folder = folder
         yield client
 

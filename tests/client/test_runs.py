@@ -9,7 +9,7 @@ import pytest
 
 import paramserver as ps
 
-from ..helpers import SUM, ZEROS, Server, refused, until
+from ..helpers import SUM, ZEROS, Server, forked_local, refused, until
 
 IDS = list(range(12))
 COUNTER = {"dim": 1, "optimizer": SUM, "initializer": ZEROS}
@@ -17,7 +17,9 @@ COUNTER = {"dim": 1, "optimizer": SUM, "initializer": ZEROS}
 
 @pytest.fixture(scope="module", params=[1, 2], ids=["one server", "two servers"])
 def address(request, tmp_path_factory):
-    with ps.local(servers=request.param, checkpoint_dir=tmp_path_factory.mktemp("saved")) as client:
+    with forked_local(
+        servers=request.param, checkpoint_dir=tmp_path_factory.mktemp("saved")
+    ) as client:
         yield client.url
 
 

@@ -11,7 +11,7 @@ from pydantic import ConfigDict, TypeAdapter
 import paramserver as ps
 from paramserver._tables import options
 
-from ..helpers import ROOT, SGD
+from ..helpers import ROOT, SGD, forked_local
 
 
 def check(value, declared):
@@ -34,7 +34,7 @@ NESTED = {"shapes": ps.Shape, "servers": ps.ServerStats, "hot_ids": ps.HotId}
 
 @pytest.mark.parametrize("servers", [1, 2])
 def test_the_typed_dicts_match_what_servers_send(servers, tmp_path):
-    with ps.local(servers=servers, worker=0, checkpoint_dir=tmp_path) as client:
+    with forked_local(servers=servers, worker=0, checkpoint_dir=tmp_path) as client:
         barrier = client.barrier("barrier", workers=1)
         step = client.global_step("step", schedule={"type": "exponential", "gamma": 0.5})
         sync = {"optimizer": SGD, "mode": "sync", "barrier": "barrier"}

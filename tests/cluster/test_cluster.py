@@ -12,7 +12,7 @@ import paramserver as ps
 from paramserver.protocol import layout, wire
 from paramserver.transport.processes import free_port
 
-from ..helpers import BINARY, SGD, SUM, ZEROS, Server, refused, run
+from ..helpers import BINARY, SGD, SUM, ZEROS, Server, forked_local, refused, run
 
 
 class Meeting(httpx.HTTPTransport):
@@ -68,7 +68,7 @@ def test_either_encoding_is_forwarded(peer_http, cluster_client, name):
 
 
 def test_ids_with_a_pattern_spread_evenly_over_four_servers():
-    with ps.local(servers=4) as client:
+    with forked_local(servers=4) as client:
         for name, stride in [("multiples", 1000), ("consecutive", 1)]:
             table = client.sparse_table(name, dim=1, optimizer=SUM)
             table.push(np.arange(100_000) * stride, np.ones((100_000, 1)))

@@ -8,7 +8,7 @@ import pytest
 import paramserver as ps
 
 from .. import scenario
-from ..helpers import SUM, Cluster, contents, run
+from ..helpers import SUM, Cluster, contents, forked_local, run
 
 pytestmark = pytest.mark.filterwarnings("ignore::paramserver.EpochWarning")
 
@@ -21,7 +21,7 @@ def state(client):
 def saved(tmp_path_factory):
     """Three servers' checkpoints, and the state at each and one step after the last."""
     folder, states = tmp_path_factory.mktemp("checkpoints"), {}
-    with ps.local(servers=3, worker=0, checkpoint_dir=folder) as client:
+    with forked_local(servers=3, worker=0, checkpoint_dir=folder) as client:
         scenario.create(client, bounded=False)
         undivided = client.dense_table("undivided", size=4, optimizer={"type": "paddle_adagrad"})
         tiny = client.dense_table("tiny", size=2, optimizer={"type": "adam"})
@@ -49,21 +49,23 @@ def next_step(client):
 def test_three_servers_restore_on_one_and_on_five(saved, tmp_path, servers):
     folder, states = shutil.copytree(saved[0], tmp_path / "shared"), saved[1]
     flags = {"checkpoint_dir": folder, "data_dir": tmp_path / "data", "restore": "delta"}
-    with ps.local(servers=servers, worker=0, **flags) as client:
+    with forked_local(servers=servers, worker=0, **flags) as client:
         assert state(client) == states["delta"]
         assert next_step(client) == states["next"]
         client.save_checkpoint("across", base="delta")
         scenario.train(client, [8])
         client.save_checkpoint("onward", base="across")
         latest = state(client)
-    with ps.local(servers=2, checkpoint_dir=folder, restore="onward") as client:
+    with forked_local(servers=2, checkpoint_dir=folder, restore="onward") as client:
         assert state(client) == latest
 
 
 def test_a_damaged_share_is_named_and_no_server_loads(saved, tmp_path):
     folder = shutil.copytree(saved[0], tmp_path / "shared")
     (folder / "delta" / "server-2" / "000000.safetensors").write_bytes(b"x")
-    with ps.local(servers=2, checkpoint_dir=folder, restore="full", keep_checkpoints=1) as client:
+    with forked_local(
+        servers=2, checkpoint_dir=folder, restore="full", keep_checkpoints=1
+    ) as client:
         for call in (client.verify_checkpoint, client.load_checkpoint):
             with pytest.raises(ps.InvalidInput, match=r"delta/server-2/000000\.safetensors"):
                 call("delta")

@@ -2,6 +2,7 @@
 
 import os
 import re
+import shlex
 import subprocess
 import sys
 from pathlib import Path
@@ -17,6 +18,8 @@ from .tables import drop_tables
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")), ROOT / "examples" / "README.md"]
 BLOCK = re.compile(r"^```(python|sh|js)\n(.*?)^```", re.MULTILINE | re.DOTALL)
+# Lines of our own command, in which a shell would have only quotes and comments to handle.
+PLAIN_COMMANDS = re.compile(r"(paramserver( +([\w./:=,-]+|'[^'\n]*'))*( +#.*)?\n)+")
 TYPESCRIPT = ROOT / "clients" / "typescript"
 # These pages go on from a table that the reader already has.
 WITH_ITEMS = {"checkpoints.md", "formats.md", "operations.md"}
@@ -41,7 +44,7 @@ def test_code_blocks(server, page, tmp_path, monkeypatch):
         server.sparse_table("items", dim=2, optimizer=SGD).push([7], np.ones((1, 2)))
         assert run("export", "items.safetensors", "--table=items").returncode == 0
 
-    names = {"__name__": __name__}
+    names, has_started_one = {"__name__": __name__}, False
     for language, text in BLOCK.findall(page.read_text()):
         code = text.replace("http://127.0.0.1:8000", server.url)
         if language == "python":
@@ -49,6 +52,13 @@ def test_code_blocks(server, page, tmp_path, monkeypatch):
                 needs_module(module)
             exec(compile(code, page.name, "exec"), names)
             continue
+        if language == "sh" and PLAIN_COMMANDS.fullmatch(code):
+            if has_started_one:  # Imports are most of a command's time, so the others are forked.
+                for line in code.splitlines():
+                    done = run(*shlex.split(line, comments=True)[1:])
+                    assert done.returncode == 0, line + done.stderr
+                continue
+            has_started_one = True
         if language == "js" and not (TYPESCRIPT / "dist").exists():
             missing("`npm ci` in clients/typescript")
         command = {

@@ -1,9 +1,8 @@
 """What goes on while a rewrite is held up halfway, and what a kill or a lack of memory leaves."""
 
-import sys
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
-from pathlib import Path
+from functools import partial
 
 import httpx
 import numpy as np
@@ -12,6 +11,7 @@ import pytest
 import paramserver as ps
 
 from ..helpers import SGD, SUM, ZEROS, Cluster, Server, contents, refused, until
+from . import held_rewrite
 
 pytestmark = pytest.mark.timeout(120)
 
@@ -55,7 +55,7 @@ def servers(request, tmp_path_factory):
     else:
         running = Cluster(2, folder, **flags)
         first, last = running.servers
-    last.command = [sys.executable, "-P", Path(__file__).with_name("held_rewrite.py"), folder]
+    last.prepare = partial(held_rewrite.install, folder)
     with running, ps.Client(first.url) as client:
         yield client, last, folder
 

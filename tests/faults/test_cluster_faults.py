@@ -18,6 +18,7 @@ from ..helpers import (
     SUM,
     ZEROS,
     Cluster,
+    forked_local,
     isolated,
     needs_program,
     refused,
@@ -49,7 +50,7 @@ def counter(client, name, **config):
 
 
 def test_one_two_and_three_servers_give_the_same_bits(undisturbed, peers, name):
-    with ps.local(servers=2) as two:
+    with forked_local(servers=2) as two:
         assert sync_job.run(two.url, name) == undisturbed
     assert sync_job.run(peers[2], name) == undisturbed
 

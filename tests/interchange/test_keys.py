@@ -14,7 +14,7 @@ import paramserver as ps
 from paramserver.app.interchange import keys as key_files
 from paramserver.app.interchange.spill import spill_file
 
-from ..helpers import SUM, run
+from ..helpers import SUM, forked_local, run
 
 SUFFIXES = ["safetensors", "npz", "parquet"]
 KEYS = ["", "007", "a b", 'line\n"two",', "[x],", "nul\0", "\ufeff🍐", "\x1b[2J\x9b", "é" * 512]
@@ -86,7 +86,7 @@ def test_an_export_and_its_changes_come_back(client, command, name, tmp_path, su
 
 
 def test_keys_from_a_clusters_checkpoint_and_its_delta(name, tmp_path):
-    with ps.local(servers=2, checkpoint_dir=tmp_path) as client:
+    with forked_local(servers=2, checkpoint_dir=tmp_path) as client:
         table = client.sparse_table(name, dim=1, optimizer=SUM, keep_keys=True, dtype="bfloat16")
         client.sparse_table("plain", dim=1, optimizer=SUM).assign(keys=["a"], values=[[1]])
         expected = {key: [n] for n, key in enumerate(KEYS)}
@@ -224,6 +224,14 @@ def test_the_terminal_gets_keys_as_text(command, keyed):
         assert repr(key) in plain
         assert json.loads(as_json)["key"] == key
         assert not {"\x1b", "\x9b"} & set(plain + as_json)
+
+
+def test_inspect_hashes_in_the_tables_namespace_unless_one_is_given(command, keyed):
+    ids = [ps.hash_ids("pear", namespace).item() for namespace in ("shop", "", "other")]
+    keyed.assign(np.uint64(ids), np.ones((3, 2)))
+    for id_, flags in zip(ids, [[], ["--namespace="], ["--namespace=other"]], strict=True):
+        row = command("inspect", keyed.name, "--key=pear", "--json", *flags)
+        assert json.loads(row)["id"] == str(id_)
 
 
 def test_a_key_that_the_terminal_cannot_encode(url, keyed):

@@ -9,7 +9,7 @@ import pytest
 
 import paramserver as ps
 
-from ..helpers import SGD, SUM, ZEROS, Cluster, Server, refused, until
+from ..helpers import SGD, SUM, ZEROS, Cluster, Server, forked_local, refused, until
 from .watching import assert_follows, catch_up, weights
 
 pytestmark = pytest.mark.filterwarnings("ignore::paramserver.EpochWarning")
@@ -23,7 +23,7 @@ def train(table, ids):
 @pytest.mark.parametrize("servers", [1, 2])
 def test_it_follows_every_change_of_rows_and_tables(servers, tmp_path):
     # The limit makes every table take several replies.
-    with ps.local(servers=servers, checkpoint_dir=tmp_path, max_reply_size="64KiB") as source:
+    with forked_local(servers=servers, checkpoint_dir=tmp_path, max_reply_size="64KiB") as source:
         items = source.sparse_table("items", dim=8, optimizer=ADAM)
         bounded = source.sparse_table("bounded", dim=2, optimizer=SGD, eviction={"max_rows": 50})
         tower = source.dense_table("tower", size=40_000, optimizer=ADAM)
@@ -180,7 +180,7 @@ def test_keys_live_as_long_as_their_rows(servers):
         page = client.table(name).scan()
         return dict(zip(page.ids.tolist(), page.keys, strict=True))
 
-    with ps.local(servers=servers) as source:
+    with forked_local(servers=servers) as source:
         words = source.sparse_table("words", dim=1, optimizer=SGD, namespace="en", keep_keys=True)
         plain = source.sparse_table("plain", dim=1, optimizer=SGD, namespace="de")
         words.assign(keys=["apple", "pear", "fig"], values=[[1], [2], [3]])

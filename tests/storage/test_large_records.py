@@ -4,7 +4,7 @@ import os
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor, wait
-from pathlib import Path
+from functools import partial
 
 import httpx
 import numpy as np
@@ -15,6 +15,7 @@ from paramserver.app.storage import files
 from paramserver.app.tables.optimizers import OPTIMIZERS
 
 from ..helpers import BINARY, SUM, ZEROS, Server, contents, document, isolated, until
+from . import held_log
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="needs fallocate and prlimit")
 
@@ -25,7 +26,7 @@ ONES = np.ones(SIZE, np.float32)
 class HeldServer(Server):
     def __init__(self, folder):
         super().__init__(data_dir=folder / "data")
-        self.command = [sys.executable, "-P", Path(__file__).with_name("held_log.py"), folder]
+        self.prepare = partial(held_log.install, folder)
         self.hold, self.held = folder / "hold", folder / "held"
 
     def post(self, op, body, key=None):
@@ -160,7 +161,7 @@ def fill_a_disk(folder):
 
 
 def test_a_disk_takes_large_pushes_until_it_is_full(tmp_path):
-    code = f"import sys, {__name__} as tests; tests.fill_a_disk(tests.Path(sys.argv[1]))"
+    code = f"import pathlib, sys, {__name__} as tests; tests.fill_a_disk(pathlib.Path(sys.argv[1]))"
     script = 'unset PYTEST_VERSION; mount -t tmpfs -o size=24m none "$2" && "$0" -c "$1" "$2"'
     isolated("sh", "-c", script, sys.executable, code, tmp_path)
 

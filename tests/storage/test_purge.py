@@ -8,7 +8,7 @@ import pytest
 
 import paramserver as ps
 
-from ..helpers import SUM, ZEROS, Cluster, Server, refused
+from ..helpers import SUM, ZEROS, Cluster, Server, forked_local, refused
 from .test_saves_under_load import held, with_held_store
 
 CONFIG = {"dim": 8, "optimizer": SUM, "initializer": ZEROS}
@@ -107,7 +107,7 @@ def test_a_frozen_table_can_be_purged(client, name):
 @pytest.mark.parametrize("servers", [1, 2])
 def test_it_names_checkpoints_whose_store_is_out_of_reach(tmp_path, servers):
     saved = tmp_path / "saved"
-    with ps.local(servers=servers, checkpoint_dir=saved) as client:
+    with forked_local(servers=servers, checkpoint_dir=saved) as client:
         table = filled(client, "users")
         client.save_checkpoint("deleted")
         assert table.delete([1], purge=True).checkpoints == ["deleted"]

@@ -12,7 +12,7 @@ from safetensors.numpy import load_file
 import paramserver as ps
 from paramserver.transport.processes import free_port
 
-from ..helpers import ROOT, SUM, needs_module, run
+from ..helpers import ROOT, SUM, forked_local, needs_module, run
 from .file_servers import PASSWORD
 from .test_checkpoint_locations import serving, url_of
 
@@ -30,7 +30,7 @@ def chain(request, tmp_path_factory):
     """Four checkpoints, each built on the one before, and what each should hold."""
     folder, random = tmp_path_factory.mktemp("saved"), np.random.default_rng(0)
     pool, rows, expected = random.integers(0, 2**64, 300, np.uint64), {}, []
-    with ps.local(servers=request.param, checkpoint_dir=folder) as client:
+    with forked_local(servers=request.param, checkpoint_dir=folder) as client:
         client.global_step("steps", schedule={"type": "exponential", "gamma": 0.5})
         adam = {"optimizer": {"type": "adam"}, "global_step": "steps"}
         items = client.sparse_table("items", dim=DIM, **adam)
@@ -92,7 +92,7 @@ def test_an_export_has_the_same_and_can_be_imported(chain, tmp_path):
 @pytest.mark.parametrize("servers", [1, 2])
 def test_a_delta_after_tables_were_changed(tmp_path, servers):
     first, second = {"name": "first", "shape": [3]}, {"name": "second", "shape": [2]}
-    with ps.local(servers=servers, checkpoint_dir=tmp_path) as client:
+    with forked_local(servers=servers, checkpoint_dir=tmp_path) as client:
         items = client.sparse_table("items", dim=1, optimizer=SUM)
         tower = client.dense_table("tower", shapes=[first], optimizer=SUM)
         items.assign([1, 2, 3], [[1], [2], [3]])

@@ -16,7 +16,7 @@ import pytest
 import paramserver as ps
 from paramserver.app.engine import Call, Service
 from paramserver.app.engine.catalog import Create
-from paramserver.app.engine.save_requests import Save
+from paramserver.app.engine.save_requests import LoadOptions, Save
 from paramserver.app.settings import Settings
 from paramserver.app.storage import FORMAT, Damaged
 from paramserver.app.storage.checkpoints import CheckpointStore
@@ -298,7 +298,7 @@ def test_retry_keys_keep_their_age_across_a_restart(tmp_path, monkeypatch, where
             await service.engine.execute([Call("rows", create)], RetryKey(f"client{number}", 1))
             if where == "snapshot":
                 await service.checkpoint_manager.save(Save(name=f"c{number}"), None)
-                await service.checkpoint_manager.load(f"c{number}", None)
+                await service.checkpoint_manager.load(f"c{number}", LoadOptions(), None)
         finally:
             await service.stop(running)
 

@@ -1,10 +1,9 @@
 """Writes go on while a checkpoint or a snapshot is written, and it is still of one instant."""
 
 import json
-import sys
 from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import contextmanager
-from pathlib import Path
+from functools import partial
 
 import httpx
 import numpy as np
@@ -13,6 +12,7 @@ import pytest
 import paramserver as ps
 
 from ..helpers import SUM, ZEROS, Cluster, Server, contents, run, until
+from . import held_store
 
 COUNTER = {"dim": 4, "optimizer": SUM, "initializer": ZEROS}
 ROWS = 20_000
@@ -20,7 +20,7 @@ ROWS = 20_000
 
 def with_held_store(server, folder):
     folder.mkdir(exist_ok=True)
-    server.command = [sys.executable, Path(__file__).with_name("held_store.py"), folder]
+    server.prepare = partial(held_store.install, folder)
     return server
 
 

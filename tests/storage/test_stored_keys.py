@@ -6,7 +6,7 @@ import httpx
 
 import paramserver as ps
 
-from ..helpers import Server
+from ..helpers import Server, forked_local
 from ..tables.test_text_keys import KEPT, ODD, PLAIN, id_of, listed, ones
 from .test_saves_under_load import held, save, with_held_store
 
@@ -39,7 +39,7 @@ def test_keys_survive_kills_deltas_and_resharding(tmp_path):
         client.load_checkpoint("delta")
         server.restart()
         assert listed(client.table("items")) == expected
-    with ps.local(servers=2, checkpoint_dir=saved) as client:
+    with forked_local(servers=2, checkpoint_dir=saved) as client:
         client.load_checkpoint("delta")
         client.load_checkpoint("delta", rename={"items": "warm"}, weights_only=True)
         assert listed(client.table("items")) == listed(client.table("warm")) == expected

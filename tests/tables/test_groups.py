@@ -6,7 +6,7 @@ import pytest
 
 import paramserver as ps
 
-from ..helpers import SGD, SUM, ZEROS, Server, contents, refused
+from ..helpers import SGD, SUM, ZEROS, Server, contents, forked_local, refused
 
 pytestmark = pytest.mark.filterwarnings("ignore::paramserver.EpochWarning")
 ADAGRAD = {"type": "adagrad", "lr": 0.1}
@@ -101,7 +101,7 @@ def test_groups_give_the_bits_of_separate_calls_also_after_replay(tmp_path, seed
 
 
 def test_groups_give_the_bits_of_separate_calls_in_a_cluster():
-    with ps.local(servers=2, worker=0) as apart, ps.local(servers=2, worker=0) as cluster:
+    with forked_local(servers=2, worker=0) as apart, forked_local(servers=2, worker=0) as cluster:
         expected = train(apart, 5, False)
         for url, direct in zip(cluster.info()["peers"], [False, True], strict=True):
             transport = Counting()

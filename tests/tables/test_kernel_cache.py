@@ -42,20 +42,28 @@ def flipped(content):
     return content[:at] + bytes([content[at] ^ 1]) + content[at + 1 :]
 
 
+DAMAGES = [
+    ("nbi", lambda content: b""),
+    ("nbi", flipped),
+    ("nbc", lambda content: content[: len(content) // 2]),
+    ("nbc", lambda content: bytes(len(content))),
+    ("nbc", flipped),
+]
+
+
 def test_damaged_files_are_compiled_again(start, tmp_path):
-    assert start().stdout == COMPILED
-    for suffix, damage in [
-        ("nbi", lambda content: b""),
-        ("nbi", flipped),
-        ("nbc", lambda content: content[: len(content) // 2]),
-        ("nbc", lambda content: bytes(len(content))),
-        ("nbc", flipped),
-    ]:
-        (file,) = tmp_path.glob(f"cache/*/*.{suffix}")
+    """Each damage has a kernel of its own, beside one that stays whole."""
+    names = [f"copy{number}" for number in range(len(DAMAGES))]
+    for name in names:
+        (tmp_path / "rows" / f"{name}.py").write_text(KERNEL)
+    copies = "; ".join(START.replace("small", name) for name in names)
+    assert start(copies).stdout == COMPILED * 6
+    for name, (suffix, damage) in zip(names, DAMAGES, strict=True):
+        (file,) = tmp_path.glob(f"cache/*/{name}.*.{suffix}")
         file.write_bytes(damage(file.read_bytes()))
-        done = start()
-        assert (done.stdout, done.stderr) == (COMPILED, "")
-    assert start().stdout == LOADED
+    done = start(copies)
+    assert (done.stdout, done.stderr) == (COMPILED * 5 + LOADED, "")
+    assert start(copies).stdout == LOADED * 6
 
 
 def test_an_upgrade_of_an_inlined_helper_is_noticed(start, tmp_path):

@@ -6,7 +6,7 @@ from safetensors.numpy import load_file
 
 import paramserver as ps
 
-from ..helpers import SGD, SUM, ZEROS, Server, contents, run
+from ..helpers import SGD, SUM, ZEROS, Server, contents, forked_local, run
 
 NARROW = ["bfloat16", "float16", "int8"]
 DTYPES = ["float32", *NARROW]
@@ -239,7 +239,7 @@ def test_a_job_that_is_killed_rewritten_and_resumed_ends_with_the_same_bits(undi
         train(client, "job", range(5, 8))
         assert weights(client, "job") == undisturbed
 
-    with ps.local(servers=2, checkpoint_dir=saved, worker=0) as client:
+    with forked_local(servers=2, checkpoint_dir=saved, worker=0) as client:
         client.load_checkpoint("delta")
         train(client, "job", range(4, 8))
         assert weights(client, "job") == undisturbed
