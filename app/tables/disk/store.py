@@ -4,6 +4,7 @@ Every row still has a small record in memory, under the number that it would hav
 So stamps, journals, eviction and cursors work as they do there, and never read the disk.
 """
 
+import logging
 import weakref
 from collections.abc import Callable, Collection, Mapping
 from typing import Any, NamedTuple
@@ -20,6 +21,8 @@ from ..rows.store import RowStore, nothing_left
 from .cache import Cache
 from .file import RowFile, seeds_of
 from .folder import RowFolder, required
+
+logger = logging.getLogger("paramserver")
 
 Arrays = Mapping[str, NDArray[Any]]
 
@@ -64,6 +67,7 @@ class DiskStore(RowStore):
         self._file = folder.open(self, self.slot_size) if folder else None
         self._fault: OSError | None = None  # of the latest write
         self._is_making_room = False
+        self._lost = _NONE  # the damaged rows of the write under way
         self._lacks_slots = False  # while a snapshot has yet to say which are taken
 
     @property
@@ -143,6 +147,13 @@ class DiskStore(RowStore):
                 self, self._cold(rows[places]), self._column(rows[places], "slot"), places, far
             )
 
+    def read_to_write(self, rows: I64, arrays: Arrays) -> None:
+        """A logged write cannot be refused, so it passes over damaged rows. They stay damaged."""
+        finish = self.read_into(rows, arrays)
+        if isinstance(finish, _LaterRead) and len(lost := finish.unsound()):
+            logger.error("%s", self.file.damaged(int(self.ids(lost)[0])).detail)
+            self._lost = lost
+
     def sample(self, count: int, *names: str) -> RowBatch:
         """Of those in memory."""
         with self.lock:
@@ -157,6 +168,12 @@ class DiskStore(RowStore):
                 self.copy_column(rows, name, batch[name], store=True)
             if self._on_disk.isdisjoint(batch):
                 return
+            if len(self._lost):  # With their new stamps, their slots can never pass as sound.
+                lost, self._lost = self._lost, _NONE
+                lines = self._column(lost, "line") - 1
+                self._take_lines(lines[lines >= 0])
+                is_sound = ~np.isin(rows, lost)
+                rows, batch = rows[is_sound], {name: batch[name][is_sound] for name in batch}
             lines = self._column(rows, "line") - 1
             if len(absent := np.flatnonzero(lines < 0)):
                 lines[absent] = self._give_lines(rows[absent])
@@ -220,7 +237,13 @@ class DiskStore(RowStore):
         for rows in self.sweep(chunk=self._chunk):
             with self.lock:
                 cold = self._cold(rows[self._column(rows, "slot") > 0])
-            self._read_unheld(cold)
+            unsound = ~self._read_unheld(cold)[1]
+            with self.lock:  # The cache's copies of such rows must not be dropped as clean.
+                found = self.find(cold.ids[unsound])[0]
+                lines = self._column(found, "line") - 1
+                self._make_dirty(found[lines >= 0], lines[lines >= 0])
+                finish = self.read_later(found[found >= 0], *self._on_disk)[1]
+            finish()
 
     def make_room(self, with_headroom: bool = False) -> None:
         """Move rows out of the cache until it is within its size, or none can leave."""
@@ -398,10 +421,18 @@ class _LaterRead:
         self._let_go = weakref.finalize(self, self._file.slots.let_go, cold.slots)
 
     def __call__(self) -> None:
+        if len(unsound := self._read()):
+            raise self._file.damaged(int(self._cold.ids[unsound[0]]))
+
+    def unsound(self) -> I64:
+        """In place of a call. Gives the damaged rows, for which it has read zeros."""
+        return self._cold.rows[self._read()]
+
+    def _read(self) -> I64:
         cold = self._cold
         records, unsound = self._file.read(cold.slots, seeds_of(cold.ids, cold.stamps))
         self._let_go()
-        if len(unsound):
-            raise self._file.damaged(int(cold.ids[unsound[0]]))
+        records[unsound] = 0
         for values, offset, size in self._columns:
             values.view(np.uint8)[self._places] = records[self._sources, offset : offset + size]
+        return unsound

@@ -1,5 +1,6 @@
 """Building a larger index a little at a time, so that no write waits for all of it."""
 
+import weakref
 from collections.abc import Callable
 
 import numpy as np
@@ -18,7 +19,7 @@ class IncrementalRehash:
 
     def __init__(self, capacity: int, live: Callable[[I64], tuple[U64, I64]]) -> None:
         self.index = HashIndex(capacity)
-        self._live = live
+        self._live = weakref.WeakMethod(live)  # A cycle would keep a dropped table, and its files.
         self._touching = self.index.nbytes // _BYTES_TOUCHED_FOR_A_ROW
         self._done = 0  # of the work, counted in rows
 
@@ -28,10 +29,10 @@ class IncrementalRehash:
         if self._done < min(goal, self._touching):
             span = self._done, min(goal, self._touching)
             self.index.touch(*(_BYTES_TOUCHED_FOR_A_ROW * end for end in span))
+        live = self._live()
+        assert live is not None
         for first in range(max(0, self._done - self._touching), goal - self._touching, _CHUNK):
-            self.index.insert(
-                *self._live(np.arange(first, min(first + _CHUNK, goal - self._touching)))
-            )
+            self.index.insert(*live(np.arange(first, min(first + _CHUNK, goal - self._touching))))
         self._done = max(self._done, goal)
 
     def taken(self, rows: I64) -> I64:

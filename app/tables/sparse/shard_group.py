@@ -130,7 +130,7 @@ class ShardGroup:
         """Distinct ids' rows, made if need be, their contents to write back, and their weights."""
         first = self.shards[0]
         batch = first.rows.batch(len(ids), *first.written)
-        rows, unknown = self._find(ids, ends, batch)
+        rows, unknown = self._find(ids, ends, batch, to_write=True)
         weights = self._codec.decode(batch)
         if len(unknown):
             new, new_ends = ids[unknown], unknown.searchsorted(ends)
@@ -151,14 +151,19 @@ class ShardGroup:
             first.usage.record(batch, pushed, write)
         return rows, batch, weights
 
-    def _find(self, ids: U64, ends: I64, batch: RowBatch) -> tuple[I64, I64]:
+    def _find(
+        self, ids: U64, ends: I64, batch: RowBatch, to_write: bool = False
+    ) -> tuple[I64, I64]:
         """Each id's row or -1, and where those are. The rows found go to `batch`."""
         if not self._is_on_disk:
             return find_rows(self._headers(), ends, ids, batch.spans, batch.words)
         rows = np.empty(len(ids), np.int64)
         for store, span, arrays in self._on_disk(ends, batch):
             rows[span] = store.find(ids[span])[0]
-            store.read_into(rows[span], arrays)()
+            if to_write:
+                store.read_to_write(rows[span], arrays)
+            else:
+                store.read_into(rows[span], arrays)()
         return rows, np.flatnonzero(rows < 0)
 
     def _store(self, rows: I64, ends: I64, batch: RowBatch) -> None:
