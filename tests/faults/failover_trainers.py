@@ -103,8 +103,8 @@ class Operator:
         self._hosts, self._chance, self._asked = hosts, random.Random(seed), Queue()
         self._client, self._added = connect(hosts.urls), 0
         self.saved, self.loads = {}, 0  # by checkpoint, what had been added to `still`
-        for name in ("direct", "twin"):
-            self._client.sparse_table(name, **CONFIG)
+        self._client.sparse_table("direct", **CONFIG)
+        self._client.sparse_table("twin", storage={"type": "disk", "memory": "32KiB"}, **CONFIG)
         self._still = self._client.sparse_table("still", **CONFIG | {"dim": 4})
         self._still.assign(STILL, np.repeat(STILL[:, None], 4, axis=1))
         self.save()
