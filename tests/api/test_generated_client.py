@@ -125,8 +125,9 @@ def every_route(generated):
         tag, operation_id = route["tags"][0], route["operationId"]
         if operation_id.startswith("create_table"):
             continue
-        names = [each["example"] for each in route.get("parameters", ()) if each["in"] == "path"]
-        arguments = {}
+        required = [each for each in route.get("parameters", ()) if each.get("required")]
+        names = [each["example"] for each in required if each["in"] == "path"]
+        arguments = {each["name"]: each["example"] for each in required if each["in"] == "query"}
         if "requestBody" in route:
             hint = generated.endpoint(tag, operation_id).sync_detailed.__annotations__["body"]
             example = route["requestBody"]["content"][JSON]["example"]
