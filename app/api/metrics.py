@@ -7,7 +7,9 @@ from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessColl
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 
 from ..standby import Pair
+from ..tables.base import Table
 from ..tables.refusals import Refusal
+from ..tables.sparse.table import SparseTable
 from ..tables.trainable import Trainable
 from .context import RequestContext
 from .handler import OperationHandler
@@ -17,6 +19,9 @@ _SECONDS = [0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 
 _OF_TABLES: dict[str, tuple[Any, str, str]] = {
     "rows": (GaugeMetricFamily, "table_rows", "Rows, or a dense table's weights."),
     "bytes": (GaugeMetricFamily, "table_bytes", "Memory of rows, state, index and journals."),
+    "disk_bytes": (GaugeMetricFamily, "table_disk_bytes", "The files of a table on disk."),
+    "hits": (CounterMetricFamily, "table_cache_hits", "Ids whose row was in memory."),
+    "misses": (CounterMetricFamily, "table_cache_misses", "Ids whose row was read from disk."),
     "pending": (GaugeMetricFamily, "table_pending_ids", "Ids counted and not admitted yet."),
     "evicted": (CounterMetricFamily, "table_evicted_rows", "Rows evicted."),
     "pulls": (CounterMetricFamily, "table_pulls", "Pulls."),
@@ -113,17 +118,20 @@ class Metrics:
         tables = [
             table for table in self._handler.service.engine.catalog.tables.values() if table.is_here
         ]
-        figures = {
-            table.name: table.stats()
-            | (table.activity.counts if isinstance(table, Trainable) else {})
-            for table in tables
-        }
+        figures = {table.name: _figures(table) for table in tables}
         for figure, (kind, name, about) in _OF_TABLES.items():
             family = kind(f"paramserver_{name}", about, labels=["table"])
             for table, own in figures.items():
                 if figure in own:
                     family.add_metric([table], own[figure])
             yield family
+
+
+def _figures(table: Table[Any]) -> dict[str, Any]:
+    figures = table.stats() | (table.activity.counts if isinstance(table, Trainable) else {})
+    if isinstance(table, SparseTable) and table.config.is_on_disk:
+        figures |= {"hits": table.hits.in_memory, "misses": table.hits.on_disk}
+    return figures
 
 
 def _of_pair(pair: Pair) -> Iterator[Metric]:

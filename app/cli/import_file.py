@@ -1,19 +1,32 @@
 """`paramserver import`."""
 
 from collections.abc import Mapping
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from functools import partial
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
+from pydantic import ByteSize, TypeAdapter
 
 import paramserver as ps
 
 from ..interchange import imports
 from ..interchange.weights import Choice, Weights, as_numbers
 from .failure import Failure
-from .remote import DEFAULT_URL, Dtype, Token, Url, dropped_on_failure, exists, upload, working
+from .remote import (
+    DEFAULT_URL,
+    Dtype,
+    Storage,
+    StorageMemory,
+    Token,
+    Url,
+    dropped_on_failure,
+    exists,
+    storage_of,
+    upload,
+    working,
+)
 
 _DELETIONS_A_REQUEST = 4096
 # The fields that name another table, each with the fields that make no sense without it.
@@ -54,6 +67,8 @@ def import_file(
     namespace: Annotated[
         str | None, typer.Option(help="For a new table: the one that it hashes keys in.")
     ] = None,
+    storage: Storage = None,
+    storage_memory: StorageMemory = None,
     url: Url = DEFAULT_URL,
     token: Token = None,
 ) -> None:
@@ -65,6 +80,7 @@ def import_file(
         "dtype": dtype,
         "keep_keys": keep_keys,
         "namespace": namespace,
+        "storage": storage_of(storage, storage_memory),
     }
     options = {name: value for name, value in given.items() if value is not None}
     with working("Checking"):
@@ -180,13 +196,21 @@ def _fill(target: Any, weights: Weights) -> list[str]:
     return notes
 
 
+def _in_bytes(given: dict[str, str], own: dict[str, Any]) -> dict[str, Any]:
+    """The storage that the flags ask for, as a table's config would give it."""
+    with suppress(KeyError, ValueError):
+        return own | given | {"memory": TypeAdapter(ByteSize).validate_python(given["memory"])}
+    return own | given
+
+
 def _check_fit(file: Path, target: Any, shape: tuple[int, ...], options: dict[str, Any]) -> None:
     """Options that the table already has are allowed, so that a command can be run again."""
     if options.keys() & {"optimizer", "lr"}:
         raise Failure(f"table {target.name!r} exists, and --optimizer and --lr are for new tables")
-    own = {"dtype": "float32", "keep_keys": False, "namespace": ""} | dict(target.config)
+    own: dict[str, Any] = {"dtype": "float32", "keep_keys": False, "namespace": ""}
+    own |= {"storage": {"type": "memory"}, **target.config}
     for name, value in options.items():
-        if value != own[name]:
+        if (_in_bytes(value, own[name]) if name == "storage" else value) != own[name]:
             raise Failure(
                 f"table {target.name!r} exists with the {name} {own[name]!r}, and "
                 f"{_flags({name: value})} is for new tables"

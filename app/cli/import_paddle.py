@@ -1,7 +1,7 @@
 """`paramserver import-paddle`."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -10,7 +10,18 @@ import paramserver as ps
 from ..interchange import paddle
 from ..interchange.spill import spill_file
 from .failure import Failure
-from .remote import DEFAULT_URL, Token, Url, dropped_on_failure, exists, progress, upload
+from .remote import (
+    DEFAULT_URL,
+    Storage,
+    StorageMemory,
+    Token,
+    Url,
+    dropped_on_failure,
+    exists,
+    progress,
+    storage_of,
+    upload,
+)
 
 
 def import_paddle(
@@ -23,12 +34,17 @@ def import_paddle(
     lr: Annotated[
         float | None, typer.Option(help="The files record none.", show_default="Paddle's default")
     ] = None,
+    storage: Storage = None,
+    storage_memory: StorageMemory = None,
     url: Url = DEFAULT_URL,
     token: Token = None,
 ) -> None:
     """Create a sparse table from one that PaddlePaddle saved."""
     files = paddle.find_table(folder, dim, rule)
     optimizer = rule.optimizer() | ({} if lr is None else {"lr": lr})
+    config: dict[str, Any] = {"dim": dim, "optimizer": optimizer}
+    if where := storage_of(storage, storage_memory):
+        config["storage"] = where
     with ps.Client(url, token=token) as client, spill_file() as gathered:
         if exists(client, table):
             raise Failure(f"there is a table {table!r} already; drop it, or use another name")
@@ -38,7 +54,7 @@ def import_paddle(
                 for chunk in paddle.read_rows(file, files[file]):
                     gathered.append(**chunk)
         paddle.check_confirmed(files)
-        target = client.sparse_table(table, dim=dim, optimizer=optimizer)
+        target = client.sparse_table(table, **config)
         with dropped_on_failure(target):
             upload(target, gathered.arrays())
         rows = target.stats()["rows"]

@@ -27,8 +27,21 @@ Dtype = Annotated[
     str | None,
     typer.Option(help="How the new table stores rows: float32, bfloat16, float16 or int8."),
 ]
+Storage = Annotated[
+    str | None, typer.Option(help="Where the new table keeps its rows: memory or disk.")
+]
+StorageMemory = Annotated[
+    str | None,
+    typer.Option(help="With --storage disk: each server's memory for rows, such as 1GiB."),
+]
 
 _CHUNK_VALUES = 1 << 21
+
+
+def storage_of(kind: str | None, memory: str | None) -> dict[str, str] | None:
+    if memory is not None and kind != "disk":
+        raise Failure("--storage-memory is for a table on disk; add --storage disk")
+    return None if kind is None else {"type": kind} | ({"memory": memory} if memory else {})
 
 
 def progress() -> Progress:

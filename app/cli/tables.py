@@ -23,7 +23,7 @@ AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 def tables(as_json: AsJson = False, url: Url = DEFAULT_URL, token: Token = None) -> None:
     """List the tables, the largest first."""
     with ps.Client(url, token=token) as client:
-        found = sorted(client.describe(), key=lambda table: -table["stats"]["bytes"])
+        found = sorted(client.describe(), key=_size, reverse=True)
         info = client.info()
     if as_json:
         _print_json({"tables": found})
@@ -82,6 +82,10 @@ def _row(table: Any, id_: int) -> dict[str, Any]:
     return row | {name: each[0] for name, each in found.items()}
 
 
+def _size(table: Mapping[str, Any]) -> int:
+    return int(table["stats"]["bytes"] + table["stats"].get("disk_bytes", 0))
+
+
 def _summary(table: Mapping[str, Any]) -> list[str]:
     config, stats = table["config"], table["stats"]
     about = [f"dim {config['dim']}"] if "dim" in config else []
@@ -89,6 +93,8 @@ def _summary(table: Mapping[str, Any]) -> list[str]:
     about += ["keeps keys"] if config.get("keep_keys") else []
     about += [config["optimizer"]["type"], config["mode"]] if "mode" in config else []
     about += ["frozen"] if config.get("frozen") else []
+    about += [f"{decimal(stats['disk_bytes'])} on disk"] if "disk_bytes" in stats else []
+    about += [] if stats.get("hit_rate") is None else [f"hit rate {stats['hit_rate']:.1%}"]
     about += [f"step {stats['step']:,}"] if "step" in stats else []
     about += [f"round {stats['round']:,}"] if "round" in stats else []
     about += _problems(stats)

@@ -1,18 +1,26 @@
 """How far this server has got with saving, loading or verifying a checkpoint."""
 
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
-from typing import Literal
+from typing import Any, Literal
 
 from paramserver.protocol.layout import Share
 
 from ..storage import snapshots
 from ..storage.snapshots import SnapshotSet
+from ..tables.base import Table
 from ..tables.plan import Result
+from ..tables.sparse.table import SparseTable
 from .storage_calls import in_thread
 
 Stage = Literal["starting", "writing", "verifying", "reading", "copying"]
+
+
+def bytes_on_disk(tables: Iterable[Table[Any]]) -> int:
+    """Of the rows that a save writes besides the tables' memory."""
+    sparse = (table for table in tables if isinstance(table, SparseTable))
+    return sum(len(store) * store.slot_size for table in sparse for store in table.disk_stores())
 
 
 class Progress:

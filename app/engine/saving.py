@@ -24,7 +24,7 @@ from .idempotency import KeyRecord, shape_of
 from .loading import Load
 from .pacing import pause_for_cut, write_paced
 from .persistence import Persistence
-from .progress import Progress, UnderWay
+from .progress import Progress, UnderWay, bytes_on_disk
 from .save_requests import LoadOptions, Save
 from .storage_calls import in_thread, storage_errors
 
@@ -160,7 +160,8 @@ class CheckpointManager:
             tables = selection.to_save(save.tables, engine.catalog.tables)
             cut = Cut(tables, place.previous, with_open_round=False)
             with storage_errors(), self.under_way.showing(Progress("save", save.name)) as progress:
-                progress.enter("writing", cut.nbytes, lambda: cut.bytes_written)
+                total = cut.nbytes + bytes_on_disk(tables.values())
+                progress.enter("writing", total, lambda: cut.bytes_written)
                 return await write_paced(engine, pause, cut, write)
 
     @asynccontextmanager

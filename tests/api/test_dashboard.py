@@ -2,6 +2,7 @@
 
 import re
 import subprocess
+import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -13,7 +14,17 @@ import pytest
 
 import paramserver as ps
 
-from ..helpers import SUM, ZEROS, Cluster, Server, held_back, needs_module, needs_program, until
+from ..helpers import (
+    ROOT,
+    SUM,
+    ZEROS,
+    Cluster,
+    Server,
+    held_back,
+    needs_module,
+    needs_program,
+    until,
+)
 from ..standby.pairs import Pairs
 
 expect = needs_module("playwright.sync_api").expect
@@ -428,3 +439,36 @@ def test_a_standbys_page_shows_both_copies_through_a_failover(page, tmp_path):
         expect(page.locator(".notice")).to_have_count(0)
         second.kill()
         expect(page.locator("#outages a")).to_have_attribute("href", first.url)
+
+
+def test_a_table_on_disk_and_the_progress_of_its_save(page, tmp_path):
+    held_store = ROOT / "tests" / "storage" / "held_store.py"
+    server = Server(data_dir=tmp_path / "data")
+    server.command = [sys.executable, str(held_store), str(tmp_path)]
+    with server, ps.Client(server.url) as client, ThreadPoolExecutor() as pool:
+        client.sparse_table("small", dim=2, optimizer=SUM)
+        page.goto(client.url)
+        expect(page.locator("#tables th")).to_contain_text(["Memory"])
+        expect(page.locator("#tables thead")).not_to_contain_text("Disk")
+
+        storage = {"type": "disk", "memory": "256KiB"}
+        items = client.sparse_table("items", dim=256, optimizer=SUM, storage=storage)
+        for ids in np.arange(5000).reshape(50, 100):
+            items.push(ids, np.ones((100, 256)))
+        for _ in range(4):
+            items.pull([1])
+        expect(cell(page, "items", "Hit rate")).to_have_text("75.0%")
+        expect(cell(page, "items", "Disk")).to_have_text(re.compile(r"\b[45]\.?\d* MB"))
+        expect(cell(page, "small", "Disk")).to_have_text("")
+        page.get_by_label("Filter").fill("on disk")
+        expect(page.locator("#tables tbody tr")).to_contain_text(["items"])
+        expect(page.locator("#tables tbody tr")).to_have_count(1)
+
+        (tmp_path / "hold").touch()
+        saving = pool.submit(client.save_checkpoint, "first")
+        try:
+            expect(page.locator("#checkpoints")).to_contain_text("Saving first: writing")
+            total = float(page.locator("#checkpoints progress").get_attribute("max"))
+        finally:
+            (tmp_path / "hold").unlink()
+        assert 5000 * 256 * 4 < saving.result()["bytes"] < total < 1.5 * 5000 * 256 * 4

@@ -59,6 +59,37 @@ def test_typescript_reads_from_a_replica(node, client, url, name):
     assert json.loads(told) == ["replica", True, "int8", "read_only", [127]]
 
 
+def test_typescript_prefetches_from_disk(node, tmp_path):
+    script = """
+        import { Client } from "./dist/src/index.js";
+        const client = new Client(process.argv[1]), storage = { type: "disk", memory: "64KiB" };
+        const config = { dim: 16, optimizer: { type: "sum" }, storage };
+        const table = await client.sparseTable("items", config);
+        const keys = Array.from({ length: 10_000 }, (_, n) => `key ${n}`);
+        for (let n = 0; n < keys.length; n += 500) {
+            await table.assign({ keys: keys.slice(n, n + 500) }, new Float32Array(500 * 16));
+        }
+        const hitRate = async () => (await client.describe("items")).stats.hit_rate;
+        await table.pull({ keys: ["key 999"] });
+        const rates = [await hitRate()];
+        await table.prefetch({ keys: keys.slice(0, 50) });
+        await client.batch(table.prefetchCall({ keys: keys.slice(50, 100) }));
+        for (const first of [0, 50]) {
+            const before = await hitRate();
+            for (let n = first; n < first + 50 && (await hitRate()) <= before; n++) {
+                await new Promise((resolve) => setTimeout(resolve, 5 * (n - first)));
+                await table.pull({ keys: [keys[n]] });
+            }
+            rates.push(await hitRate());
+        }
+        console.log(JSON.stringify(rates));
+    """
+    with ps.local(data_dir=tmp_path) as client:
+        told = output(node, "--input-type=module", "-e", script, client.url, cwd=TYPESCRIPT)
+    cold, after_the_call, after_the_batch = json.loads(told)
+    assert 0 == cold < after_the_call < after_the_batch
+
+
 def test_python_typescript_and_curl_give_the_same_rows(node, client, url, name):
     random = np.random.default_rng(0)
     ids = np.append(ps.hash_ids(["a", "é", "a"], "k"), np.uint64([0, 2**64 - 1]))

@@ -42,8 +42,8 @@ async function readLive(before) {
   const seconds = performance.now() / 1000;
   for (const table of tables) {
     const earlier = history.get(table.name) ?? [];
-    const { rows, bytes } = table.stats;
-    const now = { seconds, rows, bytes, ...activity.get(table.name) };
+    const { rows, bytes, disk_bytes, hit_rate } = table.stats;
+    const now = { seconds, rows, bytes, disk_bytes, hit_rate, ...activity.get(table.name) };
     table.now = { ...now, ...rates(earlier.at(-1), now) };
     // The hot ids are most of a sample, and only the latest are shown.
     table.samples = [...earlier, { ...table.now, hot_ids: undefined }].slice(-SAMPLES_KEPT);

@@ -142,7 +142,7 @@ class _BaseClient(CheckpointCalls[Mode]):
             on_change: What to do if the table was declared with another config. `"update"` patches
                 the fields that differ from that one, and keeps the weights.
             **config: `dim`, the number of weights in a row, and an `optimizer`. The guide to tables
-                lists the optional fields, such as `initializer` and `eviction`.
+                lists the optional fields, such as `initializer`, `eviction` and `storage`.
 
         Raises:
             InvalidInput: A field is missing, unknown or out of range, or cannot be updated.

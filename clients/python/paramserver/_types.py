@@ -77,7 +77,8 @@ class CheckpointProgress(TypedDict):
     """How far the server of this `rank` has got with a save, a load or a verify.
 
     The bytes are those of the `stage`. `bytes_total` is None if it is unknown. For a save it is the
-    tables' memory, so a save ends before it gets there, and a delta long before.
+    tables' memory and their rows on disk, so a save ends before it gets there, and a delta long
+    before.
     """
 
     action: str
@@ -145,10 +146,17 @@ class DenseConfig(TrainableConfig):
     shapes: list[Shape] | None
 
 
+class Storage(TypedDict):
+    """Where a sparse table's rows are. On disk, each server keeps `memory` bytes of them cached."""
+
+    type: Literal["memory", "disk"]
+    memory: NotRequired[int]
+
+
 class SparseConfig(TrainableConfig):
     """`SparseTable.config`. `padding_id` is in decimal. Only a geo table has `workers`.
 
-    Older servers send neither `namespace` nor `keep_keys`.
+    Older servers send no `namespace`, `keep_keys` or `storage`.
     """
 
     dim: int
@@ -159,6 +167,7 @@ class SparseConfig(TrainableConfig):
     eviction: dict[str, Any]
     namespace: NotRequired[str]
     keep_keys: NotRequired[bool]
+    storage: NotRequired[Storage]
     workers: NotRequired[int]
 
 
@@ -223,10 +232,15 @@ class SparseStats(TableStats):
 
     `pending` counts the ids that wait for admission, and `evicted` the rows that eviction dropped.
     Only a sync table has `held_pushes`, which wait for the round to close.
+
+    Only a table on disk has `disk_bytes`, the size of its files, and `hit_rate`. That is the share
+    of the ids with a row that were found in memory, and None until there has been one.
     """
 
     pending: int
     evicted: int
+    disk_bytes: NotRequired[int]
+    hit_rate: NotRequired[float | None]
     held_pushes: NotRequired[int]
 
 

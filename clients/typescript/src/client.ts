@@ -17,6 +17,8 @@ interface SparseConfig extends Declaration {
   keep_keys?: boolean;
   /** What text keys are hashed in. */
   namespace?: string;
+  /** On disk, each server keeps `memory` of the rows cached: bytes, or such as "256MiB". */
+  storage?: { type: "memory" } | { type: "disk"; memory?: number | string };
 }
 
 export interface Info extends Message {

@@ -97,6 +97,11 @@ export class SparseTable extends Table {
     return this.client.run(this.pushCall(ids, grads, options));
   }
 
+  /** Have a table on disk start to read these rows. It does not wait for them. */
+  async prefetch(ids: Rows): Promise<void> {
+    return this.client.run(this.prefetchCall(ids));
+  }
+
   /** Set rows, and keep the optimizer's state. Gives whether they were set. */
   async assign(ids: Rows, rows: Floats, options: { if_unset?: boolean } = {}): Promise<boolean> {
     const fields = { ...named(ids), values: this.rows(rows), ...options };
@@ -134,6 +139,10 @@ export class SparseTable extends Table {
 
   pushCall(ids: Rows, grads: Floats, options: Bags & Step = {}): Call<void> {
     return this.call("push_sparse", { ...withIds(ids, options), grads: this.rows(grads) }, nothing);
+  }
+
+  prefetchCall(ids: Rows): Call<void> {
+    return this.call("prefetch", named(ids), nothing);
   }
 
   private rows(flat: Floats): Matrix {

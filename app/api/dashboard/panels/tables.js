@@ -1,6 +1,6 @@
 // The list of tables. To add a column, add a line to FIGURES.
 import { alarm, html, nothing, quiet, table, trend } from "../elements.js";
-import { bytes, count, real } from "../format.js";
+import { bytes, count, percent, real } from "../format.js";
 import { update, view } from "../view.js";
 import { lostMark } from "./servers.js";
 
@@ -13,13 +13,15 @@ const ifSparse = (cell) => (each) => (each.config.dim ? cell(each) : "");
 
 /** What is left of a table that has lost a share must not pass for all of it. */
 const size = (field, format) => (each) => {
-  if ("step" in each.stats) return "";
+  if ("step" in each.stats || !(field in each.stats)) return "";
   return each.lostOn.length ? alarm(`${format(each.now[field])} left`) : line(field, format)(each);
 };
 
 const FIGURES = {
   Rows: size("rows", count),
   Memory: size("bytes", bytes),
+  Disk: size("disk_bytes", bytes),
+  "Hit rate": line("hit_rate", percent),
   "Pulls/s": line("pulls_rate", count),
   "Pushes/s": line("pushes_rate", count),
   "Ids pulled/s": ifSparse(line("ids_pulled_rate", count)),
@@ -31,12 +33,16 @@ const FIGURES = {
 // A replica takes no pushes, which would look as if training had stopped.
 const OF_A_REPLICA = ["Rows", "Memory", "Pulls/s", "Ids pulled/s"];
 
+const OF_TABLES_ON_DISK = ["Disk", "Hit rate"];
+const isOnDisk = ({ stats }) => "disk_bytes" in stats;
+
 // The server lists them by name, and sorting keeps that order among equals.
 const ORDERS = { memory: "bytes", name: null, pulls: "pulls_rate", pushes: "pushes_rate" };
 
 function about({ config, stats }, isReplica) {
   const facts = [config.kind, config.dim && `dim ${config.dim}`];
   facts.push(config.dtype !== "float32" && config.dtype, config.keep_keys && "keeps keys");
+  facts.push(isOnDisk({ stats }) && "on disk");
   if (!isReplica) facts.push(config.optimizer?.type);
   if ("step" in stats) facts.push(`step ${stats.step}`, `factor ${real(stats.factor)}`);
   return facts.filter(Boolean).join(", ");
@@ -61,7 +67,9 @@ export function tablesPanel({ tables, isReplica }) {
   const shown = all
     .filter((each) => `${each.name} ${about(each, isReplica)}`.toLowerCase().includes(wanted))
     .sort((a, b) => trouble(b) - trouble(a) || figure(b) - figure(a));
-  const headings = isReplica ? OF_A_REPLICA : Object.keys(FIGURES);
+  const unused = all.some(isOnDisk) ? [] : OF_TABLES_ON_DISK;
+  const used = Object.keys(FIGURES).filter((heading) => !unused.includes(heading));
+  const headings = isReplica ? OF_A_REPLICA : used;
   const columns = { Name: (each) => nameCell(each, isReplica) };
   for (const heading of headings) columns[heading] = FIGURES[heading];
   const orders = Object.keys(ORDERS).filter((order) => !isReplica || order !== "pushes");

@@ -98,7 +98,8 @@ class Parameters(Generic[Mode]):
         """Announce a `pull` that will follow the next `step`, so that it need not wait.
 
         Give it the arguments that the pull will have. It serves only that one step, and `flush`
-        drops it. In async mode its rows may miss this step's pushes. In geo mode it does nothing.
+        drops it. In async mode its rows may miss this step's pushes. In geo mode it only has a
+        table on disk read the rows that this trainer lacks.
         """
         return self._mode.drive(self._prefetch(*args, **options))
 

@@ -73,6 +73,15 @@ class Geo(Communicator[Mode]):
             rows = Bags(fields, table.config["padding_id"]).pool(rows)
         return op.read({"values": rows})
 
+    async def _prefetch(self, table: Handle, op: Operation[Floats]) -> None:
+        """A table on disk can start to read the rows that the pull will download."""
+        if isinstance(table, SparseTable) and table._is_on_disk:
+            ids = op.fields["ids"]
+            if "training" not in op.fields:
+                ids = ids[self._replicas[table].positions(ids) < 0]
+            for hint in await table._prefetches(ids):
+                await table._run(hint)
+
     async def _push(self, table: Handle, op: Operation[None]) -> None:
         if "values" in op.fields:
             self._assign(table, op)

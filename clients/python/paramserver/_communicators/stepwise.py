@@ -8,6 +8,7 @@ from typing import Any, cast
 from .._modes import Mode
 from .._session import Session
 from .._tables.base import Operation
+from .._tables.sparse import SparseTable
 from ..protocol.arrays import Floats
 from ..protocol.errors import (
     BarrierTimeout,
@@ -18,6 +19,7 @@ from ..protocol.errors import (
     TooLarge,
     Unavailable,
 )
+from ..protocol.groups import row_spans
 from ..protocol.wire import Message
 from . import outbox
 from .merging import Merging
@@ -159,7 +161,7 @@ class Stepwise(Merging[Mode]):
                 self._sent += [
                     item for item in pushes if item.op.fields.keys() & {"grads", "round"}
                 ]
-                await self._send(pushes)
+                await self._send(pushes + await _prefetches(pulls))
                 if arrive:
                     await self._arrive(run, pulls)
                 return
@@ -226,3 +228,16 @@ class Stepwise(Merging[Mode]):
 
 def _tables(table: Handle, op: Operation[Any]) -> Sequence[Handle]:
     return op.group or [table]
+
+
+async def _prefetches(pulls: Sequence[Queued]) -> list[Queued]:
+    """These pulls wait for the round to close. Tables on disk can read their rows meanwhile."""
+    hints = []
+    for table, op, *_ in pulls:
+        if op.name == "pull_sparse":
+            ids = op.fields["ids"]
+            spans = row_spans(op.fields.get("lengths", [len(ids)]), None)
+            for each, span in zip(op.group or [table], spans, strict=True):
+                if isinstance(each, SparseTable) and each._is_on_disk:
+                    hints += [Queued(each, hint) for hint in await each._prefetches(ids[span])]
+    return hints

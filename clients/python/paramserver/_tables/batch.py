@@ -146,6 +146,18 @@ class Batch(Closing[Mode]):
         """
         return self._add(table, table._delete(ids, purge, keys))
 
+    def prefetch(
+        self,
+        table: SparseTable[Mode],
+        ids: ArrayLike | None = None,
+        *,
+        keys: KeysLike | None = None,
+    ) -> None:
+        """Queue a hint to read rows from disk. For a table in memory it queues nothing."""
+        op = table._prefetch(table._named(ids, keys)[0]["ids"])
+        if table._is_on_disk:
+            self._add(table, op)
+
     def advance(self, table: GlobalStep[Mode], steps: int = 1) -> Pending[Progress]:
         """Queue an addition to a global step, so that it counts together with the pushes.
 

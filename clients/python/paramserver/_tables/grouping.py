@@ -15,7 +15,7 @@ from .splitting import arrays_agree
 
 Call = tuple[Any, Operation[Any]]  # with the table's handle
 
-_GROUPED = ("pull_sparse", "push_sparse")
+_GROUPED = ("pull_sparse", "push_sparse", "prefetch")
 # These touch only their own table. Any other may change what a push does, as a global step would.
 _INDEPENDENT = (*_GROUPED, "pull_dense", "push_dense")
 _MOST_IDS = 16_384  # With more, the copy costs more than a call of its own.
@@ -49,7 +49,7 @@ def as_group(calls: Sequence[Call]) -> Call:
     fields = joined([table.name for table in tables], [op.fields for op in ops])
 
     def read(reply: Message) -> list[Any]:
-        if ops[0].writes:
+        if ops[0].name != "pull_sparse":
             return [None] * len(ops)
         rows, counts = reply["values"], fields["lengths"]
         if "offsets" in fields:
@@ -75,6 +75,8 @@ def relocated(error: Error, calls: Sequence[Call], entries: Sequence[list[int]])
 def _likeness(table: Any, op: Operation[Any]) -> Hashable:
     """Calls that agree in this can be joined. None if this one cannot."""
     fields, config = op.fields, table.config
+    if op.name == "prefetch":  # Of any dim and size, since a server runs only a few at once.
+        return op.name
     if op.name not in _GROUPED or op.group or len(fields["ids"]) > _MOST_IDS:
         return None
     if len(fields) == 1 + op.writes:

@@ -12,11 +12,12 @@ from numpy.typing import ArrayLike
 from .._arrays import KeysLike, as_floats, as_integers
 from .._modes import Mode, call
 from .._types import SparseConfig, SparseStats
-from ..protocol.arrays import Floats
+from ..protocol.arrays import Floats, Ids
 from ..protocol.bags import check_bags
 from ..protocol.errors import InvalidInput
 from ..protocol.splitting.sparse import (
     split_delete,
+    split_prefetch,
     split_pull_sparse,
     split_push_sparse,
     split_push_sparse_param,
@@ -98,6 +99,19 @@ class SparseTable(TrainableTable[Mode]):
             ids, keys=keys, training=training, offsets=offsets, combiner=combiner, weights=weights
         )
         return await self._fetch(op)
+
+    @call
+    async def prefetch(self, ids: ArrayLike | None = None, *, keys: KeysLike | None = None) -> None:
+        """Have the server start to read rows from disk, for a pull or a push to come.
+
+        It does not wait for them, and changes no result. For a table in memory it sends nothing.
+
+        Args:
+            ids: Integers, in any shape.
+            keys: As for `pull`.
+        """
+        for op in await self._prefetches(self._named(ids, keys)[0]["ids"]):
+            await self._run(op)
 
     @call
     async def push(
@@ -277,7 +291,7 @@ class SparseTable(TrainableTable[Mode]):
 
     def _reply_size(self, op: Operation[Any]) -> int:
         rows = max(len(op.fields.get("ids", ())), len(op.fields.get("offsets", ())) - 1)
-        return 0 if op.writes else 4 * self.dim * rows
+        return 0 if op.writes or op.name == "prefetch" else 4 * self.dim * rows
 
     async def _fetch(self, op: Operation[Floats]) -> Floats:
         fields, pooled = op.fields, "offsets" in op.fields
@@ -314,6 +328,20 @@ class SparseTable(TrainableTable[Mode]):
             False,
             split_pull_sparse,
         )
+
+    @property
+    def _is_on_disk(self) -> bool:
+        return self.config.get("storage", {}).get("type") == "disk"
+
+    def _prefetch(self, ids: Ids) -> Operation[None]:
+        return Operation("prefetch", {"ids": ids}, no_result, False, split_prefetch)
+
+    async def _prefetches(self, ids: Ids) -> list[Operation[None]]:
+        """Each fits in a request. A table in memory needs none, and an older server takes none."""
+        if not self._is_on_disk:
+            return []
+        step = await self._items_per_request(8, 0)
+        return [self._prefetch(ids[start : start + step]) for start in range(0, len(ids), step)]
 
     def _push(
         self,
