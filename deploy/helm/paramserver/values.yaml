@@ -30,7 +30,8 @@ tls:
 # An existing account, such as one that may write to the bucket. With standbys, it is given the Leases.
 serviceAccountName: ""
 
-# Each server's log and snapshots. Allow three times its tables, and 1 GiB.
+# Each server's log and snapshots. Allow three times its tables, and 1 GiB. Tables on disk keep
+# their rows here too: allow twice those, on a class with fast random reads.
 data:
   size: 16Gi
   storageClassName: ""
