@@ -11,7 +11,8 @@ import paramserver as ps
 
 from .workloads import Rows, spread_ids
 
-Ids, Values = NDArray[np.uint64], NDArray[np.float32]
+Ids = NDArray[np.uint64]
+Values = NDArray[np.float32]
 
 DIM, RATE, STEP_IDS = 64, 0.1, 4096
 ROW_BYTES = 2 * 4 * DIM  # the weights, and Adagrad's sums
