@@ -5,9 +5,8 @@ So stamps, journals, eviction and cursors work as they do there, and never read 
 """
 
 import logging
-import weakref
 from collections.abc import Callable, Collection, Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -15,30 +14,22 @@ from numpy.typing import NDArray
 from ..arrays import I64, U64
 from ..refusals import Refusal
 from ..rows.keyed import KeyedStore
-from ..rows.lookup import find_rows
-from ..rows.records import Column, Records, RowBatch
+from ..rows.lines import transfer
+from ..rows.lookup import NONE, rows_of
+from ..rows.records import Column, Records, RowBatch, Words
+from ..rows.segments import Mask
 from ..rows.store import RowStore, nothing_left
+from ..rows.xxh64 import Bytes
 from .cache import Cache
+from .cold import Cold, Gaps, LaterRead
 from .file import RowFile, seeds_of
 from .folder import RowFolder, required
 
 logger = logging.getLogger("paramserver")
 
-Arrays = Mapping[str, NDArray[Any]]
-
 _BYTES_AT_ONCE = 2 << 20  # that move while the lock is held
 _MOST_EXCESS = 256 << 20  # that a load may leave in memory while the disk is full
 _BYTES_OF_HOLDS = 3  # for each row
-_NONE = np.empty(0, np.int64)
-
-
-class _Cold(NamedTuple):
-    """Distinct rows that are only in the file, in the order of their slots."""
-
-    rows: I64
-    ids: U64
-    stamps: I64
-    slots: I64
 
 
 class DiskStore(RowStore):
@@ -56,7 +47,7 @@ class DiskStore(RowStore):
         folder: RowFolder | None,
     ) -> None:
         near = {name: column for name, column in columns.items() if name not in on_disk}
-        super().__init__({**near, "line": Column(np.uint32), "slot": Column(np.uint32)})
+        super().__init__({"line": Column(np.uint32), "slot": Column(np.uint32), **near})
         self._whole = Records({"id": self.columns["id"], "stamp": self.columns["stamp"], **columns})
         self.row_size = self._whole.record_size
         self._on_disk = frozenset(on_disk)
@@ -67,7 +58,7 @@ class DiskStore(RowStore):
         self._file = folder.open(self, self.slot_size) if folder else None
         self._fault: OSError | None = None  # of the latest write
         self._is_making_room = False
-        self._lost = _NONE  # the damaged rows of the write under way
+        self._lost = NONE  # the damaged rows of the write under way
         self._lacks_slots = False  # while a snapshot has yet to say which are taken
 
     @property
@@ -90,10 +81,6 @@ class DiskStore(RowStore):
     def is_on_disk(self, name: str) -> bool:
         return name in self._on_disk
 
-    def span_in_slot(self, name: str) -> I64:
-        span: I64 = self._cache.spans(name)[0]
-        return span
-
     def record_bytes(self, extent: int) -> int:
         cached = min(extent, self._cache.room) * self._cache.line_size
         return extent * (self.record_size + _BYTES_OF_HOLDS) + cached
@@ -106,10 +93,24 @@ class DiskStore(RowStore):
             self._cache.resize(memory)
         self._start_making_room()
 
+    def spans(self, *names: str) -> I64:
+        """Each has a third number: whether the column is on disk, and its offset that in a slot."""
+        if names not in self._selections:
+            spans = [
+                (*self._cache.spans(name)[0], 1)
+                if name in self._on_disk
+                else (*self._spans[name], 0)
+                for name in names
+            ]
+            self._selections[names] = np.array(spans, np.int64).reshape(-1, 3)
+        return self._selections[names]
+
     def batch(self, count: int, *names: str) -> RowBatch:
         if self._on_disk.isdisjoint(names):
             return super().batch(count, *names)
-        return self._whole.batch(count, *names)
+        batch = self._whole.batch(count, *names)
+        batch.spans = self.spans(*names)
+        return batch
 
     def find(self, ids: U64, *names: str) -> tuple[I64, RowBatch, I64]:
         with self.lock:
@@ -128,58 +129,54 @@ class DiskStore(RowStore):
 
     def read_later(self, rows: I64, *names: str) -> tuple[RowBatch, Callable[[], None]]:
         batch = self.batch(len(rows), *names)
-        return batch, self.read_into(rows, batch)
+        return batch, self.read_span(rows, slice(0, len(rows)), batch.spans, batch.words, NONE)
 
-    def read_into(self, rows: I64, arrays: Arrays) -> Callable[[], None]:
-        """Rows that are -1 are passed over. The function reads those that the cache lacks."""
+    def read_span(
+        self, rows: I64, span: slice, spans: I64, words: Words, places: I64
+    ) -> Callable[[], None]:
+        """Into a batch, as `find_rows` does. The function reads the rows that the cache lacks."""
         with self.lock:
-            far = {name: values for name, values in arrays.items() if name in self._on_disk}
-            for name in arrays.keys() - far.keys():
-                self.copy_column(rows, name, arrays[name], store=False)
-            if not far:
+            lacking = self._transfer(rows, span, spans, words, places, store=False)
+            if len(lacking) == 0 or not spans[:, 2].any():
                 return nothing_left
-            lines = self._column(rows, "line") - 1
-            for name, values in far.items():
-                self._cache.copy_column(lines, name, values, store=False)
-            if len(places := np.flatnonzero((lines < 0) & (rows >= 0))) == 0:
-                return nothing_left
-            return _LaterRead(
-                self, self._cold(rows[places]), self._column(rows[places], "slot"), places, far
-            )
+            slots = self._column(rows[lacking], "slot")
+            gaps = Gaps(slots, places[lacking] if len(places) else lacking, spans, words)
+            return LaterRead(self.file, Cold.among(self, rows[lacking]), gaps)
 
-    def read_to_write(self, rows: I64, arrays: Arrays) -> None:
+    def read_to_write(self, rows: I64, span: slice, spans: I64, words: Words) -> None:
         """A logged write cannot be refused, so it passes over damaged rows. They stay damaged."""
-        finish = self.read_into(rows, arrays)
-        if isinstance(finish, _LaterRead) and len(lost := finish.unsound()):
+        finish = self.read_span(rows, span, spans, words, NONE)
+        if isinstance(finish, LaterRead) and len(lost := finish.unsound()):
             logger.error("%s", self.file.damaged(int(self.ids(lost)[0])).detail)
             self._lost = lost
 
     def sample(self, count: int, *names: str) -> RowBatch:
         """Of those in memory."""
         with self.lock:
-            rows = self._cache.rows[: self._cache.extent : 1 + self._cache.extent // count]
+            rows = self._cache.uses["row"][: self._cache.extent : 1 + self._cache.extent // count]
             return self.read(rows[rows >= 0], *names)
 
-    def write(self, rows: I64, batch: Arrays) -> None:
-        """To distinct rows. It has all the columns that go to disk, or none."""
+    def write(self, rows: I64, batch: RowBatch) -> None:
+        if len(rows) != batch.count:
+            raise ValueError(f"a batch of {batch.count} rows cannot go to {len(rows)}")
+        self.write_span(rows, slice(0, len(rows)), batch)
+
+    def write_span(self, rows: I64, span: slice, batch: RowBatch) -> None:
+        """To distinct rows. The batch has all the columns that go to disk, or none."""
         with self.lock:
-            self.preserve(rows)
-            for name in batch.keys() - self._on_disk:
-                self.copy_column(rows, name, batch[name], store=True)
+            self.preserve(rows[span])
+            lacking = self._transfer(rows, span, batch.spans, batch.words, NONE, store=True)
             if self._on_disk.isdisjoint(batch):
                 return
             if len(self._lost):  # With their new stamps, their slots can never pass as sound.
-                lost, self._lost = self._lost, _NONE
-                lines = self._column(lost, "line") - 1
-                self._take_lines(lines[lines >= 0])
-                is_sound = ~np.isin(rows, lost)
-                rows, batch = rows[is_sound], {name: batch[name][is_sound] for name in batch}
-            lines = self._column(rows, "line") - 1
-            if len(absent := np.flatnonzero(lines < 0)):
-                lines[absent] = self._give_lines(rows[absent])
-            for name in self._on_disk:
-                self._cache.copy_column(lines, name, batch[name], store=True)
-            self._make_dirty(rows, lines)
+                lost, self._lost = self._lost, NONE
+                self._free_lines(lost)
+                rows = np.where(np.isin(rows, lost), -1, rows)
+                lacking = lacking[rows[lacking] >= 0]
+            if len(lacking):
+                self._cache.take(self.layout, rows[lacking])
+                self._transfer(rows, span, batch.spans, batch.words, NONE, store=True)
+            self._make_dirty(rows[span])
         self._start_making_room()
 
     def add(self, ids: U64, stamp: int) -> I64:
@@ -189,21 +186,16 @@ class DiskStore(RowStore):
     def remove(self, rows: I64) -> None:
         with self.lock:
             super().remove(rows)
-            lines = self._column(rows, "line") - 1
-            self._cache.free(lines[lines >= 0])
-            self._set_column(rows, "line", 0)
-            self._give_up_slots(rows)
+            self._free_lines(rows)
+            slots = self._column(rows, "slot")
+            self.file.slots.remove(slots[slots > 0])
+            self._set_column(rows, "slot", 0)
 
     def pin(self, ids: U64) -> tuple[I64, U64]:
         """Keep those in memory there. Gives their lines, and the ids to `fetch`."""
         with self.lock:
-            place = np.zeros((2, len(ids)), np.uint32)
-            spans, ends = self.spans("line", "slot"), np.array([len(ids)])
-            find_rows([self.header], ends, ids, spans, place.reshape(-1))
-            is_hit = place[0] > 0
-            lines = place[0][is_hit].astype(np.int64) - 1
-            self._cache.pin(lines, is_hit=True)
-        return lines, ids[~is_hit & (place[1] > 0)]
+            lines, absent = self._cache.pin(self.layout, self._rows_of(ids))
+        return lines, ids[absent]
 
     def fetch(self, ids: U64, pinned: list[I64]) -> None:
         """Read these rows into the cache, and pin them. It adds their lines to `pinned`."""
@@ -211,20 +203,19 @@ class DiskStore(RowStore):
             left = ids[start : start + self._chunk]
             while len(left):
                 with self.lock:
-                    lines, absent = self.pin(left)
+                    lines, absent = self._cache.pin(self.layout, rows := self._rows_of(left))
                     pinned.append(lines)
-                    cold = self._cold(self.find(absent)[0])
-                if len(cold.rows) == 0:
-                    break
+                    if len(absent) == 0:
+                        break
+                    cold = Cold.among(self, rows[absent])
                 records, is_valid = self._read_unheld(cold)
                 with self.lock:
-                    is_valid &= self._is_unchanged(cold)
-                    lines = np.full(len(records), -1)
-                    lines[is_valid] = self._give_lines(cold.rows[is_valid])
+                    is_valid &= cold.is_unchanged(self)
+                    left, rows = cold.ids[~is_valid], cold.rows
+                    if len(left):
+                        rows, records = rows[is_valid], records[is_valid]
+                    pinned.append(lines := self._cache.take(self.layout, rows, pins=1))
                     self._cache.copy_records(lines, records, store=True)
-                    self._cache.pin(lines[is_valid], is_hit=False)
-                    pinned.append(lines[is_valid])
-                left = cold.ids[~is_valid]
 
     def unpin(self, pinned: list[I64]) -> None:
         with self.lock:
@@ -236,12 +227,10 @@ class DiskStore(RowStore):
         """Read every row of the file, and refuse if one is damaged."""
         for rows in self.sweep(chunk=self._chunk):
             with self.lock:
-                cold = self._cold(rows[self._column(rows, "slot") > 0])
+                cold = Cold.among(self, rows[self._column(rows, "slot") > 0])
             unsound = ~self._read_unheld(cold)[1]
             with self.lock:  # The cache's copies of such rows must not be dropped as clean.
-                found = self.find(cold.ids[unsound])[0]
-                lines = self._column(found, "line") - 1
-                self._make_dirty(found[lines >= 0], lines[lines >= 0])
+                self._make_dirty(found := self._rows_of(cold.ids[unsound]))
                 finish = self.read_later(found[found >= 0], *self._on_disk)[1]
             finish()
 
@@ -282,9 +271,7 @@ class DiskStore(RowStore):
                     ids = self.ids(rows[self._column(rows, "slot") >= limit])
                 self.fetch(ids, pinned)
                 with self.lock:
-                    found = self.find(ids)[0]
-                    lines = self._column(found, "line") - 1
-                    self._make_dirty(found[lines >= 0], lines[lines >= 0])
+                    self._make_dirty(self._rows_of(ids))
             finally:
                 self.unpin(pinned)
             self.make_room()
@@ -322,82 +309,70 @@ class DiskStore(RowStore):
 
     def _evict(self, only_clean: bool) -> bool:
         """Gives whether any row could be chosen."""
-        cache, slots = self._cache, _NONE
+        cache, slots = self._cache, NONE
         with self.lock:
             chosen = cache.choose(max(0, min(cache.excess, self._chunk)), only_clean)
-            is_dirty = cache.is_dirty[chosen]
-            self._take_lines(chosen[~is_dirty])
-            lines = chosen[is_dirty]
-            rows, records = cache.rows[lines], np.empty((len(lines), self.slot_size), np.uint8)
+            is_dirty = cache.uses["is_dirty"][chosen]
+            cache.free(self.layout, chosen[~is_dirty])
+            if len(lines := chosen[is_dirty]) == 0:
+                return len(chosen) > 0
+            records = np.empty((len(lines), self.slot_size), np.uint8)
             cache.copy_records(lines, records, store=False)
-            seeds = seeds_of(self.ids(rows), self.stamps(rows))
-        if len(lines) == 0:
-            return len(chosen) > 0
-        is_stored = np.zeros(len(lines), bool)
+            labels = self.read(cache.uses["row"][lines], "id", "stamp")
         try:
+            seeds = seeds_of(labels["id"][:, 0], labels["stamp"][:, 0])
             self.file.write(slots := self.file.slots.take(len(lines)), records, seeds)
-            self._fault, is_stored[:] = None, True
-        finally:
+        except BaseException:
             with self.lock:
-                is_stored &= cache.is_leaving[lines]  # Otherwise it has changed, or is gone.
-                self.file.slots.remove(slots[~is_stored[: len(slots)]])
-                self._set_column(rows[is_stored], "slot", slots[is_stored[: len(slots)]])
-                cache.is_leaving[lines] = cache.is_dirty[lines[is_stored]] = False
-                self._take_lines(lines[is_stored & (cache.pins[lines] == 0)])
+                cache.stay(lines)
+            self.file.slots.remove(slots)
+            raise
+        self._fault = None
+        with self.lock:
+            self.file.slots.remove(slots[~cache.let_leave(self.layout, lines, slots)])
         return True
 
-    def _give_lines(self, rows: I64) -> I64:
-        lines = self._cache.take(rows)
-        self._set_column(rows, "line", lines + 1)
-        return lines
+    def _rows_of(self, ids: U64) -> I64:
+        return rows_of([self.header], np.array([len(ids)]), ids)[0]
 
-    def _take_lines(self, lines: I64) -> None:
-        self._set_column(self._cache.rows[lines], "line", 0)
-        self._cache.free(lines)
+    def _transfer(
+        self, rows: I64, span: slice, spans: I64, words: Words, places: I64, store: bool
+    ) -> I64:
+        """Gives where the rows without a line are. Those and the -1s are passed over."""
+        layouts, lines = (self.layout, self._cache.layout), np.empty_like(rows)
+        if not transfer(*layouts, rows, span.start, span.stop, spans, words, places, store, lines):
+            return NONE
+        lacking: I64 = span.start + np.flatnonzero((lines[span] < 0) & (rows[span] >= 0))
+        return lacking
 
-    def _make_dirty(self, rows: I64, lines: I64) -> None:
-        self._cache.is_dirty[lines], self._cache.is_leaving[lines] = True, False
-        self._give_up_slots(rows)
+    def _free_lines(self, rows: I64) -> None:
+        lines = self._column(rows, "line") - 1
+        self._cache.free(self.layout, lines[lines >= 0])
 
-    def _give_up_slots(self, rows: I64) -> None:
-        slots = self._column(rows, "slot")
-        if len(stored := np.flatnonzero(slots)):
-            self.file.slots.remove(slots[stored])
-            self._set_column(rows[stored], "slot", 0)
+    def _make_dirty(self, rows: I64) -> None:
+        if len(slots := self._cache.make_dirty(self.layout, rows)):
+            self.file.slots.remove(slots)
 
-    def _cold(self, rows: I64) -> _Cold:
-        slots, first = np.unique(self._column(rows, "slot"), return_index=True)
-        batch = super().read(rows := rows[first], "id", "stamp")
-        return _Cold(rows, batch["id"][:, 0], batch["stamp"][:, 0], slots)
-
-    def _is_unchanged(self, cold: _Cold) -> NDArray[np.bool_]:
-        """Whether each is still that row, in that slot, and not in the cache."""
-        now = super().read(cold.rows, "id", "stamp", "slot", "line")
-        same = (now["id"][:, 0] == cold.ids) & (now["stamp"][:, 0] == cold.stamps)
-        unchanged: NDArray[np.bool_] = (
-            same & (now["slot"][:, 0] == cold.slots) & (now["line"][:, 0] == 0)
-        )
-        return unchanged
-
-    def _read_unheld(self, cold: _Cold) -> tuple[NDArray[np.uint8], NDArray[np.bool_]]:
+    def _read_unheld(self, cold: Cold) -> tuple[Bytes, Mask]:
         """The records, and which are sound. A slot may have gone to another row meanwhile."""
-        records, unsound = self.file.read(cold.slots, seeds_of(cold.ids, cold.stamps))
+        records, unsound = cold.read(self.file)
         is_sound = np.ones(len(records), bool)
         if len(unsound):
             is_sound[unsound] = False
             with self.lock:
-                rows = cold.rows[~is_sound & self._is_unchanged(cold)]
+                rows = cold.rows[~is_sound & cold.is_unchanged(self)]
                 finish = self.read_later(rows, *self._on_disk)[1]
             finish()  # With their slots held, a wrong checksum can only be damage.
         return records, is_sound
 
     def _column(self, rows: I64, name: str) -> I64:
-        values = np.zeros(len(rows), np.uint32)
-        self.copy_column(rows, name, values, store=False)
-        return values.astype(np.int64)
+        return Records.read(self, rows, name)[name].reshape(-1).astype(np.int64)
 
     def _set_column(self, rows: I64, name: str, values: Any) -> None:
-        self.copy_column(rows, name, np.full(len(rows), values, np.uint32), store=True)
+        """No view sees this change."""
+        batch = self.batch(len(rows), name)
+        batch[name][:, 0] = values
+        Records.write(self, rows, batch)
 
 
 class KeyedDiskStore(KeyedStore, DiskStore):
@@ -406,33 +381,3 @@ class KeyedDiskStore(KeyedStore, DiskStore):
     def remove(self, rows: I64) -> None:
         with self.lock:
             super().remove(rows)
-
-
-class _LaterRead:
-    """Holds rows' slots until it is called, or dropped. So their rows may change meanwhile."""
-
-    def __init__(
-        self, store: DiskStore, cold: _Cold, slots: I64, places: I64, arrays: Arrays
-    ) -> None:
-        self._file, self._cold = store.file, cold
-        self._sources, self._places = cold.slots.searchsorted(slots), places
-        self._columns = [(values, *store.span_in_slot(name)) for name, values in arrays.items()]
-        self._file.slots.hold(cold.slots)
-        self._let_go = weakref.finalize(self, self._file.slots.let_go, cold.slots)
-
-    def __call__(self) -> None:
-        if len(unsound := self._read()):
-            raise self._file.damaged(int(self._cold.ids[unsound[0]]))
-
-    def unsound(self) -> I64:
-        """In place of a call. Gives the damaged rows, for which it has read zeros."""
-        return self._cold.rows[self._read()]
-
-    def _read(self) -> I64:
-        cold = self._cold
-        records, unsound = self._file.read(cold.slots, seeds_of(cold.ids, cold.stamps))
-        self._let_go()
-        records[unsound] = 0
-        for values, offset, size in self._columns:
-            values.view(np.uint8)[self._places] = records[self._sources, offset : offset + size]
-        return unsound

@@ -1,7 +1,7 @@
 """How a row's weights lie in its record: as float32, or narrower. Everyone else sees float32."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, ClassVar, Literal
 
 import numpy as np
@@ -11,11 +11,12 @@ from paramserver.protocol.wire import DTYPES
 
 from ..arrays import F32, I64, U64
 from . import rounding
-from .lookup import NONE, find_rows
-from .records import Column, Records
+from .lookup import NONE
+from .records import Column, Records, Words
 
 RowType = Literal["float32", "bfloat16", "float16", "int8"]
 Arrays = Mapping[str, NDArray[Any]]
+Find = Callable[[I64, Words, I64], tuple[I64, I64]]  # `find_rows`, once it has the ids
 
 # The dots keep these apart from the names of any optimizer's state.
 _SCALE, _ROUNDINGS = "weights.scale", "weights.roundings"
@@ -34,12 +35,9 @@ class Codec:
         self.columns = {"weights": Column(self.element, dim + -dim % in_a_word)}
         self.names: tuple[str, ...] = ("weights",)  # the columns that `decode` reads
 
-    def gather(
-        self, like: Records, headers: Sequence[bytes], ends: I64, ids: U64, places: I64, out: F32
-    ) -> I64:
+    def gather(self, like: Records, find: Find, places: I64, out: F32) -> I64:
         """Put each id's weights at its place in `out`. Returns where the unknown ids are."""
-        words = out.reshape(-1).view(np.uint32)
-        return find_rows(headers, ends, ids, like.spans("weights"), words, places)[1]
+        return find(like.spans("weights"), out.reshape(-1).view(np.uint32), places)[1]
 
     def decode(self, batch: Arrays) -> F32:
         return batch["weights"]
@@ -82,11 +80,9 @@ class _Narrow(Codec, ABC):
     @abstractmethod
     def _widen(self, batch: Arrays, places: I64, out: F32) -> None: ...
 
-    def gather(
-        self, like: Records, headers: Sequence[bytes], ends: I64, ids: U64, places: I64, out: F32
-    ) -> I64:
-        batch = like.batch(len(ids), *self.names)
-        _, unknown = find_rows(headers, ends, ids, batch.spans, batch.words)
+    def gather(self, like: Records, find: Find, places: I64, out: F32) -> I64:
+        batch = like.batch(len(places), *self.names)
+        _, unknown = find(batch.spans, batch.words, NONE)
         self._widen(batch, places, out)
         return unknown
 

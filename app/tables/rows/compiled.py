@@ -74,6 +74,14 @@ def _store(typing_context: Any, address: Any, value: Any) -> Any:
     return types.void(i64, u64), generate
 
 
+def _store_word(typing_context: Any, address: Any, value: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
+        word = builder.trunc(arguments[1], ir.IntType(32))
+        builder.store(word, _pointer(builder, arguments[0], 32))
+
+    return types.void(i64, i64), generate
+
+
 def _copy(typing_context: Any, target: Any, source: Any, size: Any) -> Any:
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
         target, source = (_pointer(builder, address) for address in arguments[:2])
@@ -133,6 +141,7 @@ call: Kernel = intrinsic(_call)
 load: Kernel = intrinsic(_load)
 load_word: Kernel = intrinsic(_load_word)
 store: Kernel = intrinsic(_store)
+store_word: Kernel = intrinsic(_store_word)
 copy: Kernel = intrinsic(_copy)
 prefetch: Kernel = intrinsic(_prefetch)
 

@@ -17,6 +17,7 @@ from .records import Words, transfer
 
 _HEADER = struct.Struct("3q")
 NONE = np.empty(0, np.int64)
+_NO_COLUMNS = np.empty((0, 2), np.int64), np.empty(0, np.uint32)
 
 
 def header(index: HashIndex, layout: I64) -> bytes:
@@ -59,6 +60,11 @@ def find_rows(
     rows = np.empty(len(ids), np.int64)
     missing = _find(_joined(headers), ends, SALT, ids, rows, spans, words, places)
     return rows, np.flatnonzero(rows < 0) if missing else NONE
+
+
+def rows_of(headers: Iterable[bytes], ends: I64, ids: U64) -> tuple[I64, I64]:
+    """As `find_rows`, with no columns."""
+    return find_rows(headers, ends, ids, *_NO_COLUMNS)
 
 
 def store_rows(headers: Iterable[bytes], ends: I64, rows: I64, spans: I64, words: Words) -> None:

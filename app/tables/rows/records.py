@@ -210,12 +210,8 @@ class Records:
             raise ValueError(f"a batch of {batch.count} rows cannot go to {len(rows)}")
         _transfer(self.layout, rows, batch.spans, batch.words, True)
 
-    def copy_column(self, rows: I64, name: str, values: NDArray[Any], store: bool) -> None:
-        """To a contiguous array, or with `store` from it. Rows that are -1 are passed over."""
-        _transfer(self.layout, rows, self.spans(name), values.reshape(-1).view(np.uint32), store)
-
     def copy_records(self, rows: I64, records: NDArray[np.uint8], store: bool) -> None:
-        """The same, for whole records."""
+        """Whole records, to a contiguous array or with `store` from it."""
         whole = np.array([[0, self.record_size]], np.int64)
         _transfer(self.layout, rows, whole, records.reshape(-1).view(np.uint32), store)
 

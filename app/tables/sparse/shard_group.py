@@ -1,6 +1,7 @@
 """Reading and updating the rows of several shards at once, so that fixed costs are paid once."""
 
 from collections.abc import Iterator, Sequence
+from functools import partial
 from itertools import compress, groupby
 
 import numpy as np
@@ -8,11 +9,11 @@ import numpy as np
 from paramserver.protocol.text_keys import Keys
 
 from ..arrays import F32, I64, U64
-from ..disk.store import Arrays, DiskStore
+from ..disk.store import DiskStore
 from ..optimizers import State
 from ..plan import THREAD_COST
-from ..rows.lookup import find_rows, store_rows
-from ..rows.records import RowBatch
+from ..rows.lookup import NONE, find_rows, rows_of, store_rows
+from ..rows.records import RowBatch, Words
 from ..rows.segments import Segments, distinct, spans
 from ..trainable import BLOCK_VALUES
 from .accessors import Tallies
@@ -46,12 +47,9 @@ class ShardGroup:
     def pull(self, segments: Segments, out: F32, training: bool) -> None:
         """Put the row of each id at its place in `out`."""
         ids, places, ends = segments
-        first = self.shards[0].rows
-        if self._is_on_disk:
-            unknown = self._find(ids, ends, batch := first.batch(len(ids), *self._codec.names))[1]
-            out[places] = self._codec.decode(batch)
-        else:
-            unknown = self._codec.gather(first, self._headers(), ends, ids, places, out)
+        unknown = self._codec.gather(
+            self.shards[0].rows, partial(self._find, ids, ends), places, out
+        )
         for block in self._blocks(len(unknown)):
             own = unknown[block]
             out[places[own]] = (
@@ -130,7 +128,7 @@ class ShardGroup:
         """Distinct ids' rows, made if need be, their contents to write back, and their weights."""
         first = self.shards[0]
         batch = first.rows.batch(len(ids), *first.written)
-        rows, unknown = self._find(ids, ends, batch, to_write=True)
+        rows, unknown = self._find(ids, ends, batch.spans, batch.words, NONE, to_write=True)
         weights = self._codec.decode(batch)
         if len(unknown):
             new, new_ends = ids[unknown], unknown.searchsorted(ends)
@@ -152,24 +150,23 @@ class ShardGroup:
         return rows, batch, weights
 
     def _find(
-        self, ids: U64, ends: I64, batch: RowBatch, to_write: bool = False
+        self, ids: U64, ends: I64, columns: I64, words: Words, places: I64, to_write: bool = False
     ) -> tuple[I64, I64]:
-        """Each id's row or -1, and where those are. The rows found go to `batch`."""
+        """As `find_rows`. Rows on disk that were not fetched are read now."""
         if not self._is_on_disk:
-            return find_rows(self._headers(), ends, ids, batch.spans, batch.words)
-        rows = np.empty(len(ids), np.int64)
-        for store, span, arrays in self._on_disk(ends, batch):
-            rows[span] = store.find(ids[span])[0]
+            return find_rows(self._headers(), ends, ids, columns, words, places)
+        rows, unknown = rows_of(self._headers(), ends, ids)
+        for store, span in self._on_disk(ends):
             if to_write:
-                store.read_to_write(rows[span], arrays)
+                store.read_to_write(rows, span, columns, words)
             else:
-                store.read_into(rows[span], arrays)()
-        return rows, np.flatnonzero(rows < 0)
+                store.read_span(rows, span, columns, words, places)()
+        return rows, unknown
 
     def _store(self, rows: I64, ends: I64, batch: RowBatch) -> None:
         if self._is_on_disk:
-            for store, span, arrays in self._on_disk(ends, batch):
-                store.write(rows[span], arrays)
+            for store, span in self._on_disk(ends):
+                store.write_span(rows, span, batch)
             return
         if any(shard.rows.views for shard in self.shards):
             for shard, span in zip(self.shards, spans(ends), strict=True):
@@ -177,11 +174,11 @@ class ShardGroup:
                     shard.rows.preserve(rows[span])
         store_rows(self._headers(), ends, rows, batch.spans, batch.words)
 
-    def _on_disk(self, ends: I64, batch: RowBatch) -> Iterator[tuple[DiskStore, slice, Arrays]]:
+    def _on_disk(self, ends: I64) -> Iterator[tuple[DiskStore, slice]]:
         for shard, span in zip(self.shards, spans(ends), strict=True):
             if _has_ids(span):
                 assert isinstance(shard.rows, DiskStore)
-                yield shard.rows, span, {name: values[span] for name, values in batch.items()}
+                yield shard.rows, span
 
     def _note_writes(self, rows: I64, ends: I64) -> None:
         start, numbers = 0, rows.tobytes()
