@@ -99,6 +99,7 @@ def _enter(name, patch):
     with Path("/run/netns", name).open() as namespace:
         if ctypes.CDLL(None, use_errno=True).setns(namespace.fileno(), _CLONE_NEWNET):
             raise OSError(ctypes.get_errno(), f"cannot enter {name}")
+    os.setsid()  # Linux shares the cores out by session, and a host would have its own.
     os.dup2(2, 1)  # Nobody reads the pipe.
     if patch:
         patch()
