@@ -16,7 +16,17 @@ from .api.handler import OperationHandler
 from .api.limiter import RequestLimiter
 from .api.metrics import Metrics
 from .api.middleware import Middleware
-from .api.routes import checkpoints, cluster, copies, keys, operations, pages, service, tables
+from .api.routes import (
+    checkpoints,
+    cluster,
+    copies,
+    keys,
+    operations,
+    pages,
+    resize,
+    service,
+    tables,
+)
 from .api.routes import pair as pair_routes
 from .cluster import ClusterService
 from .engine import Service
@@ -60,6 +70,7 @@ def create_app(settings: Settings | None = None) -> FastAPI:
     tables.add_routes(app, handler)
     checkpoints.add_routes(app, handler)
     cluster.add_routes(app, handler)
+    resize.add_routes(app, handler)
     pair_routes.add_routes(app, handler, settings, pair)
     copies.add_routes(app, settings)
     service.add_routes(app, served, settings, metrics)
@@ -81,7 +92,7 @@ def create_app(settings: Settings | None = None) -> FastAPI:
 def _service(settings: Settings) -> Service:
     if settings.follow is not None:
         return ReplicaService(settings.follow, settings)
-    return ClusterService(settings) if settings.share.servers > 1 else Service(settings)
+    return ClusterService(settings)
 
 
 def _add_head_routes(app: FastAPI) -> None:

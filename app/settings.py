@@ -17,7 +17,7 @@ from pydantic import (
 )
 from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
 
-from paramserver.protocol.layout import Layout, Share, copies_in
+from paramserver.protocol.layout import SPARE, Layout, Share, copies_in
 from paramserver.transport.routes import address_of, urls_in
 from paramserver.transport.sender import check_url
 from paramserver.transport.tokens import read_token
@@ -120,6 +120,21 @@ class Storage(BaseModel):
         return path and path.expanduser()
 
 
+def checked_peers(peers: Any) -> list[str]:
+    listed = peers.replace(",", " ").split() if isinstance(peers, str) else peers
+    ranks = [[url.rstrip("/") for url in copies_in(entry)] for entry in listed]
+    urls = [url for copies in ranks for url in copies]
+    for url in urls:
+        check_url(url)
+        if urls.count(url) > 1:
+            raise ValueError(f"{url} is there twice; list each server once")
+        if "+" in urlsplit(url).netloc.rpartition("@")[2]:
+            raise ValueError(f"{url} is no pair; write it like http://a:8000+http://b:8000")
+    if any(len(copies) > 2 for copies in ranks):
+        raise ValueError("a rank has one standby at most, so join two URLs and no more")
+    return ["+".join(copies) for copies in ranks]
+
+
 class Cluster(BaseModel):
     peers: Annotated[list[str], NoDecode] = _flag(
         [],
@@ -135,6 +150,7 @@ class Cluster(BaseModel):
         le=1,
         validation_alias="PARAMSERVER_COPY",
     )
+    spare: bool = _flag(False, "Start empty and in no cluster, for `paramserver resize` to add.")
     coordinator: str | None = _flag(
         None, "What decides who is primary: an etcd URL with a prefix, kubernetes, or a directory."
     )
@@ -142,18 +158,7 @@ class Cluster(BaseModel):
     @field_validator("peers", mode="before")
     @classmethod
     def _are_distinct_urls(cls, peers: Any) -> list[str]:
-        listed = peers.replace(",", " ").split() if isinstance(peers, str) else peers
-        ranks = [[url.rstrip("/") for url in copies_in(entry)] for entry in listed]
-        urls = [url for copies in ranks for url in copies]
-        for url in urls:
-            check_url(url)
-            if urls.count(url) > 1:
-                raise ValueError(f"{url} is there twice; list each server once")
-            if "+" in urlsplit(url).netloc.rpartition("@")[2]:
-                raise ValueError(f"{url} is no pair; write it like http://a:8000+http://b:8000")
-        if any(len(copies) > 2 for copies in ranks):
-            raise ValueError("a rank has one standby at most, so join two URLs and no more")
-        return ["+".join(copies) for copies in ranks]
+        return checked_peers(peers)
 
     @property
     def layout(self) -> Layout:
@@ -161,7 +166,13 @@ class Cluster(BaseModel):
 
     @property
     def share(self) -> Share:
-        return Share(self.rank or 0, len(self.peers) or 1)
+        """As the flags give it."""
+        return Share(SPARE) if self.spare else Share(self.rank or 0, len(self.peers) or 1)
+
+    @property
+    def given_rank(self) -> int:
+        """It names a pair's record, whatever rank a resize gives that pair."""
+        return self.rank or 0
 
     @property
     def own_url(self) -> str | None:
@@ -289,6 +300,10 @@ class Settings(BaseSettings, Access, Storage, Cluster, Following, Limits, Loggin
             raise ValueError("give --peers and --rank together")
         if self.rank is not None and self.rank >= len(self.peers):
             raise ValueError(f"--rank must be from 0 to {len(self.peers) - 1}, as in --peers")
+        if self.spare and (self.rank == 0 or self.restore):
+            raise ValueError(
+                "a --spare cannot be rank 0 or --restore; a resize gives it its tables"
+            )
         self._check_pair()
         if self.own_url and "port" not in self.model_fields_set:
             self.port = urlsplit(self.own_url).port or self.port
@@ -346,7 +361,7 @@ class Settings(BaseSettings, Access, Storage, Cluster, Following, Limits, Loggin
 
     @property
     def has_peers(self) -> bool:
-        return self.share.servers > 1 or self.is_paired
+        return self.share.servers > 1 or self.is_paired or self.spare
 
     @property
     def checkpoint_location(self) -> str | None:

@@ -23,7 +23,7 @@ import pytest
 import safetensors.numpy
 
 import paramserver as ps
-from paramserver.transport.processes import free_port
+from paramserver.transport.processes import as_arguments, free_port
 
 from .forking import Forked
 
@@ -181,7 +181,10 @@ class Server:
         self.forks = "PYTEST_VERSION" in os.environ
 
     def arguments(self):
-        return ["serve", *(f"--{k.replace('_', '-')}={v}" for k, v in self.flags.items())]
+        flags = {
+            name: str(value) if value is not True else value for name, value in self.flags.items()
+        }
+        return ["serve", *as_arguments(flags)]
 
     def launch(self):
         if self.forks and self.command is COMMAND and self.env is None:

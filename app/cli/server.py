@@ -133,10 +133,11 @@ def _announcement(settings: Settings, port: int) -> str:
     host = f"[{settings.host}]" if ":" in settings.host else settings.host
     kept = f"kept in {settings.data_dir}" if settings.data_dir else "in memory only"
     scheme = "https" if settings.tls_cert else "http"
-    rank, servers = settings.share
+    rank, servers = settings.given_rank, len(settings.peers)
     place = f" as rank {rank} of {servers}" if servers > 1 else ""
     if settings.is_paired:
         place = f" as copy {settings.copy_} of rank {rank} of {servers}"
+    place = " as a spare" if settings.spare else place
     place = f" as a replica of {settings.follow}" if settings.follow else place
     line = f"paramserver is listening on {scheme}://{host}:{port}{place} (state is {kept})"
     if settings.token is None and not is_loopback(settings.host):

@@ -1,15 +1,16 @@
 """What one server can ask of another, besides running operations."""
 
 from collections.abc import Awaitable, Callable
-from typing import Literal
+from typing import Any, Literal
 
 from paramserver.protocol.keys import RetryKey
+from paramserver.protocol.layout import SPARE, Share
 from paramserver.protocol.wire import Message
 
 from ..engine.calls import parse_decisions
 from ..engine.save_requests import LoadOptions, Named, Save
 from ..engine.transactions import Tag, Transaction
-from ..tables.model import Index, Model
+from ..tables.model import Count, Index, Model
 from ..tables.refusals import Refusal, quoted
 from .retries import revisions_here
 from .service import ClusterService
@@ -17,8 +18,14 @@ from .service import ClusterService
 # These keep the servers in step. Refusing one for a limit on callers could stop the cluster.
 CONTROL = frozenset(
     {"follow", "ping", "identity", "prepare", "stage", "commit", "abort", "open_transaction"}
-    | {"begin_save", "await_save", "end_save", "hand_over", "await_rewrites"}
+    | {"begin_save", "await_save", "end_save", "hand_over", "await_rewrites", "offer", "give"}
 )
+# During and after a resize, their senders may be a step ahead or behind.
+IN_ANY_LAYOUT = frozenset(
+    {"ping", "identity", "stage", "give", "commit", "abort", "checkpointing"}
+    | {"whole", "checkpoint", "description", "resize"}
+)
+FROM_OUTSIDE = frozenset({"admit", "open_transaction"})  # to or from a server that is joining
 
 
 class _Table(Model):
@@ -32,6 +39,25 @@ class _Step(Model):
 class _HandOver(_Step):
     rank: Index
     number: Index
+
+
+class _Give(_Step):
+    rank: Index
+
+
+class _Offer(Model):
+    slots: Count
+
+
+class _Admit(Model):
+    tables: list[dict[str, Any]]
+    rank: Index
+    servers: Count
+    placement: dict[str, Any]
+
+
+class _Resize(Model):
+    peers: list[str] | None = None
 
 
 class _Prepare(Transaction):
@@ -118,7 +144,8 @@ async def _follow(service: ClusterService, message: Message, key: RetryKey | Non
 @_action
 async def _identity(service: ClusterService, message: Message, key: RetryKey | None) -> Message:
     service.check_recovered()
-    return {"cluster": service.peers.identity()}
+    placement = service.participant.state.placement
+    return {"cluster": service.peers.identity(), "placement": placement and placement.model_dump()}
 
 
 @_action
@@ -185,3 +212,46 @@ async def _await_save(service: ClusterService, message: Message, key: RetryKey |
 @_action
 async def _end_save(service: ClusterService, message: Message, key: RetryKey | None) -> Message:
     return await service.shares.end(_Step.parse(message).id)
+
+
+@_action
+async def _description(service: ClusterService, message: Message, key: RetryKey | None) -> Message:
+    name = _Table.parse(message).name
+    return (
+        await service.executor.describe(name)
+        if name
+        else {"tables": await service.executor.listing()}
+    )
+
+
+@_action
+async def _resize(service: ClusterService, message: Message, key: RetryKey | None) -> Message:
+    return await service.resizer.request(_Resize.parse(message).peers)
+
+
+@_action
+async def _admit(service: ClusterService, message: Message, key: RetryKey | None) -> Message:
+    engine, asked = service.engine, _Admit.parse(message)
+    engine.check_ready()
+    share = Share.placed(asked.rank, asked.servers, asked.placement)
+    service.participant.mover.check_room(asked.tables, share)
+    saved = await service.checkpoints.listing() if engine.share.rank == SPARE else []
+    return {
+        "process": service.resizer.process,
+        "is_spare": engine.share.rank == SPARE,
+        "is_durable": engine.limits.data_dir is not None,
+        "copies": 1 + engine.limits.is_paired,
+        "checkpoints": [each["name"] for each in saved] if engine.limits.checkpoint_dir else None,
+    }
+
+
+@_action
+async def _offer(service: ClusterService, message: Message, key: RetryKey | None) -> Message:
+    service.engine.check_ready()
+    return await service.participant.mover.offer(_Offer.parse(message).slots)
+
+
+@_action
+async def _give(service: ClusterService, message: Message, key: RetryKey | None) -> Message:
+    service.check_recovered()
+    return await service.participant.give(**_Give.parse(message).model_dump())

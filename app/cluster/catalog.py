@@ -13,6 +13,7 @@ from ..engine import Call, Engine, Execution
 from ..engine.calls import to_record
 from ..engine.catalog import Create, Drop, new_epoch
 from ..engine.changes import Change, Copy, Declare
+from ..engine.engine import resized
 from ..tables.refusals import Refusal, mixed_state
 from . import handover
 from .coordinator import Coordinator
@@ -153,8 +154,13 @@ class ClusterCatalog:
         return (await self._all_shares(name))[name]
 
     async def _all_shares(self, name: str | None) -> dict[str, Shares]:
-        messages = {rank: {"name": name} for rank in self._peers.everyone}
+        messages, layout = (
+            {rank: {"name": name} for rank in self._peers.everyone},
+            self._peers.layout,
+        )
         answers = await self._peers.send("describe", messages, lambda: self.describe_here(name))
+        if self._peers.layout.version != layout.version:
+            raise resized()
         found: dict[str, Shares] = defaultdict(dict)
         for rank, reply in self._peers.accepted(answers).items():
             for description in reply["tables"]:

@@ -26,7 +26,7 @@ from ..engine.catalog import new_epoch
 from ..engine.transactions import Transaction
 from ..tables.refusals import Refusal
 from . import identity
-from .participant import Participant, packed
+from .participant import Participant, with_part
 from .peers import Peers
 from .rounds import RoundBroadcaster
 
@@ -42,6 +42,7 @@ class Coordinator:
         self._engine = engine
         self._peers = peers
         self._own = participant
+        self.mover = participant.mover
         self._broadcaster = broadcaster
         self._order = asyncio.Lock()
         self._rewrites: dict[asyncio.Event, set[str]] = {}
@@ -100,7 +101,7 @@ class Coordinator:
             raise Refusal("partial_write", detail, **_servers(refusal)) from None
         for rank in [rank for rank, reply in replies.items() if "failed" in reply]:
             detail = (
-                f"{self._peers.layout.name(rank)} cannot make the change that the others made: "
+                f"server {rank} cannot make the change that the others made: "
                 f"{replies[rank]['failed']}. Load a checkpoint, or drop the tables"
             )
             raise Refusal("partial_write", detail, servers=[rank], cause="mixed_state")
@@ -114,14 +115,13 @@ class Coordinator:
         peers, own = self._peers, self._own
         # Asking first keeps a server that is down from having tables locked at every retry.
         cluster = await identity.agreed(peers) or secrets.token_hex(8)
+        everyone = self._participants(transaction)
         each = {
-            rank: transaction.model_copy(update={"calls": packed(parts[rank])})
-            if rank in parts
-            else transaction
-            for rank in peers.everyone
+            rank: with_part(transaction, parts[rank]) if rank in parts else transaction
+            for rank in everyone
         }
         is_staged = hands_over or transaction.action != "calls"
-        wait_seconds = CHECKPOINT_SECONDS if is_staged else None
+        wait_seconds = CHECKPOINT_SECONDS if is_staged and not transaction.placement else None
         if transaction.action != "calls":
             # The lead may have lost sight of one, and would pause its writes while that lasts.
             anyone: dict[int, Message] = {rank: {} for rank in peers.others}
@@ -129,12 +129,12 @@ class Coordinator:
         try:
             await own.prepare(each[peers.rank], cluster)
             await self._settle_rounds(transaction)
-            messages = {r: {"cluster": cluster, **each[r].model_dump()} for r in peers.others}
+            messages = {r: {"cluster": cluster, **each[r].model_dump()} for r in everyone[1:]}
             peers.accepted(await peers.send("prepare", messages, wait_seconds=wait_seconds))
             if is_staged:
-                everyone = {rank: {"id": transaction.id} for rank in peers.everyone}
+                ids = {rank: {"id": transaction.id} for rank in everyone}
                 answers = await peers.send(
-                    "stage", everyone, lambda: own.stage(transaction.id), wait_seconds=wait_seconds
+                    "stage", ids, lambda: own.stage(transaction.id), wait_seconds=wait_seconds
                 )
                 peers.accepted(answers)
             yield
@@ -147,14 +147,23 @@ class Coordinator:
         while True:
             start = time.monotonic()
             # Data from format 1 has no identity, and any transaction gives it one.
-            is_nameless = self._own.state.cluster is None and self._engine.catalog.tables
+            is_nameless = (
+                self._own.state.cluster is None
+                and self._engine.catalog.tables
+                and self._peers.others
+            )
             if self._own.state.open is not None or is_nameless:
                 with suppress(Refusal):
                     async with self.in_order():
-                        if self._own.state.cluster is None:
+                        if self._own.state.cluster is None and self._peers.others:
                             await self.run(self.transaction("calls"), {}, None)
             # An attempt at a load pauses writes, so a slow one must not follow at once.
             await asyncio.sleep(max(_RETRY_SECONDS, min(time.monotonic() - start, 60)))
+
+    def _participants(self, transaction: Transaction) -> range:
+        """With the servers that it adds."""
+        coming = len(transaction.placement.peers) if transaction.placement else 0
+        return range(max(len(self._peers.everyone), coming))
 
     def _rewrite_of(self, tables: Collection[str] | None) -> asyncio.Event | None:
         for ended, own in self._rewrites.items():
@@ -183,10 +192,11 @@ class Coordinator:
         peers, own, transaction = self._peers, self._own, self._own.state.open
         if transaction is None:
             return {}
-        messages = {rank: {"id": transaction.id} for rank in peers.others}
+        messages = {rank: {"id": transaction.id} for rank in self._participants(transaction)[1:]}
         if not own.state.decided:
             await own.abort(transaction.id)
-            await peers.send("abort", messages, wait_seconds=1)  # Any that miss it will ask.
+            members = {rank: messages[rank] for rank in peers.others}
+            await peers.send("abort", members, wait_seconds=1)  # Any that miss it will ask.
             return {}
         await self._engine.log_writer.sync()
         wait_seconds = None if transaction.action == "calls" else CHECKPOINT_SECONDS

@@ -10,7 +10,6 @@ from itertools import count, islice
 import numpy as np
 
 from paramserver.protocol import wire
-from paramserver.protocol.layout import Share
 from paramserver.protocol.wire import Message
 
 from ..engine import Call, Engine
@@ -30,12 +29,12 @@ def conversion_of(engine: Engine, calls: Sequence[Call]) -> Conversion | None:
 
 async def give(engine: Engine, conversion: Conversion, rank: int, number: int) -> Message:
     """The nth part for that server, or nothing after the last."""
-    share = Share(rank, engine.share.servers)
+    share = engine.share.of(rank)
 
     def encoded() -> Message:
         parts = conversion.source.converted(conversion.config, share, conversion.keeps_round)
         for part in islice(parts, number, None):
-            return {"part": np.frombuffer(b"".join(wire.encode(part)), np.uint32)}
+            return {"part": np.frombuffer(b"".join(wire.encode(part)), np.uint8)}
         return {}
 
     return await engine.scheduler.compute(encoded, THREAD_COST)

@@ -3,10 +3,18 @@
 The lead draws an identity for its first transaction, and each server logs it with its part.
 """
 
-from paramserver.protocol.errors import Error
+import asyncio
 
+from paramserver.protocol.errors import Error
+from paramserver.protocol.layout import SPARE
+
+from ..engine import Call, Engine
+from ..engine.placing import Place
+from ..engine.transactions import Placement
 from ..tables.refusals import Refusal
 from .peers import Peers
+
+_POLL_SECONDS = 0.5
 
 
 async def agreed(peers: Peers) -> str | None:
@@ -20,6 +28,31 @@ async def check_at_start(peers: Peers) -> None:
     """Of two servers that start together, at least one finds the other here."""
     if peers.identity() is not None:
         _check(peers, await _identities(peers, all_must_answer=False))
+
+
+async def learn_placement(engine: Engine, peers: Peers) -> None:
+    """A server that has lost its data knows only its flags, which a resize may have outdated."""
+    state = engine.catalog
+    while (
+        state.transactions.cluster is None
+        and not state.tables
+        and peers.rank != SPARE
+        and peers.others
+    ):
+        answers = await peers.send("identity", {rank: {} for rank in peers.others}, wait_seconds=0)
+        replies = [answer for answer in answers.values() if not isinstance(answer, Error)]
+        known = [Placement.parse(reply["placement"]) for reply in replies if reply.get("placement")]
+        if known and state.transactions.placement is None and not state.tables:
+            latest, own = (
+                max(known, key=lambda each: each.version),
+                peers.layout.entries[peers.rank],
+            )
+            rank = latest.peers.index(own) if own in latest.peers else SPARE
+            place = Place(placement=latest.model_copy(update={"rank": rank}))
+            await engine.commit_directly([Call("", place)])
+        if known or len(replies) == len(answers) or any(reply["cluster"] for reply in replies):
+            return
+        await asyncio.sleep(_POLL_SECONDS)
 
 
 def foreign_data(first: str, second: str) -> Refusal:

@@ -11,6 +11,7 @@ from typing import Any
 
 from paramserver.protocol import wire
 from paramserver.protocol.keys import RetryKey
+from paramserver.protocol.layout import SPARE
 from paramserver.protocol.wire import Message
 
 from ..engine import Call, Engine
@@ -20,11 +21,12 @@ from ..engine.idempotency import parse_key
 from ..engine.loading import Load
 from ..engine.saving import CheckpointManager
 from ..engine.storage_calls import in_thread
-from ..engine.transactions import Transaction, Transactions
+from ..engine.transactions import Placement, Transaction, Transactions
 from ..engine.validation import locked
 from ..tables.refusals import Refusal, mixed_state
 from ..tables.rewrite import Conversion
 from . import handover
+from .moving import Mover
 from .peers import Peers
 from .shares import ShareSaver
 
@@ -35,9 +37,12 @@ _LOCK_WAIT_SECONDS = 1.0
 _LONGEST_PAUSE_WITHOUT_LEAD = 5.0
 
 
-def packed(part: Message) -> str:
-    """As text, since a snapshot may have to hold it."""
-    return base64.b64encode(b"".join(wire.encode(part))).decode()
+def with_part(transaction: Transaction, part: Message) -> Transaction:
+    """One server's own. Its calls go as text, since a snapshot may have to hold them."""
+    own: Message = {"calls": base64.b64encode(b"".join(wire.encode(part))).decode()}
+    if transaction.placement is not None:
+        own["placement"] = Placement.parse(part["ops"][0]["placement"])
+    return transaction.model_copy(update=own)
 
 
 class Participant:
@@ -54,6 +59,7 @@ class Participant:
         self._shares = shares
         self._checkpoint_manager = checkpoint_manager
         self._peers = peers
+        self.mover = Mover(engine, peers)
         self._one_step = asyncio.Lock()
         self._ended = asyncio.Event()
         # For a save or a load. A restart loses these, and a commit then stages again.
@@ -98,6 +104,9 @@ class Participant:
             transaction = self._find(id)
             if transaction is not None and self._staged is not None:
                 return self._staged
+            if transaction is not None and transaction.placement is not None:
+                await self.mover.stage(transaction)
+                return {}
             if transaction is not None and transaction.action == "calls":
                 await handover.take(self._engine, self._peers, id, self._conversion(id).source.name)
                 self._staged = {}
@@ -114,6 +123,11 @@ class Participant:
 
     async def hand_over(self, id: str, rank: int, number: int) -> Message:
         return await handover.give(self._engine, self._conversion(id), rank, number)
+
+    async def give(self, id: str, rank: int) -> Message:
+        if (transaction := self._find(id)) is None or transaction.placement is None:
+            raise Refusal("not_ready", "the step was given up; try again")
+        return await self.mover.give(transaction, rank)
 
     async def decide(self) -> None:
         """At the lead. From here on, the transaction cannot be aborted."""
@@ -166,6 +180,14 @@ class Participant:
                 except TimeoutError:
                     raise locked(name) from None
 
+    async def until_placed(self) -> None:
+        """The same for a step of a resize, whatever tables a request names."""
+        while self._peers.membership.coming is not None:
+            try:
+                await asyncio.wait_for(self._ended.wait(), _LOCK_WAIT_SECONDS)
+            except TimeoutError:
+                raise Refusal("not_ready", "a step of a resize is under way; try again") from None
+
     async def poll_lead(self) -> None:
         """Away from the lead: abort what it has given up, and do not pause for ever without it."""
         heard_at = time.monotonic()
@@ -207,6 +229,8 @@ class Participant:
 
     async def _check(self, transaction: Transaction) -> None:
         engine, key = self._engine, _key(transaction)
+        if engine.share.rank == SPARE and transaction.placement is None:
+            raise Refusal("wrong_server", "it is a spare, which is in no cluster")
         if transaction.action == "calls":
             await engine.check_exactly(_calls(transaction), key, sys.maxsize)
         elif transaction.action == "save":
@@ -228,6 +252,7 @@ class Participant:
         return load
 
     async def _unstage(self) -> None:
+        await self.mover.settled()
         load, self._load, self._staged = self._load, None, None
         if load is not None:
             await load.discard()
@@ -239,6 +264,7 @@ class Participant:
             await load.commit()
             await self._checkpoint_manager.after_load(transaction.checkpoint)
             return {}
+        await self.mover.settled()
         engine, calls, key = self._engine, _calls(transaction), _key(transaction)
         # A caller that gave up may have gone on to its next key.
         if key and (engine.idempotency.knows(key) or not any(c.operation.writes for c in calls)):
@@ -281,7 +307,7 @@ class Participant:
 
 
 def _ending(transaction: Transaction) -> dict[str, Any]:
-    return {"open": None, "decided": False, "last": transaction.id}
+    return {"open": None, "decided": False, "last": transaction.id, "given": None}
 
 
 def _key(transaction: Transaction) -> RetryKey | None:

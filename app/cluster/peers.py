@@ -1,7 +1,7 @@
 """Calling the other servers."""
 
 import asyncio
-from collections.abc import Awaitable, Callable, Collection, Iterator, Mapping
+from collections.abc import Awaitable, Callable, Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
 from pathlib import Path
@@ -17,6 +17,7 @@ from paramserver.transport.sender import PreparedRequest, RetryingSender, reques
 from paramserver.transport.tokens import credentials
 
 from ..tables.refusals import STATUSES, Refusal
+from .membership import Membership
 
 Answers = dict[int, Message | Error]
 Local = Callable[[], Awaitable[Message]]
@@ -36,8 +37,7 @@ async def _always() -> None:
 class Peers:
     def __init__(
         self,
-        layout: Layout,
-        rank: int,
+        membership: Membership,
         token: str,
         ca: Path | None,
         identity: Callable[[], str | None],
@@ -46,14 +46,28 @@ class Peers:
         """`confirm` is awaited before anything is sent. It refuses if this copy may not send."""
         self.identity = identity
         self._confirm = confirm
-        self.layout = layout
-        self.rank = rank
-        self.is_lead = rank == LEAD
-        self.everyone = range(layout.servers)
-        self.others = [other for other in self.everyone if other != rank]
+        self.membership = membership
         self._sender = RetryingSender(Awaiting(None, ca), credentials(token), _RETRY_SECONDS)
-        self._sender.routes.learn(layout.copies)
-        self._paired = {rank for rank, urls in enumerate(layout.copies) if len(urls) > 1}
+
+    @property
+    def layout(self) -> Layout:
+        return self.membership.layout
+
+    @property
+    def rank(self) -> int:
+        return self.membership.rank
+
+    @property
+    def is_lead(self) -> bool:
+        return self.rank == LEAD
+
+    @property
+    def everyone(self) -> range:
+        return range(self.layout.servers or 1)
+
+    @property
+    def others(self) -> list[int]:
+        return [other for other in range(self.layout.servers) if other != self.rank]
 
     async def send(
         self,
@@ -62,23 +76,32 @@ class Peers:
         local: Local | None = None,
         key: RetryKey | None = None,
         wait_seconds: float | None = None,
+        layout: Layout | None = None,
     ) -> Answers:
-        """Each rank's reply or error. If this server is one of them, `local` gives its reply."""
-        remote = {rank: message for rank, message in messages.items() if rank != self.rank}
+        """Each rank's reply or error. If this server is one of them, `local` gives its reply.
+
+        With `layout`, the ranks are that one's.
+        """
+        own_rank = self.rank
+        remote = {rank: message for rank, message in messages.items() if rank != own_rank}
         wait_seconds = WAIT_SECONDS.get() if wait_seconds is None else wait_seconds
         headers = [(b"prefer", b"wait=%d" % max(0, wait_seconds - _RETRY_SECONDS))]
         if cluster := self.identity():
             headers.append((IDENTITY_HEADER.encode(), cluster.encode()))
         if key is not None:
             headers.append((b"idempotency-key", str(key).encode()))
+        layouts = {rank: layout or self.membership.layout_with(rank) for rank in remote}
         with as_refusals():
-            requests = dict(zip(remote, requests_to(self.layout, action, remote), strict=True))
-        delivery = self._deliver(requests, headers, wait_seconds)
-        if self.rank not in messages:
+            requests = {n: requests_to(layouts[n], action, {n: remote[n]})[0] for n in remote}
+        paired = {rank for rank, own in layouts.items() if len(own.copies[rank]) > 1}
+        if paired:
+            self._sender.routes.learn(layouts[max(layouts)].copies)
+        delivery = self._deliver(requests, paired, headers, wait_seconds)
+        if own_rank not in messages:
             return await delivery
         assert local is not None
         answers, own = await asyncio.gather(delivery, _answer_of(local))
-        return answers | {self.rank: own}
+        return answers | {own_rank: own}
 
     async def ask_others(self, action: str, message: Message, wait_seconds: float) -> list[Message]:
         """Their replies in order of rank, or a refusal that names the one at fault."""
@@ -90,20 +113,27 @@ class Peers:
     async def ask_lead(
         self, action: str, message: Message, key: RetryKey | None, wait_seconds: float | None = None
     ) -> Message:
+        if not self.membership.layout_with(LEAD).servers:
+            raise Refusal("wrong_server", "this server is a spare; `paramserver resize` adds it")
         answer = (await self.send(action, {LEAD: message}, None, key, wait_seconds))[LEAD]
         if isinstance(answer, Error) and answer.code in ("partial_write", "server_unavailable"):
             raise _refusal(answer)  # It is not the lead that is missing.
         return self.accepted({LEAD: answer})[LEAD]
 
-    def accepted(self, answers: Answers, writers: Collection[int] = ()) -> dict[int, Message]:
+    def accepted(self, answers: Answers, layout: Layout | None = None) -> dict[int, Message]:
+        layout = layout or self.membership.layout_with(max(answers, default=LEAD))
         with as_refusals():
-            return dict(sorted(accepted(self.layout, answers, writers).items()))
+            return dict(sorted(accepted(layout, answers).items()))
 
     async def close(self) -> None:
         await self._sender.io.close()
 
     async def _deliver(
-        self, requests: dict[int, PreparedRequest], headers: Headers, wait_seconds: float
+        self,
+        requests: dict[int, PreparedRequest],
+        pairs: set[int],
+        headers: Headers,
+        wait_seconds: float,
     ) -> Answers:
         try:
             if requests:
@@ -117,8 +147,8 @@ class Peers:
             answers = await self._sender.send(chosen, headers, retry_seconds, rest)
             return dict(zip(ranks, answers, strict=True))
 
-        paired = [rank for rank in requests if rank in self._paired]
-        single = [rank for rank in requests if rank not in self._paired]
+        paired = [rank for rank in requests if rank in pairs]
+        single = [rank for rank in requests if rank not in pairs]
         longer = max(_RETRY_SECONDS, min(wait_seconds, _FAILOVER_SECONDS))
         if not (paired and single):
             return await send(list(requests), longer if paired else _RETRY_SECONDS)

@@ -7,7 +7,6 @@ its key would skip their new parts, and the rest would apply theirs.
 from collections.abc import Sequence
 
 from paramserver.protocol.keys import RetryKey
-from paramserver.protocol.layout import home_of
 from paramserver.protocol.splitting import cut_short
 from paramserver.protocol.wire import Message
 
@@ -46,7 +45,7 @@ async def written_before_move(
     def ranks(home: int | None) -> Sequence[int]:
         return peers.everyone if home is None else [home]
 
-    servers, found = peers.layout.servers, {}
+    share, found = engine.share, {}
     # A server's results leave out the tables that were wholly elsewhere, so only one that ran
     # every write tells the revision of each. Otherwise assume the oldest.
     whole = next((own for own in took.values() if len(own) == len(writes)), None)
@@ -55,12 +54,12 @@ async def written_before_move(
     )
     for n, table in moved.items():
         if old := table.earlier_layout(revisions[n]):
-            found[n] = ranks(None if old.is_spread else home_of(table.name, servers))
+            found[n] = ranks(None if old.is_spread else share.home_of(table.name))
     needed = {rank for own in found.values() for rank in own}
     for n, other in tables.items():
         if n not in found and other is not None:
             is_everywhere = writes[n].operation.for_every_copy
-            needed.update(ranks(None if is_everywhere else other.config.home(servers)))
+            needed.update(ranks(None if is_everywhere else other.config.home(share)))
     if found and (missing := needed - took.keys()):
         with as_refusals():
             raise cut_short(took, missing)

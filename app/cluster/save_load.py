@@ -27,14 +27,16 @@ class ClusterCheckpointManager:
         self._shares = shares
         self._peers = peers
         self._coordinator = coordinator
-        self._one_at_a_time = asyncio.Lock()
+        self.one_at_a_time = asyncio.Lock()  # A step of a resize takes it too.
         self.listing = own.listing
 
     async def save(self, save: Save, key: RetryKey | None) -> Message:
         if not self._peers.is_lead:
             return await self._relay("save", key, **save.model_dump(exclude_defaults=True))
-        async with self._one_at_a_time:
-            return await self._own.save(save, key, self._save_shares)
+        async with self.one_at_a_time:
+            return await self._own.save(
+                save, key, self._save_shares if self._peers.others else None
+            )
 
     async def load(
         self, name: str, options: LoadOptions, key: RetryKey | None, restoring: bool = False
@@ -43,7 +45,15 @@ class ClusterCheckpointManager:
             return await self._relay(
                 "load", key, name=name, **options.model_dump(exclude_defaults=True)
             )
-        async with self._one_at_a_time, self._coordinator.in_order(None):
+        async with self.one_at_a_time:
+            if not self._peers.others:
+                return await self._own.load(name, options, key)
+            return await self._load_shares(name, options, key, restoring)
+
+    async def _load_shares(
+        self, name: str, options: LoadOptions, key: RetryKey | None, restoring: bool
+    ) -> Message:
+        async with self._coordinator.in_order(None):
             if replayed := self._own.loaded_before(name, key):
                 return replayed
             saved = self._own.choose(await in_thread(self._own.store.open, name), options)
@@ -67,7 +77,9 @@ class ClusterCheckpointManager:
     async def verify(self, name: str) -> Message:
         if not self._peers.is_lead:
             return await self._relay("verify", None, name=name)
-        async with self._one_at_a_time:
+        async with self.one_at_a_time:
+            if not self._peers.others:
+                return await self._own.verify(name)
             messages = {rank: {"name": name} for rank in self._peers.everyone}
             answers = await self._peers.send(
                 "verify", messages, lambda: self._own.verify(name), wait_seconds=CHECKPOINT_SECONDS
@@ -77,7 +89,7 @@ class ClusterCheckpointManager:
     async def delete(self, name: str, key: RetryKey | None) -> Message:
         if not self._peers.is_lead:
             return await self._relay("delete", key, name=name)
-        async with self._one_at_a_time:
+        async with self.one_at_a_time:
             return await self._own.delete(name, key)
 
     async def _relay(self, call: str, key: RetryKey | None, **fields: Any) -> Message:

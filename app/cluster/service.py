@@ -1,9 +1,10 @@
-"""A server that is one of several, from start to stop."""
+"""A server that is one of several, or may become one, from start to stop."""
 
 import asyncio
 import logging
 from collections.abc import Awaitable, Callable
 
+from paramserver.protocol.layout import SPARE, Layout
 from paramserver.protocol.wire import Message
 
 from ..engine import Service
@@ -14,9 +15,11 @@ from ..tables.refusals import Refusal
 from . import identity
 from .coordinator import Coordinator
 from .forwarding import Forwarder
+from .membership import Membership
 from .participant import Participant
 from .parts import PartRunner
 from .peers import Peers
+from .resizing import Resizer
 from .rounds import RoundBroadcaster
 from .save_load import ClusterCheckpointManager
 from .shares import ShareSaver
@@ -33,10 +36,9 @@ class ClusterService(Service):
     def __init__(self, settings: Settings) -> None:
         super().__init__(settings)
         token = settings.token.get_secret_value() if settings.token else ""
-        engine, layout = self.engine, settings.layout
+        engine = self.engine
         self.peers = peers = Peers(
-            layout,
-            settings.share.rank,
+            Membership(settings, engine.catalog),
             token,
             settings.tls_ca,
             lambda: engine.catalog.transactions.cluster,
@@ -50,6 +52,10 @@ class ClusterService(Service):
         self.parts = PartRunner(engine, peers, broadcaster, participant)
         self.executor = Forwarder(engine, peers, self.parts, participant, coordinator)
         self.checkpoints = ClusterCheckpointManager(manager, shares, peers, coordinator)
+        self.resizer = Resizer(engine, peers, coordinator, self.executor.catalog, self.checkpoints)
+
+    def layout(self) -> Layout:
+        return self.peers.layout
 
     def check_recovered(self) -> None:
         if not self._recovered:
@@ -57,6 +63,8 @@ class ClusterService(Service):
 
     async def checkpointing(self) -> Message:
         """Of the servers that answer."""
+        if not self.peers.others:
+            return self.checkpointing_here()
         others: dict[int, Message] = {rank: {} for rank in self.peers.others}
         answers = await self.peers.send("checkpointing", others, wait_seconds=1)
         answers[self.peers.rank] = self.checkpointing_here()
@@ -77,10 +85,13 @@ class ClusterService(Service):
         await self.peers.close()
 
     async def _check_peers(self) -> None:
-        await identity.check_at_start(self.peers)
+        if self.peers.rank != SPARE:
+            await identity.check_at_start(self.peers)
 
     async def _restore(self, name: str) -> None:
         """The lead restores all servers together, so that none is rolled back alone."""
+        if not self.peers.others:
+            return await super()._restore(name)
         if not self.peers.is_lead:
             await _once_all_are_up(lambda: self.peers.ask_lead("ping", {}, None))
             if not self.engine.catalog.tables:
@@ -96,10 +107,11 @@ class ClusterService(Service):
             logger.warning("--restore is ignored: %s", refusal.detail)
 
     def _background(self) -> list[Awaitable[None]]:
+        work = [*super()._background(), identity.learn_placement(self.engine, self.peers)]
         if not self.peers.is_lead:
-            return [*super()._background(), self.participant.poll_lead(), self.shares.poll_lead()]
+            return [*work, self.participant.poll_lead(), self.shares.poll_lead()]
         own = [self._broadcaster.resend_and_ping(), self._coordinator.finish_open_transactions()]
-        return [*super()._background(), *own]
+        return [*work, *own, self.resizer.run()]
 
 
 async def _once_all_are_up(attempt: Callable[[], Awaitable[object]]) -> None:

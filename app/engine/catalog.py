@@ -15,6 +15,7 @@ from ..tables.model import explain
 from ..tables.operation import NOTHING, CheckContext, Needs, Operation, internal
 from ..tables.plan import Plan, Result
 from ..tables.refusals import Refusal, invalid, quoted
+from .idempotency import IdempotencyCache
 from .limits import over_limit
 from .transactions import Transactions
 
@@ -33,12 +34,22 @@ class Catalog:
         self.context = TableContext(self.tables, share)
         self.limits = limits
         self.transactions = Transactions()
+        self.idempotency = IdempotencyCache(limits)
         self.is_replaying = False  # Replay skips the limits: those writes were acknowledged.
 
     def __getitem__(self, name: str) -> Table[Any]:
         if name not in self.tables:
             raise self.not_found(name)
         return self.tables[name]
+
+    @property
+    def share(self) -> Share:
+        return self.context.share
+
+    def start_from(self, transactions: Transactions, share: Share) -> None:
+        """`share` holds unless a resize has stored another."""
+        self.transactions, placement = transactions, transactions.placement
+        self.context = self.context._replace(share=placement.share if placement else share)
 
     def not_found(self, name: str) -> Refusal:
         names = sorted(self.tables)

@@ -183,7 +183,7 @@ class Receive(Operation[Catalog]):
     for_every_copy = True
 
     source: str
-    part: InstanceOf[np.ndarray]  # a message, as 4-byte words
+    part: InstanceOf[np.ndarray]  # a message, as bytes
 
     def plan(self, catalog: Catalog) -> Plan:
         catalog[self.source].received.append(wire.decode(self.part.tobytes()))

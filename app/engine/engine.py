@@ -7,10 +7,12 @@ import sys
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Sequence
 from contextlib import asynccontextmanager
+from contextvars import ContextVar
 from functools import partial
 from typing import Any, NamedTuple
 
 from paramserver.protocol.keys import RetryKey
+from paramserver.protocol.layout import Share
 from paramserver.protocol.splitting import PART_VERSION
 from paramserver.protocol.wire import Message
 
@@ -23,9 +25,10 @@ from ..tables.rewrite import Rewrite
 from .calls import Call, from_record, with_location
 from .catalog import Catalog
 from .fetches import Fetches
-from .idempotency import IdempotencyCache, KeyRecord, after_writes, shape_of
+from .idempotency import KeyRecord, after_writes, shape_of
 from .log_writer import LogWriter
 from .memory import Memory
+from .remainders import Repeat, remainder
 from .replication import Replication
 from .rewrites import Rewrites
 from .scheduler import Scheduler
@@ -36,6 +39,19 @@ logger = logging.getLogger("paramserver")
 _TICK_SECONDS, _WARNING_SECONDS = 0.05, 60
 SHUTTING_DOWN = Refusal("shutting_down", "the server is stopping; send the request again")
 Reserve = Callable[[int], None]
+
+
+# The version of the placement that this request was split for. It is checked at the last moment,
+# since a part that ran in another would leave its key on record for data that it never had.
+SPLIT_FOR: ContextVar[int | None] = ContextVar("split_for", default=None)
+
+
+def resized() -> Refusal:
+    return Refusal(
+        "resized",
+        "the cluster was resized since this request was split among its servers; send it whole, "
+        "with the same key. With release 0.1.0's client, upgrade it, or give it direct=False",
+    )
 
 
 def still_loading() -> Refusal:
@@ -62,10 +78,10 @@ class Engine:
     purge: Callable[[Collection[str]], Awaitable[dict[str, list[str]]]]  # set by its service
 
     def __init__(self, settings: Settings) -> None:
-        self.share, self.limits = settings.share, settings
+        self.limits = settings
         self.catalog = Catalog(settings, settings.share)
         self.validator = Validator(self.catalog)
-        self.idempotency = IdempotencyCache(settings)
+        self.idempotency = self.catalog.idempotency
         self.rewrites = Rewrites(self.catalog.tables)
         self.memory = Memory(self.catalog, self.idempotency, self.rewrites)
         self.scheduler = Scheduler()
@@ -76,6 +92,10 @@ class Engine:
         self._write_lock = asyncio.Lock()
         self._pauses = 0  # under way, or waiting their turn
         self._next_warning = 0.0
+
+    @property
+    def share(self) -> Share:
+        return self.catalog.share
 
     @property
     def replication(self) -> Replication:
@@ -324,8 +344,13 @@ class Engine:
     ) -> Checked | None:
         """Gives None if the key says that the writes have been made already."""
         self.check_ready()
+        if SPLIT_FOR.get() not in (None, self.share.version):
+            raise resized()
         if key is not None and (writes := [call for call in calls if call.operation.writes]):
-            if self.idempotency.find(key, _shape(writes)):
+            shape = _shape(writes)
+            if record := self.idempotency.unfinished(key, shape):
+                calls = remainder(calls, record, shape, self.catalog)
+            elif self.idempotency.find(key, shape):
                 return None
             self.idempotency.check_room(key)
         return self.validator.check(calls, max_values)
@@ -388,7 +413,10 @@ class Engine:
 
 def _shape(writes: Sequence[Call | CheckedCall]) -> str:
     # The record that ends a transaction names no table, and is no part of what the caller sent.
-    return shape_of(*[f"{call.table}/{call.operation.op}" for call in writes if call.table])
+    names = [
+        (c.table, c.operation.of if type(c.operation) is Repeat else c.operation.op) for c in writes
+    ]
+    return shape_of(*[f"{table}/{op}" for table, op in names if table])
 
 
 def _ignore(error: Exception) -> None:

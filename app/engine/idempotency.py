@@ -4,7 +4,7 @@ import asyncio
 import re
 import time
 from collections import OrderedDict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
@@ -17,6 +17,7 @@ from paramserver.protocol.splitting import is_outdated
 from ..settings import Limits
 from ..tables.plan import Result
 from ..tables.refusals import Refusal, quoted
+from ..tables.remainders import ALL, spliced
 from .limits import over_limit
 
 # A client may still be retrying for so long, and forgetting it could apply its write twice.
@@ -40,12 +41,18 @@ class KeyRecord:
     """A client's latest request that wrote."""
 
     number: int
-    shape: str
+    shape: str  # empty if only other servers have had the request
     # Of its writes alone, since reads are run again. A future until it has finished.
     results: list[Result] | asyncio.Future[list[Result]]
     made: float = field(
         default_factory=lambda: time.time()
     )  # The wall clock goes on across restarts.
+    # None unless it is from before a step of a resize. Then, for each space in which that has
+    # brought in places that fared otherwise than this server's own: those that have had the write.
+    applied: dict[str, list[int]] | None = None
+
+    def places_written(self, space: str) -> list[int]:
+        return (self.applied or {}).get(space, ALL if self.shape else [])
 
     async def finished(self) -> list[Result]:
         if isinstance(running := self.results, asyncio.Future):
@@ -85,6 +92,8 @@ class IdempotencyCache:
                 f"Idempotency-Key number {key.number} is below this client's latest, "
                 f"{record.number}; raise it for each request, and send one request at a time",
             )
+        if not record.shape:
+            return None
         if record.shape != shape:
             raise Refusal(
                 "key_reused",
@@ -93,13 +102,44 @@ class IdempotencyCache:
             )
         return record
 
+    def unfinished(self, key: RetryKey, shape: str) -> KeyRecord | None:
+        """The record, if this server's part of that request has changed since it was made."""
+        record = self._records.get(key.client)
+        if record is None or record.applied is None or record.number != key.number:
+            return None
+        return record if record.applied or record.shape != shape else None
+
+    def note_resize(self) -> None:
+        for record in self._records.values():
+            record.applied = record.applied or {}
+
+    def coverage(self) -> dict[str, list[Any]]:
+        """For `take_over`, as JSON."""
+        return {
+            client: [record.number, bool(record.shape), record.applied or {}, record.made]
+            for client, record in self._records.items()
+        }
+
+    def take_over(self, coverage: dict[str, list[Any]], moved: Iterable[tuple[str, range]]) -> None:
+        """These places have come from the server with that coverage, and so must its records."""
+        for client, (number, _, _, made) in coverage.items():
+            if client not in self._records or self._records[client].number < number:
+                self.remember(client, KeyRecord(number, "", [], made))
+        for space, span in moved:
+            for client, record in self._records.items():
+                number, has_seen, applied, _ = coverage.get(client) or [None] * 4
+                theirs = applied.get(space, ALL * has_seen) if number == record.number else []
+                if theirs != (own := record.places_written(space)):
+                    record.applied = (record.applied or {}) | {space: spliced(own, span, theirs)}
+
     async def results_of(self, key: RetryKey) -> list[Result] | None:
         """Those of the writes that were made with exactly this key, if any were."""
         record = self._records.get(key.client)
         return await record.finished() if record and record.number == key.number else None
 
     def knows(self, key: RetryKey) -> bool:
-        return key.client in self._records and key.number <= self._records[key.client].number
+        record = self._records.get(key.client)
+        return record is not None and key.number < record.number + bool(record.shape)
 
     def check_room(self, key: RetryKey) -> None:
         if len(self._records) >= self._limits.max_clients and key.client not in self._records:
@@ -116,7 +156,7 @@ class IdempotencyCache:
     def dump(self) -> list[list[Any]]:
         """As JSON, oldest first. Writes that ended in a fault of the server's have no results."""
         return [
-            [client, record.number, record.shape, record.results, record.made]
+            [client, record.number, record.shape, record.results, record.made, record.applied]
             for client, record in self._records.items()
             if isinstance(record.results, list)
         ]

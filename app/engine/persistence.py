@@ -17,6 +17,7 @@ from ..storage.log import Log
 from ..storage.snapshots import Tables
 from ..tables.refusals import Refusal
 from ..tables.views import Abandoned
+from . import placing  # noqa: F401 (replay needs its operation)
 from .catalog import RecordTransaction
 from .engine import Engine
 from .pacing import pause_for_cut, write_paced
@@ -61,16 +62,20 @@ class Persistence:
         catalog.tables.clear()
         await asyncio.to_thread(self._directory.rows.start_recovery)
         snapshot, log, next_log = await asyncio.to_thread(self._directory.open)
+        catalog.start_from(
+            Transactions.parse(snapshot.manifest.transactions), self._directory.share
+        )
         catalog.tables.update(
             await asyncio.to_thread(snapshots.load_snapshot, snapshot, catalog.context)
         )
         await asyncio.to_thread(self._directory.rows.end_recovery)
         made = datetime.fromisoformat(snapshot.manifest.created).timestamp()
         engine.idempotency.restore(snapshot.manifest.retries, made)
-        catalog.transactions = Transactions.parse(snapshot.manifest.transactions)
         catalog.is_replaying = True
         await self._replay(self._directory.records(snapshot, log, next_log))
         engine.end_replay()
+        if catalog.transactions.placement is None:
+            self._directory.check_share(engine.limits.share)
         if catalog.tables:
             logger.info(
                 "recovered %d tables, and %d logged writes", len(catalog.tables), self._replayed

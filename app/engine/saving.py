@@ -52,7 +52,7 @@ class CheckpointManager:
     @property
     def store(self) -> CheckpointStore:
         if self._optional_store is None:
-            alone = not self._engine.limits.has_peers
+            alone = not self._engine.limits.has_peers and self._engine.share.servers == 1
             raise Refusal(
                 "no_checkpoint_dir",
                 "this server has nowhere to keep checkpoints; start it with --checkpoint-dir "
@@ -154,7 +154,13 @@ class CheckpointManager:
         def write() -> Manifest:
             # A checkpoint must not be ahead of the log, or later deltas would miss writes.
             asyncio.run_coroutine_threadsafe(engine.log_writer.sync(), loop).result()
-            return cut.write(place.folder, engine.replication.term, base=place.base, **header)
+            return cut.write(
+                place.folder,
+                engine.replication.term,
+                base=place.base,
+                placement=engine.share.placement,
+                **header,
+            )
 
         async with pause:
             tables = selection.to_save(save.tables, engine.catalog.tables)

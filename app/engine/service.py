@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Literal, NamedTuple, Protocol
 
 from paramserver.protocol.keys import RetryKey
-from paramserver.protocol.layout import LEAD
+from paramserver.protocol.layout import LEAD, SPARE, Layout
 
 from ..resources import usable_cpus
 from ..settings import Settings
@@ -133,7 +133,10 @@ class Service:
         self.engine.check_ready()
 
     def standing(self) -> Standing:
-        return Standing()
+        return Standing("spare" if self.engine.share.rank == SPARE else "primary")
+
+    def layout(self) -> Layout:
+        return self.engine.limits.layout
 
     async def checkpointing(self) -> Result:
         """The saves and loads that are under way, and how the timer is doing."""

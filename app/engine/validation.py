@@ -29,14 +29,14 @@ def locked(table: str) -> Refusal:
 class Validator:
     def __init__(self, catalog: Catalog) -> None:
         self._catalog = catalog
-        self._share = catalog.context.share
 
     def check(self, calls: Sequence[Call], max_values: int, is_whole: bool = False) -> Checked:
         """Check each call once, and find what it needs. `is_whole` is for a request to be split."""
-        is_part = self._share.servers > 1 and not is_whole
+        share = self._catalog.share
+        is_part = share.servers > 1 and not is_whole
         ends_transaction = bool(calls) and type(calls[-1].operation) is RecordTransaction
         is_decided = self._catalog.is_replaying or ends_transaction
-        if self._share.servers > 1 and not is_decided:
+        if not is_decided:
             self._check_usable(calls)
         context = CheckContext(max_values, [], is_whole, is_part, is_decided)
         for number, (name, operation) in enumerate(calls):
@@ -45,7 +45,7 @@ class Validator:
                 names = operation.table_names()
                 group = None if names is None else self._group(name, names, operation)
                 if is_part and not operation.for_every_copy and not target.is_here:
-                    raise misplaced("the table", *self._share)
+                    raise misplaced("the table", share)
                 resolved = operation.resolved(target)
                 needs = resolved.check(target, context)
                 context.max_values -= needs.values

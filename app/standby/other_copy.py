@@ -5,6 +5,7 @@ from typing import NamedTuple
 import httpx
 import orjson
 
+from paramserver.protocol.layout import Layout
 from paramserver.protocol.wire import Buffer
 from paramserver.transport.connections import Addresses
 from paramserver.transport.io import Awaiting, SendResult
@@ -18,8 +19,9 @@ _CONNECT_SECONDS = 1.0
 
 
 def path_to(settings: Settings, copy: int) -> str:
-    """It names the cluster, the rank and the copy, so that the wrong server refuses it."""
-    return f"/v1/pair/{settings.layout.digest}-{settings.share.rank}-{copy}"
+    """It names the pair, the rank and the copy, so that the wrong server refuses it."""
+    pair = Layout(settings.layout.copies[settings.given_rank] if settings.peers else []).digest
+    return f"/v1/pair/{pair}-{settings.given_rank}-{copy}"
 
 
 class CopyState(NamedTuple):
@@ -30,7 +32,7 @@ class CopyState(NamedTuple):
 class OtherCopy:
     def __init__(self, settings: Settings) -> None:
         other = 0 if settings.copy_ else 1
-        self.url = settings.layout.copies[settings.share.rank][other]
+        self.url = settings.layout.copies[settings.given_rank][other]
         self._base, self._path = httpx.URL(self.url), path_to(settings, other)
         self._credentials = credentials(settings.token.get_secret_value() if settings.token else "")
         self._addresses = Addresses(settings.tls_ca)

@@ -88,7 +88,7 @@ class Pair:
 
     def standing(self) -> Standing:
         if self.primary is not None:
-            return Standing()
+            return self.service.standing()
         return Standing("standby", self._standby.lag_seconds() if self._standby else None)
 
     def describe(self) -> Message:

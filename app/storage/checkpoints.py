@@ -97,7 +97,7 @@ class CheckpointStore:
         if base is not None:
             top = self._base(base)
             reference = BaseReference(name=base, id=top.manifest.id)
-            if top.manifest.servers == share.servers:
+            if top.manifest.share(share.rank) == share:
                 previous = _chain_of([top], share.rank)[0].manifest
         if share.servers > 1:
             folder /= _SHARE.format(share.rank)
@@ -124,6 +124,7 @@ class CheckpointStore:
                 raise mixed_state(table)
         whole = Manifest.new(
             base=shares[0].base,
+            placement=shares[0].placement,
             tables={table: _in_all(table, shares) for table in shares[0].tables},
             shares=[SavedShare(id=share.id, bytes=share.size) for share in shares],
             **header,

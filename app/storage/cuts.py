@@ -37,6 +37,11 @@ class Cut:
         self.entries: dict[str, SavedTable] = {}
         self._views: dict[str, View] = {}
         self.is_closed = False
+        self._received = [
+            (name, part | {"received": True})
+            for name, table in tables.items()
+            for part in (table.received if with_open_round else ())
+        ]
         self.bytes_written = 0
         self.rest = 0.0  # seconds to sleep before the next part, so as to leave the CPU to others
         try:
@@ -97,6 +102,7 @@ class Cut:
 
     def parts(self) -> Iterator[tuple[str, wire.Message]]:
         """Small tables go first, so that most writes soon have nothing to copy."""
+        yield from self._received
         left = sorted(self._views, key=lambda name: self.entries[name].bytes)
         while left and not self.is_closed:
             name = left[0]

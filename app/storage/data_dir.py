@@ -16,7 +16,7 @@ from typing import Any
 import filelock
 import orjson
 
-from paramserver.protocol.layout import Share
+from paramserver.protocol.layout import SPARE, Share
 from paramserver.protocol.wire import Message
 
 from ..tables.disk.folder import RowFolder
@@ -60,7 +60,8 @@ class InUse(Exception):
 class DataDir:
     def __init__(self, path: Path, share: Share) -> None:
         self.path = path
-        self._share = share
+        # What it started as. Resizes since then are in its snapshot and its log.
+        self.share = share
         self._folder = Folder.at(path, label=str(path))
         path.mkdir(parents=True, exist_ok=True)
         # The system releases it however the process ends.
@@ -85,19 +86,10 @@ class DataDir:
                 self.advance(first)
         label = self._folder.label(CURRENT)
         pointer = manifest.read_versioned(self._folder.read(CURRENT), label)
-        generation, share = (
-            pointer.get("generation"),
-            Share(*map(pointer.get, Share._fields, Share())),
-        )
+        generation = pointer.get("generation")
         if type(generation) is not int:
             raise Damaged(f"{label} is damaged: it names no generation")
-        if share != self._share:
-            raise Damaged(
-                f"{self.path} belongs to rank {share.rank} of {share.servers}, and this is rank "
-                f"{self._share.rank} of {self._share.servers}. To change the number of servers, "
-                "save a checkpoint on the old ones, and start the new ones on empty data "
-                "directories with --restore"
-            )
+        self.share = Share(pointer.get("rank", 0), pointer.get("servers", 1))
         self.generation = generation
         folder = self._folder / _name(generation)
         try:
@@ -110,6 +102,20 @@ class DataDir:
         exists = (self.path / _name(generation + 1) / _LOG).exists()
         self.has_next_log = salt is not None and (exists or bool(least))
         return snapshot, log, self._log(generation + 1, salt, least) if self.has_next_log else None
+
+    def check_share(self, given: Share) -> None:
+        """For a directory that has been through no resize."""
+        own = f"{self.path} belongs to rank {self.share.rank} of {self.share.servers}"
+        if self.share.rank == SPARE != given.rank:
+            raise Damaged(f"{self.path} is that of a spare; give --spare, or empty it")
+        if given.rank == SPARE != self.share.rank:
+            raise Damaged(f"{own}, and a spare must be empty; give it another --data-dir")
+        if given != self.share:
+            raise Damaged(
+                f"{own}, and this is rank {given.rank} of {given.servers}. To change the number of "
+                "servers, start them as before, and use `paramserver resize`; or save a "
+                "checkpoint, and start the new ones on empty data directories with --restore"
+            )
 
     def records(self, snapshot: Snapshot, log: Log, next_log: Log | None) -> Iterator[Logged]:
         """All that came after the snapshot. Afterwards, `has_next_log` says where it ended."""
@@ -232,7 +238,9 @@ class DataDir:
     def _pointer(self, log: Log, next_log: Log | None = None) -> bytes:
         fields = {"format": FORMAT, "generation": _generation(log), "log_bytes": log.synced}
         later = {"next_log": _salt(next_log), "next_log_bytes": next_log.synced} if next_log else {}
-        return orjson.dumps(fields | self._share._asdict() | later)
+        return orjson.dumps(
+            fields | {"rank": self.share.rank, "servers": self.share.servers} | later
+        )
 
     def _log(self, generation: int, salt: Any, least: Any = 0) -> Log:
         if not isinstance(salt, str) or not re.fullmatch("[0-9a-f]{1,16}", salt):

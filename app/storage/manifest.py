@@ -9,6 +9,8 @@ import orjson
 import xxhash
 from pydantic import BaseModel, Field
 
+from paramserver.protocol.layout import Share
+
 from . import FORMAT, Damaged
 
 NAME = "manifest.json"
@@ -55,6 +57,7 @@ class Manifest(BaseModel):
     retries: list[list[Any]] = []
     transactions: dict[str, Any] = {}
     log_start: int = 0  # the bytes of its log that the snapshot holds already
+    placement: dict[str, Any] | None = None  # of a checkpoint, once its cluster has been resized
     tables: dict[str, SavedTable]
     shares: list[
         SavedShare
@@ -68,6 +71,9 @@ class Manifest(BaseModel):
     @property
     def servers(self) -> int:
         return len(self.shares) or 1
+
+    def share(self, rank: int) -> Share:
+        return Share.placed(rank, self.servers, self.placement)
 
     @property
     def size(self) -> int:

@@ -86,9 +86,9 @@ class SnapshotSet(NamedTuple):
 
     def sources(self, name: str, share: Share) -> dict[Share, Sequence[Snapshot]]:
         """The chains that hold this share of a table, by who saved them."""
-        servers = self.top.manifest.servers
-        ranks = self.config(name).sources(share, servers)
-        return {Share(rank, servers): self.chain_of(rank) for rank in ranks}
+        saved_by = self.top.manifest.share(0)
+        ranks = self.config(name).sources(share, saved_by)
+        return {saved_by.of(rank): self.chain_of(rank) for rank in ranks}
 
     def layers(self, name: str, rank: int) -> Sequence[Snapshot]:
         """The snapshots that hold this rank's part of a table, oldest first."""
@@ -134,7 +134,7 @@ def load(saved: SnapshotSet, context: TableContext) -> dict[str, Table[Any]]:
         sources = saved.sources(name, context.share)
         table = tables[new_name] = _filled(saved, name, sources, context)
         states = [chain[0].manifest.tables[name].state for chain in sources.values()]
-        if saved.top.manifest.servers == context.share.servers:
+        if saved.top.manifest.share(0).is_divided_like(context.share):
             # Copies, such as a global step's, start again from the lead's, but keep their stamps.
             own = saved.chain_of(context.share.rank)[0].manifest.tables[name].state
             table.restore(
@@ -173,6 +173,9 @@ def _filled(
         table.preview(map(wire.decode, _files(deltas, name)))
         for content in _contents(chain, name):
             part = wire.decode(content)
+            if part.pop("received", False):
+                table.received.append(part)
+                continue
             table.load(_with_fresh_state(part, config) if saved.weights_only else part, origin)
             saved.on_read(len(content))
     return table

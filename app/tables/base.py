@@ -4,12 +4,12 @@ A table's own attributes change only on the event loop, at the moment a write is
 Its shards change later, in the tasks of that write's plan, each under its shard's lock.
 """
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, ClassVar, Generic, NamedTuple, Self, TypeVar
 
 import xxhash
 
-from paramserver.protocol.layout import LEAD, Share
+from paramserver.protocol.layout import LEAD, Share, overlaps
 
 from .disk.folder import RowFolder
 from .model import Model, Name
@@ -73,13 +73,24 @@ class TableConfig(Model):
         """In memory or on disk, as that one is."""
         return self
 
-    def home(self, servers: int) -> int | None:
+    def home(self, share: Share) -> int | None:
         """The rank that has all of the table, or None if each server has a share or a copy."""
         return None
 
-    def sources(self, share: Share, saved_by: int) -> list[int]:
-        """The ranks whose files hold this share, in a checkpoint of `saved_by` servers."""
-        return [self.home(saved_by) or LEAD]
+    def sources(self, share: Share, saved_by: Share) -> list[int]:
+        """The ranks whose files hold this share, in a checkpoint that is divided as `saved_by`."""
+        own, ranks = self.places(share), range(saved_by.servers)
+        found = [rank for rank in ranks if overlaps(self.places(saved_by.of(rank)), own)]
+        return found or [self.home(saved_by) or LEAD]
+
+    @property
+    def space(self) -> str:
+        """What `places` are counted in."""
+        return self.name
+
+    def places(self, share: Share) -> list[range]:
+        """What this share has: slots, elements, or all. Nothing if every server has a copy."""
+        return []
 
     def bytes_needed(self, share: Share) -> int:
         """The memory that the table takes from the start."""
@@ -139,7 +150,21 @@ class Table(Generic[ConfigT]):
     @property
     def is_here(self) -> bool:
         """False for the empty placeholder of a table that is all on another server."""
-        return self.config.home(self.share.servers) in (None, self.share.rank)
+        return self.config.home(self.share) in (None, self.share.rank)
+
+    def start_like(self, state: Result) -> None:
+        """On a server that a resize adds, and that has no data yet: take the lead's `state`."""
+        self.restore(state)
+
+    def departure(self, taker: Share) -> Iterable[Result]:
+        """The parts that this server gives to the one with that share. The table is locked."""
+        return ()
+
+    def move(self, share: Share) -> Plan:
+        """Hold this share from now on: take in what was `received`, and drop what has left."""
+        self.share = share
+        self.version += 1
+        return Plan()
 
     def rejoin(self, stats: Result) -> None:
         """This share was lost and made anew. Take what all shares have in common from another's."""
@@ -258,8 +283,7 @@ class Table(Generic[ConfigT]):
         return {"rows": 0, "bytes": self.nbytes(), "version": self.version, "epoch": self.epoch}
 
     def describe(self) -> Result:
-        servers = self.share.servers
-        place = {"home": self.config.home(servers)} if servers > 1 else {}
+        place = {"home": self.config.home(self.share)} if self.share.servers > 1 else {}
         place |= {"revision": self.revision} if self.revision else {}
         return {"config": self.config.model_dump(mode="json"), "stats": self.stats(), **place}
 

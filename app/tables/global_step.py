@@ -11,6 +11,7 @@ from .base import Table, TableConfig, kind
 from .model import Index, Name
 from .operation import Operation, public
 from .plan import Plan, Result
+from .remainders import Resumable
 from .schedules import SCHEDULES, Schedule
 
 _LAST_STEP = 2**53
@@ -64,7 +65,7 @@ class GlobalStepTable(Table[GlobalStepConfig]):
 
 
 @public
-class PushGlobalStep(Operation[GlobalStepTable]):
+class PushGlobalStep(Resumable, Operation[GlobalStepTable]):
     """Add to the count of steps."""
 
     op = "push_global_step"
@@ -77,6 +78,6 @@ class PushGlobalStep(Operation[GlobalStepTable]):
     steps: Index = 1
 
     def plan(self, table: GlobalStepTable) -> Plan:
-        table.add(self.steps)
+        table.add(0 if self.counted else self.steps)
         result = {"step": table.step, "factor": table.factor}
         return Plan(result=lambda: result)

@@ -8,14 +8,15 @@ from pydantic.json_schema import SkipJsonSchema
 from paramserver.protocol.arrays import MAX_MAGNITUDE
 
 from .barrier import BarrierTable, JoinNumber, Worker
-from .model import Index, Model, NonNegative
+from .model import Index, NonNegative
 from .operation import CheckContext
 from .plan import Result
 from .refusals import Refusal
+from .remainders import Resumable
 from .trainable import Trainable
 
 
-class Push(Model):
+class Push(Resumable):
     """What every push may say. Tables without a barrier ignore `worker` and `round`."""
 
     worker: Worker | None = None
@@ -57,14 +58,14 @@ class Push(Model):
         if table.config.mode != "sync":
             return None
         worker = table.holder(self.worker)
-        table.held_pushes[worker] += 1
+        table.held_pushes[worker] += not self.counted
         table.held_cost += cost
         if (lr := self.rate(table)) is not None:
             table.held_rates[worker] = lr
         return worker
 
 
-class SetIfUnset(Model):
+class SetIfUnset(Resumable):
     """The fields with which every worker may send its initial weights, and the first one wins."""
 
     if_unset: bool = Field(False, description="Apply only to a table that was never written.")

@@ -2,6 +2,8 @@
 
 from typing import Any
 
+from paramserver.protocol.layout import Share
+
 # Programs rely on these codes; docs/errors.md explains each.
 STATUSES = {
     "malformed_body": 400,
@@ -34,6 +36,8 @@ STATUSES = {
     "no_checkpoint_dir": 409,
     "no_standby": 409,
     "no_data_dir": 409,
+    "resized": 409,
+    "cannot_resize": 409,
     "stale_cursor": 409,
     "stale_layout": 409,
     "partly_applied": 409,
@@ -91,8 +95,9 @@ def at_fault(refusal: Refusal, table: str) -> Refusal:
     return Refusal(refusal.code, refusal.detail, **refusal.facts | {"table": table})
 
 
-def misplaced(what: str, rank: int, servers: int) -> Refusal:
-    return Refusal("wrong_server", f"{what} is not on this server, rank {rank} of {servers}")
+def misplaced(what: str, share: Share) -> Refusal:
+    place = f"rank {share.rank} of {share.servers}"
+    return Refusal("wrong_server", f"{what} is not on this server, {place}")
 
 
 def mixed_state(table: str) -> Refusal:

@@ -1,13 +1,13 @@
 """Tensor tables: named variables, which come back exactly as they were sent."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Annotated, Any, Literal, Self
 
 import numpy as np
 from numpy.typing import NDArray
 from pydantic import Field, PlainValidator, ValidationInfo, WithJsonSchema, model_validator
 
-from paramserver.protocol.layout import Share, home_of
+from paramserver.protocol.layout import Share
 
 from .arrays import Integers, check_boundaries, check_rows, from_lists
 from .base import SavedCounts, Table, TableConfig, TableContext, kind
@@ -15,6 +15,7 @@ from .model import Index
 from .operation import NOTHING, CheckContext, Needs, Operation, public
 from .plan import Plan, Result
 from .refusals import Refusal, quoted
+from .remainders import ALL, Resumable
 from .views import View
 
 DType = Literal["float32", "float64", "int32", "int64", "bool"]
@@ -67,8 +68,11 @@ class TensorConfig(TableConfig):
     kind: Literal["tensor"] = "tensor"
     examples = {"variables": {}}
 
-    def home(self, servers: int) -> int | None:
-        return home_of(self.name, servers)
+    def home(self, share: Share) -> int | None:
+        return share.home_of(self.name)
+
+    def places(self, share: Share) -> list[range]:
+        return [range(*ALL)] if self.home(share) == share.rank else []
 
 
 @kind(TensorConfig)
@@ -84,7 +88,7 @@ class TensorTable(Table[TensorConfig]):
     def bytes_to_load(
         cls, config: TensorConfig, share: Share, saved: Mapping[Share, SavedCounts]
     ) -> int:
-        is_here = config.home(share.servers) == share.rank
+        is_here = config.home(share) == share.rank
         return is_here * sum(counts.nbytes for counts in saved.values())
 
     def growth(self, variable: Mapping[str, Any]) -> int:
@@ -105,13 +109,24 @@ class TensorTable(Table[TensorConfig]):
         if self.is_here:
             self.put(part)
 
+    def departure(self, taker: Share) -> Iterable[Result]:
+        return [*self.variables.values()]
+
+    def move(self, share: Share) -> Plan:
+        plan = super().move(share)
+        if not self.is_here:
+            self.variables, self._nbytes = {}, 0
+        for variable in self.received:
+            self.put(variable)
+        return plan
+
     def stats(self) -> Result:
         names = sorted(self.variables)
         return super().stats() | {"rows": len(names), "variables": names}
 
 
 @public
-class Send(Operation[TensorTable]):
+class Send(Resumable, Operation[TensorTable]):
     """Store a variable: plain, with LoD offsets, or as selected rows of a taller tensor."""
 
     op = "send"
@@ -145,7 +160,13 @@ class Send(Operation[TensorTable]):
         return Needs(growth=max(0, table.growth(self.__dict__)))
 
     def plan(self, table: TensorTable) -> Plan:
-        variable = {name: value for name, value in self if value is not None}
+        if self.done:
+            return Plan()
+        variable = {
+            name: value
+            for name, value in self
+            if value is not None and name not in Resumable.model_fields
+        }
         if self.rows is not None:
             variable["rows"] = self.rows.copy()
         table.put(variable | {"dtype": self.values.dtype.name})

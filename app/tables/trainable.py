@@ -166,7 +166,7 @@ class Trainable(Table[ConfigT]):
         return Plan(self.apply_held([(self, pour)]), cost=pour.cost)
 
     def _take_pour(self, workers: Sequence[int], mean_over: int, factor: float) -> Pour:
-        divisor = {"mean": mean_over, "sum": 1, "mean_per_id": None}[self.config.reduce]
+        divisor = {"mean": max(1, mean_over), "sum": 1, "mean_per_id": None}[self.config.reduce]
         cost, self.held_cost = self.held_cost, 0
         rates, self.held_rates = self.held_rates, {}
         lr = next((rates[w] for w in workers if w in rates), None) if rates else None
@@ -175,9 +175,15 @@ class Trainable(Table[ConfigT]):
 
     def discard_pushes(self, worker: int) -> Plan:
         self.held_rates.pop(worker, None)
-        if not self.held_pushes.pop(worker, 0):
+        if self.held_pushes.pop(worker, None) is None:
             return Plan()
         return Plan([ShardTask([shard], partial(shard.discard, worker)) for shard in self.shards])
+
+    def move(self, share: Share) -> Plan:
+        for part in self.received:
+            if "worker" in part:  # It may have pushed to the other server, and not yet to this one.
+                self.held_pushes.setdefault(part["worker"], 0)
+        return super().move(share)
 
     def holder(self, worker: int | None) -> int:
         """The key that a worker's push is held under. Without a barrier, all share one."""

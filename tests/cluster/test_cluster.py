@@ -94,7 +94,7 @@ def test_an_ids_server_is_as_the_protocol_says():
         slots = [splitmix(id_) >> 48 for id_ in ids]
         ranks = layout.owners(np.array(ids, np.uint64), servers).tolist()
         assert ranks == [slot * servers >> 16 for slot in slots]
-        shares = [layout.Share(rank, servers).slots() for rank in range(servers)]
+        shares = [layout.Share(rank, servers).slots()[0] for rank in range(servers)]
         assert [slot for share in shares for slot in share] == list(range(65_536))
         assert all(slot * servers >> 16 == n for n, share in enumerate(shares) for slot in share)
 

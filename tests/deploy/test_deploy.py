@@ -15,6 +15,7 @@ import yaml
 from fsspec.registry import known_implementations
 
 from paramserver.app.settings import Settings
+from paramserver.protocol.layout import Share
 
 from ..helpers import ROOT, Server, needs_program, until
 from .control_plane import ControlPlane
@@ -74,7 +75,7 @@ def test_the_chart_gives_pods_that_form_a_cluster(kubernetes, monkeypatch):
         variables = {each["name"]: value(each, pod) for each in pod["spec"]["containers"][0]["env"]}
         settings = settings_from(variables, monkeypatch)
         assert settings.peers == [f"http://{name}.jobs.svc.cluster.local:8000" for name in names]
-        assert (settings.share, settings.checkpoint_location) == ((rank, 3), "/checkpoints")
+        assert (settings.share, settings.checkpoint_location) == (Share(rank, 3), "/checkpoints")
         timer = settings.checkpoint_every, settings.full_every, settings.keep_checkpoints
         assert timer == (600, 6, 12)
         assert len(settings.token.get_secret_value()) == 32
@@ -373,7 +374,7 @@ def test_the_compose_file_describes_a_cluster(monkeypatch):
     for rank, service in enumerate(services.values()):
         settings = settings_from(service["environment"], monkeypatch)
         assert settings.peers == [f"http://{name}:8000" for name in services]
-        assert settings.share == (rank, 2)
+        assert settings.share == Share(rank, 2)
         mounted = {volume["target"] for volume in service["volumes"]}
         assert mounted == {str(settings.data_dir), settings.checkpoint_location}
         assert service["build"]["context"] == str(ROOT)

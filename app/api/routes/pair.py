@@ -41,7 +41,7 @@ def add_routes(
     def addressed(request: Request) -> Pair:
         if not request.scope["path"].startswith(f"{path_to(settings, settings.copy_ or 0)}/"):
             place = (
-                f"rank {settings.share.rank}, copy {settings.copy_} of {','.join(settings.peers)}"
+                f"rank {settings.given_rank}, copy {settings.copy_} of {','.join(settings.peers)}"
             )
             raise Refusal("wrong_server", f"it was started as {place}; give both the same --peers")
         return with_full_access(request)

@@ -6,6 +6,8 @@ from fastapi import FastAPI, Response
 from fastapi.responses import PlainTextResponse
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 
+from paramserver.protocol.layout import SPARE
+
 from ...engine import Service
 from ...settings import Limits, Settings
 from ...standby import Pair
@@ -29,16 +31,19 @@ def add_routes(app: FastAPI, served: Service | Pair, settings: Settings, metrics
     @app.get("/v1/info", tags=["service"])
     async def info() -> dict[str, Any]:
         """The version, the role, the limits, and what tables can be made of."""
+        service = served.service if isinstance(served, Pair) else served
+        layout, rank = service.layout(), service.engine.share.rank
         return {
             "version": app.version,
             **served.standing()._asdict(),
             "pair": served.describe() if isinstance(served, Pair) else None,
             "limits": settings.model_dump(include=set(Limits.model_fields)),
-            "peers": settings.layout.peers,
-            "copies": settings.layout.copies,
+            "peers": layout.peers,
+            "copies": layout.copies,
             "copy": settings.copy_ if settings.is_paired else None,
-            "rank": settings.share.rank,
-            "layout": settings.layout.digest,
+            "rank": None if rank == SPARE else rank,
+            "placement": layout.share.placement,
+            "layout": layout.digest,
             "durable": settings.data_dir is not None,
             "kinds": sorted(KINDS.classes),
             "optimizers": sorted(OPTIMIZERS.classes),

@@ -29,7 +29,7 @@ _READ_ATTEMPTS = 100
 
 class Directory:
     def __init__(self, where: str, settings: Settings) -> None:
-        rank = settings.share.rank
+        rank = settings.given_rank
         hosts = {urlsplit(url).hostname or "" for url in settings.layout.copies[rank]}
         # Each machine would have a record of its own, and so a primary of its own.
         if len(hosts) > 1 and not all(map(is_loopback, hosts)):

@@ -38,7 +38,7 @@ class Etcd:
             raise ValueError("give etcd both a user and a password, as user:password@host")
         self._login = {"name": user, "password": password} if login else None
         self._token: str | None = None
-        key = f"/{prefix}/rank-{settings.share.rank}"
+        key = f"/{prefix}/rank-{settings.given_rank}"
         self._key = b64encode(key.encode()).decode()
         flags = [f"--endpoints={','.join(self._members)}", *([f"--user={user}"] if login else [])]
         tls = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)

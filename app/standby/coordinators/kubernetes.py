@@ -82,7 +82,7 @@ class Kubernetes:
 
 def _names(where: str, settings: Settings) -> tuple[str | None, str]:
     """The namespace, if it is given, and this rank's Lease."""
-    rank = settings.share.rank
+    rank = settings.given_rank
     if where == "kubernetes":
         # Both copies know this name, and no other pod of the namespace has it.
         pod = (urlsplit(settings.layout.copies[rank][0]).hostname or "").partition(".")[0]

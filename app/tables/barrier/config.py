@@ -4,7 +4,7 @@ from typing import Annotated, Literal, Self
 
 from pydantic import Field, model_validator
 
-from paramserver.protocol.layout import LEAD
+from paramserver.protocol.layout import LEAD, Share
 
 from ..base import TableConfig
 from ..model import Count, Index
@@ -34,7 +34,7 @@ class BarrierConfig(TableConfig):
             raise ValueError(f"min_workers is above workers, which is {self.workers}; lower it")
         return self
 
-    def home(self, servers: int) -> int | None:
+    def home(self, share: Share) -> int | None:
         return LEAD
 
     def overhead(self) -> int:

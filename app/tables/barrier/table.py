@@ -274,6 +274,9 @@ class BarrierTable(Table[BarrierConfig]):
         self._find_awaited()
         self.unsent = [Decision.parse(decision) for decision in state.get("unannounced", ())]
 
+    def start_like(self, state: Result) -> None:
+        self.restore(state | {"unannounced": []})
+
     def branch(self, epoch: str) -> None:
         super().branch(epoch)
         if not self.is_here:  # The lead's numbers may have started again.

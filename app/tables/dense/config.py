@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal, NamedTuple, Self
 
 from pydantic import Field, model_validator
 
-from paramserver.protocol.layout import Share, home_of, overlap
+from paramserver.protocol.layout import Share
 
 from ..initializers import Constant
 from ..model import Count, Model
@@ -68,19 +68,16 @@ class DenseConfig(TrainableConfig):
             start += found[entry.name].size
         return found
 
-    def home(self, servers: int) -> int | None:
-        return home_of(self.name, servers) if self.optimizer.needs_whole_rows() else None
+    def home(self, share: Share) -> int | None:
+        return share.home_of(self.name) if self.optimizer.needs_whole_rows() else None
 
     def section(self, share: Share) -> range:
-        home = self.home(share.servers)
-        if home is None:
+        if (home := self.home(share)) is None:
             return share.section(self.length)
         return range(self.length if home == share.rank else 0)
 
-    def sources(self, share: Share, saved_by: int) -> list[int]:
-        sections = (self.section(Share(rank, saved_by)) for rank in range(saved_by))
-        found = [rank for rank, saved in enumerate(sections) if overlap(saved, self.section(share))]
-        return found or super().sources(share, saved_by)
+    def places(self, share: Share) -> list[range]:
+        return [self.section(share)]
 
     def bytes_needed(self, share: Share) -> int:
         section = self.section(share)

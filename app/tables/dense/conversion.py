@@ -1,6 +1,7 @@
 """A dense table's contents, as parts that a table with another config can load."""
 
 from collections.abc import Iterator, Sequence
+from itertools import chain
 from typing import NamedTuple
 
 import numpy as np
@@ -11,6 +12,7 @@ from ..optimizers import Slot
 from ..plan import Result
 from ..refusals import invalid, quoted
 from .config import DenseConfig
+from .shard import DenseShard
 
 
 class Move(NamedTuple):
@@ -46,7 +48,21 @@ def moves(old: DenseConfig, new: DenseConfig) -> list[Move]:
     return found
 
 
-def pieces(
+def parts(
+    shards: Sequence[DenseShard],
+    old: DenseConfig,
+    new: DenseConfig,
+    section: range,
+    with_open_round: bool,
+) -> Iterator[Result]:
+    """What that section of the new table takes from these shards."""
+    runs, kept = moves(old, new), new.optimizer.slots_kept_from(old.optimizer)
+    for shard in shards:
+        for part in chain(shard.parts(), shard.held_parts() if with_open_round else ()):
+            yield from _pieces(part, runs, section, kept)
+
+
+def _pieces(
     part: Result, runs: Sequence[Move], section: range, slots: dict[str, Slot]
 ) -> Iterator[Result]:
     """What a new `section` takes of a part, with the state of these slots. Nothing is copied."""

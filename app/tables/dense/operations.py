@@ -75,7 +75,7 @@ class _OfEntry(Operation[DenseTable]):
         first = table.entry(self.name).start + (start or 0)
         for element in (first, first + count - 1) if count else ():
             if element not in table.section:
-                raise misplaced(f"element {element}", *table.share)
+                raise misplaced(f"element {element}", table.share)
 
 
 @public
@@ -193,16 +193,26 @@ class PushDense(Push, _OfEntry):
         table.note_written(self.name)
         table.activity.pushed(self.grads)
         grads, positions = self._gradient(table)
+        if self.done:
+            every = (
+                np.arange(positions, positions + len(grads))
+                if isinstance(positions, int)
+                else positions
+            )
+            grads, positions = grads[left := self.is_left(every)], every[left]
         optimizer, factor = table.optimizer_at(self.rate(table)), table.factor()
         copy = worker is not None and not (
             self._covers_section(table) and _buffer_size(grads) <= grads.nbytes + HELD_OVERHEAD // 2
         )
 
         def push(shard: DenseShard) -> None:
+            own, places = shard.share(grads, positions)
+            if self.done and len(own) == 0:  # It has taken this step.
+                return
             if worker is None:
-                shard.step(*shard.share(grads, positions), optimizer, factor)
+                shard.step(own, places, optimizer, factor)
             else:
-                shard.hold(*shard.share(grads, positions), worker, copy)
+                shard.hold(own, places, worker, copy)
 
         return Plan([ShardTask([shard], partial(push, shard)) for shard in table.shards], cost=cost)
 
@@ -289,7 +299,7 @@ class PushDenseParam(SetIfUnset, _OfEntry):
         return Growth(held=held)
 
     def _as_push(self) -> Push:
-        return Push(worker=self.worker, round=self.round, join=self.join)
+        return Push(worker=self.worker, round=self.round, join=self.join, counted=self.counted)
 
     def _holder(self, table: DenseTable) -> int | None:
         """The worker to hold the values for, or None to set them now."""
@@ -308,14 +318,18 @@ class PushDenseParam(SetIfUnset, _OfEntry):
         if (worker := self._holder(table)) is not None:
             self._as_push().commit(table, len(table.section) // 2)
             table.note_written(self.name)
-        elif not table.accepts_entry_set(self.name, self.if_unset, first or 0, count):
+        elif not (
+            self.counted or table.accepts_entry_set(self.name, self.if_unset, first or 0, count)
+        ):
             return Plan(result=partial(applied, False))
 
         def write(shard: DenseShard) -> None:
-            if worker is None:
-                shard.write(start, values)
-            else:
-                shard.hold_set(start, values, worker)
+            for run in self.runs_left(range(start, start + len(values))):
+                own = values[run.start - start : run.stop - start]
+                if worker is None:
+                    shard.write(run.start, own)
+                else:
+                    shard.hold_set(run.start, own, worker)
 
         tasks = [ShardTask([shard], partial(write, shard)) for shard in self._shards(table)]
         size = len(values) if worker is None else len(table.section)

@@ -36,21 +36,25 @@ class DenseTable(Trainable[DenseConfig]):
     def __init__(self, config: DenseConfig, epoch: str, context: TableContext) -> None:
         super().__init__(config, epoch, context)
         self.size = config.length
+        self._divide()
+        self.entries = config.entries()
+        # Clients tell a change of the entries, before the dot, from one of the placing.
+        digest = xxhash.xxh64_hexdigest(repr((self.size, self.entries)).encode())
+        self._entries_digest = digest if self.entries else None
+        self.layout = digest + ("" if config.home(self.share) is None else ".whole")
+        # The entries that were added and never written since, with what `if_unset` has set of each.
+        self.unset: dict[str, int] = {}
+        self._earlier: list[EarlierLayout] = []
+        self._added: set[str] = set()  # by the rewrite that made this table
+
+    def _divide(self) -> None:
+        config = self.config
         self._nbytes = config.bytes_needed(self.share)
         self.section = section = config.section(self.share)
         most = 1 if config.optimizer.needs_whole_rows() else config.shards
         count = min(most, math.ceil(len(section) / SMALLEST_SHARD))
         bounds = [section.start + len(section) * n // max(count, 1) for n in range(count + 1)]
         self.shards = [DenseShard(*span, config.optimizer) for span in pairwise(bounds)]
-        self.entries = config.entries()
-        # Clients tell a change of the entries, before the dot, from one of the servers.
-        digest = xxhash.xxh64_hexdigest(repr((self.size, self.entries)).encode())
-        self._entries_digest = digest if self.entries else None
-        self.layout = f"{digest}.{config.home(self.share.servers)}".removesuffix(".None")
-        # The entries that were added and never written since, with what `if_unset` has set of each.
-        self.unset: dict[str, int] = {}
-        self._earlier: list[EarlierLayout] = []
-        self._added: set[str] = set()  # by the rewrite that made this table
 
     @property
     def has_moved(self) -> bool:
@@ -130,14 +134,10 @@ class DenseTable(Trainable[DenseConfig]):
 
     def view(self, since: int | None, with_open_round: bool) -> View:
         held = [part for shard in self.shards if with_open_round for part in shard.held_parts()]
-        if with_open_round:
-            held += [part | {"received": True} for part in self.received]
         return View(held, [shard.view() for shard in self.shards], copied_at_once=self._nbytes)
 
     def load(self, part: Result, origin: Share) -> None:
-        if part.pop("received", False):
-            self.received.append(part)
-        elif part["part"] == "attributes":
+        if part["part"] == "attributes":
             self.version, self.set_so_far = max(self.version, part["version"]), part["offered"]
             self.held_pushes = Counter(dict(part["held_pushes"]))
             self.held_rates = dict(part["held_rates"])
@@ -154,9 +154,10 @@ class DenseTable(Trainable[DenseConfig]):
         return is_reshaped or super().must_rewrite(config)
 
     def changes_owners(self, config: DenseConfig) -> bool:
-        old, servers = self.config, self.share.servers
-        places = [(each.home(servers), each.length, each.shapes) for each in (old, config)]
-        return servers > 1 and places[0] != places[1]
+        places = [
+            (each.home(self.share), each.length, each.shapes) for each in (self.config, config)
+        ]
+        return self.share.servers > 1 and places[0] != places[1]
 
     def bytes_as(self, config: DenseConfig) -> int:
         # What comes from other servers is kept apart until the change is decided.
@@ -165,22 +166,48 @@ class DenseTable(Trainable[DenseConfig]):
     def converted(
         self, config: DenseConfig, share: Share, with_open_round: bool
     ) -> Iterator[Result]:
-        runs, section = conversion.moves(self.config, config), config.section(share)
-        kept = config.optimizer.slots_kept_from(self.config.optimizer)
-        is_home = self.config.home(share.servers) == self.share.rank
-        if is_home and share != self.share and config.home(share.servers) in (None, share.rank):
+        is_home = self.config.home(self.share) == self.share.rank
+        if is_home and share.rank != self.share.rank and config.home(share) in (None, share.rank):
             yield {"part": "attributes", **self.state(with_open_round)}  # Placeholders lack them.
-        for shard in self.shards:
-            for part in chain(shard.parts(), shard.held_parts() if with_open_round else ()):
-                yield from conversion.pieces(part, runs, section, kept)
+        yield from conversion.parts(
+            self.shards, self.config, config, config.section(share), with_open_round
+        )
+
+    def start_like(self, state: Result) -> None:
+        self.restore(state if self.is_here else state | {"held_pushes": [], "held_rates": []})
+
+    def departure(self, taker: Share) -> Iterable[Result]:
+        return self.converted(self.config, taker, with_open_round=True)
+
+    def move(self, share: Share) -> Plan:
+        plan, config, old = super().move(share), self.config, self.shards
+        if (section := config.section(share)) == self.section:
+            return plan
+        self._divide()
+        if not self.is_here:
+            self.held_pushes, self.held_rates = Counter(), {}
+        new, received = (
+            self.shards,
+            [part for part in self.received if part["part"] != "attributes"],
+        )
+        for part in self.received:
+            if part["part"] == "attributes":
+                self.load(part, share)
+
+        def fill() -> None:
+            for part in chain(conversion.parts(old, config, config, section, True), received):
+                for shard in new:
+                    shard.load(part)
+
+        return Plan([ShardTask([*old, *new], fill)], cost=len(section))
 
     def succeed(self, source: Self, state: Result) -> None:
         self._added = self.entries.keys() - source.entries.keys() if source.entries else set()
-        self.restore(state if self.is_here else state | {"held_pushes": [], "held_rates": []})
+        self.start_like(state)
         if source.name != self.name:
             self._earlier = []
         elif source.layout != self.layout:
-            is_spread = source.config.home(self.share.servers) is None
+            is_spread = source.config.home(self.share) is None
             old = EarlierLayout(self.revision, is_spread, source.size, source._entries_digest)
             self._earlier.append(old)
 

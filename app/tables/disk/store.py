@@ -256,6 +256,10 @@ class DiskStore(RowStore):
                 "write was not applied; reads go on, and so will writes once the disk has room",
             )
 
+    def warm(self, rows: I64) -> None:
+        """Into the page cache, so that they push no row out of memory."""
+        self.read(rows, *self._on_disk)
+
     def settle(self) -> None:
         self.make_room()
         if self._cache.excess * self.slot_size > _MOST_EXCESS:

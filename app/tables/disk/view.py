@@ -9,7 +9,7 @@ from paramserver.protocol.text_keys import Keys
 from ..arrays import I64
 from ..plan import Result
 from ..rows.store import nothing_left
-from ..rows.view import Rows, RowsView
+from ..rows.view import Rows, RowsView, as_part
 from ..views import PART_BYTES
 from .store import DiskStore
 
@@ -44,7 +44,7 @@ class LinkedView(RowsView):
         names = collected[0].batch
         columns = {name: np.concatenate([rows.batch[name] for rows in collected]) for name in names}
         keys: list[Keys] = [rows.keys for rows in collected if rows.keys is not None]
-        return self._part(kind, columns, keys)
+        return as_part(kind, self._names, columns, keys)
 
     def _read(self, rows: I64) -> Rows:
         """Those with a slot. The others join the copies, which come next."""

@@ -101,6 +101,9 @@ class RowStore(Records):
         rows = np.arange(0, self.extent, 1 + self.extent // count)
         return self.read(rows[self.stamps(rows) > 0], *names)
 
+    def warm(self, rows: I64) -> None:
+        """These rows will soon be read. Call it off the event loop."""
+
     def settle(self) -> None:
         """Call between the blocks of a load, off the event loop."""
 

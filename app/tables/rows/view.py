@@ -78,13 +78,9 @@ class RowsView:
                 key_room -= rows.keys.data.nbytes
         if count == 0:
             return None
-        return self._part(self._kind, {name: values[:count] for name, values in part.items()}, keys)
-
-    def _part(self, kind: str, columns: Mapping[str, NDArray[Any]], keys: list[Keys]) -> Result:
-        fields = {self._names[name]: values for name, values in columns.items()}
-        flat = {name: fields[name][:, 0] for name in ("ids", "stamps")}
-        named = {"keys": Keys.concatenate(keys)} if keys else {}
-        return fields | flat | named | {"part": kind}
+        return as_part(
+            self._kind, self._names, {name: values[:count] for name, values in part.items()}, keys
+        )
 
     def close(self) -> None:
         with self._store.lock:
@@ -123,6 +119,15 @@ class RowsView:
 
     def _has_room(self) -> bool:
         return self.backlog < _LARGEST_BACKLOG
+
+
+def as_part(
+    kind: str, names: Mapping[str, str], columns: Mapping[str, NDArray[Any]], keys: list[Keys]
+) -> Result:
+    fields = {names[name]: values for name, values in columns.items()}
+    flat = {name: fields[name][:, 0] for name in ("ids", "stamps")}
+    named = {"keys": Keys.concatenate(keys)} if keys else {}
+    return fields | flat | named | {"part": kind}
 
 
 def _is_on_event_loop() -> bool:

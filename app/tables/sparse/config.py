@@ -4,12 +4,13 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, SerializeAsAny, field_validator
 
-from paramserver.protocol.layout import Share, overlap
+from paramserver.protocol.layout import Share
 
 from ..arrays import Id
 from ..base import TableConfig
 from ..disk.folder import RowFolder, required
 from ..initializers import Uniform
+from ..remainders import SLOT_SPACE
 from ..rows.codecs import RowType
 from ..trainable import AnyInitializer, TrainableConfig
 from .accessors import ACCESSORS, Accessor, Default
@@ -58,9 +59,12 @@ class SparseConfig(TrainableConfig):
     def stored_like(self, other: TableConfig) -> Self:
         return self.model_copy(update={"storage": getattr(other, "storage", self.storage)})
 
-    def sources(self, share: Share, saved_by: int) -> list[int]:
-        ranks = range(saved_by)
-        return [rank for rank in ranks if overlap(Share(rank, saved_by).slots(), share.slots())]
+    @property
+    def space(self) -> str:
+        return SLOT_SPACE
+
+    def places(self, share: Share) -> list[range]:
+        return share.slots()
 
     def shard_count(self) -> int:
         bound = min(self.eviction.max_rows or 2**63, self.max_pending() or 2**63)

@@ -1,6 +1,7 @@
 """The cursors of `scan` and `changes`.
 
 In a cluster, a cursor is each server's own, joined. A dot marks those that have ended a pass.
+After a resize, the placement's version comes first.
 """
 
 from paramserver.protocol.splitting import ByRank, Split, TableLayout
@@ -11,7 +12,7 @@ from ..refusals import Refusal, invalid
 
 LATEST = "latest"
 CURSOR_JOINT = "~"
-_ENDED = "."
+_ENDED, _VERSION = ".", ":"
 
 
 def stale(reason: str) -> Refusal:
@@ -24,7 +25,7 @@ def cursor_text(epoch: str, row_order: str, *numbers: int) -> str:
 
 def row_orders(cursor: str) -> dict[int, str]:
     """By rank, for the servers that the cursor has reached."""
-    cursors = enumerate(cursor.split(CURSOR_JOINT))
+    cursors = enumerate(cursor.rpartition(_VERSION)[2].split(CURSOR_JOINT))
     return {rank: own.split("-")[1] for rank, own in cursors if own}
 
 
@@ -32,14 +33,20 @@ def _cursors(fields: Message, table: TableLayout) -> list[str]:
     if "cursor" not in fields:
         return [""] * table.servers
     cursors: list[str] = fields["cursor"].split(CURSOR_JOINT)
+    version, _, cursors[0] = cursors[0].rpartition(_VERSION)
     is_foreign = len(cursors) == 1 and "-" not in cursors[0]
     if is_foreign or all(cursor.startswith(_ENDED) for cursor in cursors):
         raise invalid("cursor is not one that this operation returned; pass it on unchanged")
-    if len(cursors) != table.servers:
+    if len(cursors) != table.servers or version != str(table.share.version or ""):
         raise stale("the number of servers changed")
     if any(c and not c.removeprefix(_ENDED).startswith(table.config["epoch"]) for c in cursors):
         raise stale("the table was cleared, loaded or created anew")
     return cursors
+
+
+def _joined(cursors: list[str], table: TableLayout) -> str:
+    version = table.share.version
+    return (f"{version}{_VERSION}" if version else "") + CURSOR_JOINT.join(cursors)
 
 
 def _parts(cursors: list[str], limit: int) -> ByRank:
@@ -57,7 +64,7 @@ def split_scan(fields: Message, table: TableLayout) -> Split:
         for rank, reply in replies.items():
             cursors[rank] = reply["cursor"] or _ENDED + reply["epoch"]
         ended = all(cursor.startswith(_ENDED) for cursor in cursors)
-        return concatenated(replies) | {"cursor": None if ended else CURSOR_JOINT.join(cursors)}
+        return concatenated(replies) | {"cursor": None if ended else _joined(cursors, table)}
 
     return Split(_parts(cursors, fields["limit"]), join)
 
@@ -70,7 +77,7 @@ def split_changes(fields: Message, table: TableLayout) -> Split:
         for rank, reply in replies.items():
             cursors[rank] = ("" if reply["more"] else _ENDED) + reply["cursor"]
         more = not all(cursor.startswith(_ENDED) for cursor in cursors)
-        cursor = CURSOR_JOINT.join(cursors if more else (c.removeprefix(_ENDED) for c in cursors))
+        cursor = _joined(cursors if more else [c.removeprefix(_ENDED) for c in cursors], table)
         return concatenated(replies) | {"cursor": cursor, "more": more}
 
     return Split(_parts(cursors, table.servers if is_latest else fields["limit"]), join)

@@ -28,7 +28,7 @@ class Gradients(NamedTuple):
         arrays = self.ids.nbytes * (1 + len(self.tallies)) + self.grads.nbytes
         return arrays + held_key_bytes(self.keys)
 
-    def apart(self, span: slice) -> "Gradients":
+    def apart(self, span: slice | I64) -> "Gradients":
         """These of merged gradients, in arrays that keep no other memory alive."""
         ids = self.ids[span].copy()  # They are a view of an array with room for every repeat.
         keys = None if self.keys is None else self.keys[span].packed()

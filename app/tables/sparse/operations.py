@@ -8,6 +8,7 @@ from typing import Any, NotRequired, Self
 import numpy as np
 from pydantic import Field, model_validator
 
+from paramserver.protocol.layout import slots_of
 from paramserver.protocol.splitting import Split, TableLayout, summing
 from paramserver.protocol.splitting.sparse import (
     split_delete,
@@ -26,8 +27,9 @@ from ..optimizers.base import STEP_COUNT, State
 from ..plan import Plan, Result, ShardTask
 from ..pushes import Push, SetIfUnset, applied
 from ..refusals import Refusal, at_fault, invalid, misplaced
+from ..remainders import Resumable
 from ..rows.pages import aligned
-from ..rows.segments import Segments
+from ..rows.segments import Mask, Segments
 from .fetching import Hits, RowFetch
 from .gradients import held_key_bytes, merge
 from .naming import NamedRows
@@ -49,12 +51,17 @@ def _check_width(name: str, rows: F32, table: SparseTable) -> None:
         raise invalid(f"{name} has rows of {rows.shape[1]} values, but dim is {table.dim}")
 
 
+def _left(write: Resumable, ids: U64, kept: Mask | None = None) -> Mask | None:
+    """Of the ids that are kept, those that an earlier attempt has not written."""
+    return write.is_left(slots_of(ids)) & (True if kept is None else kept) if write.done else kept
+
+
 class _OnIds(NamedRows, Operation[SparseTable]):
     target = SparseTable
 
     def check_owner(self, table: SparseTable, context: CheckContext) -> None:
         if context.is_part and not (owned := table.share.owns(self.ids)).all():
-            raise misplaced(f"id {self.ids[owned.argmin()]}", *table.share)
+            raise misplaced(f"id {self.ids[owned.argmin()]}", table.share)
 
     def fetches(self, table: SparseTable) -> Sequence[Fetch]:
         return [
@@ -199,7 +206,7 @@ class PushSparse(Push, OnTables, _OnIds):
                     )
                     each.activity.sample_push(self.grads[rows], self.ids[start:stop], now)
             push = self._work(alike.tables[0], worker, bags, scales)
-            tasks += alike.tasks(self.ids, kept, cost, push)
+            tasks += alike.tasks(self.ids, _left(self, self.ids, kept), cost, push)
         return Plan(tasks, cost=cost)
 
     def _work(
@@ -291,7 +298,8 @@ class PushSparseParam(SetIfUnset, _OnIds):
         return state
 
     def plan(self, table: SparseTable) -> Plan:
-        if not table.accepts_set(self.if_unset, *self.whole or (self.start, len(self.ids))):
+        whole = self.whole or (self.start, len(self.ids))
+        if not (self.counted or table.accepts_set(self.if_unset, *whole)):
             return Plan(result=partial(applied, False))
         state, write = self._slots(table), table.write_context()
 
@@ -299,12 +307,12 @@ class PushSparseParam(SetIfUnset, _OnIds):
             group = ShardGroup([shard], write.config, [write.stamp])
             group.assign(ids, places, self.values, state, self.keys, write)
 
-        tasks = table.tasks(self.ids, assign)
+        tasks = table.tasks(self.ids, assign, _left(self, self.ids))
         return Plan(tasks, partial(applied, True), cost=len(self.ids) * (table.dim + 8))
 
 
 @public
-class Delete(_OnIds):
+class Delete(Resumable, _OnIds):
     """Remove rows with their state. Ids that have no row are passed over."""
 
     op = "delete"
@@ -342,7 +350,7 @@ class Delete(_OnIds):
             if self.purge:
                 shard.erase_held_keys(ids)
 
-        tasks = table.tasks(self.ids, delete)
+        tasks = table.tasks(self.ids, delete, _left(self, self.ids))
         return Plan(tasks, lambda: {"deleted": sum(counts)}, cost=16 * len(self.ids))
 
 

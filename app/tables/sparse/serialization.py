@@ -18,7 +18,7 @@ from ..rows.codecs import STORED_NAMES, recoded
 from ..rows.deletions import Deletions
 from ..rows.segments import partition
 from ..rows.store import RowStore
-from ..rows.view import RowsView
+from ..rows.view import RowsView, as_part
 from ..views import PART_BYTES, View
 from .gradients import Gradients, combine
 from .shard import SparseShard
@@ -51,7 +51,7 @@ def view(
 ) -> View:
     layer: list[Result] = [] if since is None else [{"part": "layer"}]
     deleted = [_deletions(shard.deletions.copy(), since or 0) for shard in shards]
-    held = [part for shard in shards if with_open_round for part in _held(shard)]
+    pushes = [part for shard in shards if with_open_round for part in held(shard)]
     sources = [
         LinkedView(store, _stored_names(shard, store))
         if is_linked and isinstance(store, DiskStore)
@@ -63,7 +63,7 @@ def view(
         ]
         if len(store)
     ]
-    return View(chain(layer, *deleted, held), sources)
+    return View(chain(layer, *deleted, pushes), sources)
 
 
 def load(
@@ -108,7 +108,13 @@ def _stored_names(shard: SparseShard, store: RowStore) -> dict[str, str]:
     return names | {name: STORED_NAMES.get(name, f"state_{name}") for name in others}
 
 
-def _held(shard: SparseShard) -> Iterator[Result]:
+def part_of(shard: SparseShard, store: RowStore, kind: str, rows: I64) -> Result:
+    names = _stored_names(shard, store)
+    keys = store.keys(rows)
+    return as_part(kind, names, store.read(rows, *names), [] if keys is None else [keys])
+
+
+def held(shard: SparseShard) -> Iterator[Result]:
     for worker, pushes in shard.held.items():
         ids, grads, tallies, keys = deepcopy(combine(pushes))  # A pour may work in these arrays.
         named = {} if keys is None else {"keys": keys}

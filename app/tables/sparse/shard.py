@@ -48,6 +48,7 @@ class SparseShard(TrainableShard[list[Gradients]]):
         super().__init__()
         self._config, self._disk = config, disk
         self._number, self._count, self._on_server = number, count, on_server
+        self.portion: tuple[int, int, int] | None = None  # after a resize: from, to, and out of
         self.slots = config.optimizer.slots()
         self.seed = config.initializer.seed_of(config.name)
         self.initializer = config.initializer
@@ -229,4 +230,7 @@ class SparseShard(TrainableShard[list[Gradients]]):
         return self.pending.rows.record_size + _INDEX_BYTES + recency.BYTES_A_ROW
 
     def _share_of(self, total: int) -> int:
-        return (total + self._number) // self._count
+        if self.portion is None:
+            return (total + self._number) // self._count
+        start, stop, whole = self.portion
+        return total * stop // whole - total * start // whole

@@ -8,7 +8,7 @@ from typing import Any, Self
 
 import numpy as np
 
-from paramserver.protocol.layout import Share, overlap
+from paramserver.protocol.layout import SLOTS, Share, overlaps
 from paramserver.protocol.text_keys import Keys
 
 from ..activity import mean_square
@@ -19,10 +19,10 @@ from ..operation import Claims, Fetch, Growth, Operation, internal
 from ..plan import THREAD_COST, Plan, Result, ShardTask
 from ..refusals import invalid
 from ..rows.recency import SCRATCH_A_ROW
-from ..rows.segments import distinct, partition
+from ..rows.segments import Mask, distinct, partition
 from ..trainable import HELD_OVERHEAD, PUSHER_OVERHEAD, Pour, Trainable
 from ..views import View
-from . import conversion, serialization
+from . import conversion, moving, serialization
 from .config import SparseConfig
 from .fetching import Hits, Verification
 from .gradients import held_key_bytes
@@ -68,14 +68,16 @@ class SparseTable(Trainable[SparseConfig]):
         self._rewritten = 0  # the version at which its rows got their present layout
         self.recoded = 0  # the version at which its dtype changed, which rounds rows unstamped
         self.hits = Hits()
+        self.survey: moving.Survey | None = None  # for the next step of a resize
         self._rows_coming = 0  # while a rewrite fills it
 
     def _divide(self, count: int) -> None:
-        config, (rank, servers) = self.config, self.share
+        config, (rank, servers, *_) = self.config, self.share
         self.shards = [
             SparseShard(config, rank * count + n, servers * count, count, self.disk)
             for n in range(count)
         ]
+        _apportion(self.shards, self.share)
 
     @classmethod
     def bytes_to_load(
@@ -86,7 +88,8 @@ class SparseTable(Trainable[SparseConfig]):
         for origin, counts in saved.items():
             size = shard.least_bytes(counts.rows, counts.state.get("pending", 0))
             size += counts.state.get("key_bytes", 0)
-            total += size * len(overlap(origin.slots(), share.slots())) // len(origin.slots())
+            slots = sum(map(len, overlaps(origin.slots(), share.slots())))
+            total += size * slots // max(1, origin.slot_count())
         return total
 
     @property
@@ -226,6 +229,47 @@ class SparseTable(Trainable[SparseConfig]):
         super().fill(*parts)
         self._rows_coming = 0
 
+    def start_like(self, state: Result) -> None:
+        shards = [
+            {"evicted": 0, "forgotten": 0, "floor": state["version"]} for _ in state["shards"]
+        ]
+        self.prepare_load(state)
+        self.restore(state | {"shards": shards, "rewritten": state["version"]})
+
+    def departure(self, taker: Share) -> Iterable[Result]:
+        survey, slots = self.survey, overlaps(self.share.slots(), taker.slots())
+        return moving.departure(
+            self.shards, survey if survey and slots == [survey.slots] else None, taker, self.clock
+        )
+
+    def move(self, share: Share) -> Plan:
+        """Cursors and deltas cannot follow rows to another server, so they all start again."""
+        gives = share.slot_count() < self.share.slot_count()
+        left = [part for part in self.received if part["part"] == "left"]
+        arrived = [part for part in self.received if part["part"] != "left"]
+        stamps = [int(part["stamps"].max()) for part in arrived if "stamps" in part]
+        self.version = max([self.version, *stamps])
+        super().move(share)
+        self._rewritten = version = self.version
+        self.row_order, self.survey, shards, clock = (
+            secrets.token_hex(4),
+            None,
+            self.shards,
+            self.clock,
+        )
+
+        def move() -> None:
+            _apportion(shards, share)
+            for shard in shards:
+                shard.deletions.forget_until(version)
+                shard.writes.floor = version
+                if gives:
+                    moving.leave(shard, share, left)
+            moving.arrive(shards, arrived, share, clock)
+
+        rows = sum(len(part["ids"]) for part in self.received)
+        return Plan([ShardTask(shards, move)], cost=self.cost_of_reading(rows * (self.dim + 8)))
+
     def state(self, with_open_round: bool) -> Result:
         shards = [
             {"evicted": s.evicted, "forgotten": s.pending.forgotten, "floor": s.deletions.floor}
@@ -354,13 +398,15 @@ class SparseTable(Trainable[SparseConfig]):
     def on_every_shard(self, work: Callable[[SparseShard], object]) -> list[ShardTask]:
         return [ShardTask([shard], partial(work, shard)) for shard in self.shards]
 
-    def tasks(self, ids: U64, work: Callable[[SparseShard, U64, I64], object]) -> list[ShardTask]:
+    def tasks(
+        self, ids: U64, work: Callable[[SparseShard, U64, I64], object], kept: Mask | None = None
+    ) -> list[ShardTask]:
         """`work` for each shard that has some of `ids`, given those and their places in `ids`.
 
-        Padding goes to no shard.
+        Padding goes to no shard, and nor do ids that are not `kept`.
         """
-        padding_id = self.config.padding_id
-        kept = None if padding_id is None else ids != np.uint64(padding_id)
+        if (padding_id := self.config.padding_id) is not None:
+            kept = (ids != np.uint64(padding_id)) & (True if kept is None else kept)
         segments = partition(ids, [(0, len(ids), len(self.shards))], kept)
         return [
             ShardTask([shard], partial(work, shard, own, places))
@@ -374,6 +420,14 @@ def group_of(tables: Sequence[SparseTable]) -> ShardGroup:
     shards = [shard for table in tables for shard in table.shards]
     stamps = [table.version for table in tables for _ in table.shards]
     return ShardGroup(shards, tables[0].config, stamps)
+
+
+def _apportion(shards: Sequence[SparseShard], share: Share) -> None:
+    """After a resize, a bound on the table is shared out by slots, and not by servers."""
+    before = sum(share.of(rank).slot_count() for rank in range(share.rank)) if share.runs else 0
+    own, count = share.slot_count(), len(shards)
+    for n, shard in enumerate(shards if share.version else ()):
+        shard.portion = before * count + own * n, before * count + own * (n + 1), SLOTS * count
 
 
 def _longest_tick(ttl: float) -> float:

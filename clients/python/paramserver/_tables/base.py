@@ -390,7 +390,7 @@ async def _send_once(
 async def _try_split(session: Session[Any], calls: TableOperations) -> SplitRequest | None:
     """A part for each server, or None if the calls must go whole to one server."""
     assert session.layout is not None
-    limits, servers = await session.limits(), session.layout.servers
+    limits = await session.limits()
     if not (
         sum([len(op.group) or 1 for _, op in calls]) <= limits["max_batch_ops"]
         and all(op.splitter for _, op in calls)
@@ -405,6 +405,8 @@ async def _try_split(session: Session[Any], calls: TableOperations) -> SplitRequ
         config = cast(Message, table.config)
         if op.group:
             config = config | {"padding_id": [each.config["padding_id"] for each in op.group]}
-        parts = split(op.splitter, op.fields, TableLayout(config, table._home, servers))
+        parts = split(
+            op.splitter, op.fields, TableLayout(config, table._home, session.layout.share)
+        )
         operations.append((table.name, op.name, op.writes, parts))
     return SplitRequest(operations)

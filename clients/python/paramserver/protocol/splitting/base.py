@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
+from ..layout import Share
 from ..wire import Message
 
 ByRank = Mapping[int, Message]
@@ -13,7 +14,11 @@ class TableLayout(NamedTuple):
 
     config: Message  # For a group it is the first table's, with a `padding_id` for each table.
     home: int | None  # the rank that has all of it, if one does
-    servers: int
+    share: Share  # any server's
+
+    @property
+    def servers(self) -> int:
+        return self.share.servers
 
     def everywhere(self, fields: Message) -> ByRank:
         return dict.fromkeys(range(self.servers), fields)

@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from ..layout import Share, overlap
+from ..layout import overlap
 from ..wire import Message
 from .base import ByRank, Split, TableLayout, first
 
@@ -17,7 +17,7 @@ def _entry(fields: Message, table: TableLayout) -> tuple[tuple[int, ...], list[r
             origin, shape = size, tuple(entry["shape"])
         size += math.prod(entry["shape"])
     size = size or table.config["size"]
-    sections = [Share(rank, table.servers).section(size) for rank in range(table.servers)]
+    sections = [table.share.of(rank).section(size) for rank in range(table.servers)]
     shifted = [range(section.start - origin, section.stop - origin) for section in sections]
     return (size,) if shape is None else shape, shifted
 
@@ -41,7 +41,8 @@ def split_pull_dense(fields: Message, table: TableLayout) -> Split:
     spans = _spans(start, fields.get("count", math.prod(shape) - start), sections)
 
     def join(replies: ByRank) -> Message:
-        values = np.concatenate([replies[rank]["values"] for rank in sorted(replies)])
+        ranks = sorted(replies, key=lambda rank: spans[rank].start)
+        values = np.concatenate([replies[rank]["values"] for rank in ranks])
         is_part = start or "count" in fields
         return first(replies) | {"values": values if is_part else values.reshape(shape)}
 

@@ -214,6 +214,9 @@ def accepted(
     errors = {rank: answer for rank, answer in answers.items() if isinstance(answer, Error)}
     if not errors:
         return replies
+    for error in errors.values():
+        if error.code == "resized":  # The whole request, with the same key, completes it.
+            raise error
     if outdated := {n for n, error in errors.items() if is_outdated(error.code, error.problem)}:
         applied = {rank for rank in outdated if "applied" in errors[rank].problem}
         have = (replies.keys() | applied) & set(writers)

@@ -6,7 +6,6 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..bags import FIELDS, Bags
-from ..layout import owners
 from ..text_keys import COLUMNS, with_nulls
 from ..wire import Message
 from .base import ByRank, Split, TableLayout, first, summing
@@ -16,7 +15,7 @@ Positions = NDArray[np.intp]
 
 def _positions(fields: Message, table: TableLayout) -> list[Positions]:
     """For each rank, where its ids are in the request, in order."""
-    ranks = owners(fields["ids"], table.servers)
+    ranks = table.share.owners(fields["ids"])
     return [(ranks == rank).nonzero()[0] for rank in range(table.servers)]
 
 
