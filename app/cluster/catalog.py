@@ -72,6 +72,8 @@ class ClusterCatalog:
     async def _change(self, call: Call, key: RetryKey, until_described: ExitStack) -> Execution:
         name, operation = call
         async with self._coordinator.in_order([name]):
+            if not self._peers.others:  # They have left meanwhile.
+                raise resized()
             if is_repeat := self._engine.idempotency.knows(key):
                 result = (await self._engine.execute([call], key)).results[0]
             elif isinstance(operation, Create):

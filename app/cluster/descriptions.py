@@ -10,7 +10,7 @@ _ADDED_UP = ("rows", "bytes", "pending", "evicted", "disk_bytes")
 
 def merged(layout: Layout, shares: Mapping[int, Message]) -> Message:
     """Ranks that are not in `shares` lack the table."""
-    home = shares[min(shares)]["home"]
+    home = shares[min(shares)].get("home")
     whole = shares.get(LEAD if home is None else home) or shares[min(shares)]
     each = {rank: share["stats"] for rank, share in shares.items()}
     stats = dict(whole["stats"])

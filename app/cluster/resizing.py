@@ -15,8 +15,8 @@ from ..engine.placing import Place
 from ..engine.transactions import Placement
 from ..tables.refusals import Refusal
 from . import steps
-from .catalog import ClusterCatalog
 from .coordinator import Coordinator
+from .forwarding import Forwarder
 from .peers import Peers
 from .save_load import ClusterCheckpointManager
 
@@ -32,7 +32,7 @@ class Resizer:
         engine: Engine,
         peers: Peers,
         coordinator: Coordinator,
-        catalog: ClusterCatalog,
+        catalog: Forwarder,
         checkpoints: ClusterCheckpointManager,
     ) -> None:
         self._engine, self._peers, self._coordinator = engine, peers, coordinator

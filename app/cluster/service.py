@@ -52,7 +52,7 @@ class ClusterService(Service):
         self.parts = PartRunner(engine, peers, broadcaster, participant)
         self.executor = Forwarder(engine, peers, self.parts, participant, coordinator)
         self.checkpoints = ClusterCheckpointManager(manager, shares, peers, coordinator)
-        self.resizer = Resizer(engine, peers, coordinator, self.executor.catalog, self.checkpoints)
+        self.resizer = Resizer(engine, peers, coordinator, self.executor, self.checkpoints)
 
     def layout(self) -> Layout:
         return self.peers.layout

@@ -57,7 +57,7 @@ def test_every_kind_of_table_through_growing_reordering_and_shrinking(servers):
             "counted", dim=1, admission={"type": "count", "threshold": 2}, **COUNTER
         )
         counted.push(IDS, np.ones((len(IDS), 1)))
-        client.global_step("step", schedule={"type": "exponential", "gamma": 0.5}).add(3)
+        client.global_step("step", schedule={"type": "exponential", "gamma": 0.5}).advance(3)
         resize(a, b, c)
         for n in range(4):
             client.dense_table(f"dense{n}", size=11, optimizer=adam).push(random.normal(size=11))
