@@ -16,6 +16,7 @@ from ..helpers import BINARY, SUM, ZEROS, Cluster, Server, contents, refused, un
 
 COUNTER = {"optimizer": SUM, "initializer": ZEROS}
 IDS = np.arange(3000, dtype=np.uint64)
+LOCAL = ["version", "disk_bytes", "hit_rate"]
 
 
 @pytest.fixture
@@ -62,14 +63,14 @@ def test_every_kind_of_table_through_growing_reordering_and_shrinking(servers):
         for n in range(4):
             client.dense_table(f"dense{n}", size=11, optimizer=adam).push(random.normal(size=11))
             client.tensor_table(f"tensor{n}").send("x", np.arange(n + 1))
-        expected = contents(client, ignoring=["version"])
+        expected = contents(client, ignoring=LOCAL)
         for own in expected.values():
             own.pop("age", None)
         client.save_checkpoint("three")
         for target in [(a, b, c, d), (a, d, c, b), (a, c), (a, b, d), (a,), (a, d)]:
             resize(*target)
             target[-1].restart()
-            found = contents(client, ignoring=["version"])
+            found = contents(client, ignoring=LOCAL)
             for own in found.values():
                 own.pop("age", None)
             assert found == expected
