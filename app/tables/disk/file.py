@@ -1,6 +1,7 @@
 """A file of one shard's rows, each with a checksum in a slot of fixed size."""
 
 import errno
+import logging
 import os
 import threading
 import time
@@ -15,6 +16,8 @@ from ..refusals import Refusal
 from ..rows.reading import read_records
 from ..rows.xxh64 import Bytes, hash_records
 from .slots import Slots
+
+logger = logging.getLogger("paramserver")
 
 _LEAST_BYTES = 1 << 20
 _WINDOW_BYTES = 1 << 20
@@ -70,6 +73,37 @@ class RowFile:
         if self._sync_fault is not None:
             raise OSError(*self._sync_fault.args)
 
+    def is_cut_or_missing(self) -> bool:
+        with self.writing:
+            if self._descriptor is None or self.is_retired:
+                return False
+            return not self.path.exists() or os.fstat(self._descriptor).st_size < self.size
+
+    def mend(self) -> None:
+        """A start refuses a snapshot whose file is cut or missing, so none may be made of one."""
+        with self.writing:
+            if not self.is_cut_or_missing():
+                return
+            descriptor = self._open()
+            if os.fstat(descriptor).st_size < self.size:
+                logger.error("%s was cut short, and the rows that it lost are damaged", self.path)
+                os.ftruncate(descriptor, self.size)
+            if not self.path.exists():
+                logger.error("%s was removed; it is still open, and is written again", self.path)
+                self._put_back(descriptor)
+
+    def _put_back(self, descriptor: int) -> None:
+        self.path.parent.mkdir(exist_ok=True)
+        with self.path.open("x+b") as copy:
+            try:
+                for offset in range(0, self.size, _WINDOW_BYTES):
+                    copy.write(os.pread(descriptor, _WINDOW_BYTES, offset))
+                copy.flush()
+            except OSError:
+                self.path.unlink()
+                raise
+            os.dup2(copy.fileno(), descriptor, inheritable=False)
+
     def erase(self) -> None:
         """Overwrite whatever the free slots still hold."""
         step, deadline = max(1, _WINDOW_BYTES // self.slot_size), time.monotonic() + _LONGEST_WAIT
@@ -119,8 +153,8 @@ class RowFile:
             if count > stop - start:
                 stretch = np.empty((count, size), np.uint8)
                 done = os.preadv(descriptor, [stretch.data], first * size)
-                if done < min(stretch.nbytes, self.size - first * size):
-                    raise OSError(errno.EIO, f"{self.path} was cut short")
+                if done < stretch.nbytes and first * size + done < os.fstat(descriptor).st_size:
+                    raise OSError(errno.EIO, f"{self.path} cannot be read")
                 stretch.reshape(-1)[done:] = 0
                 stretch[slots[start:stop] - first] = records[start:stop]
             left, offset = stretch.reshape(-1).data, first * size

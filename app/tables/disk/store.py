@@ -241,6 +241,8 @@ class DiskStore(RowStore):
             with self.file.writing:
                 try:
                     if not self._evict(only_clean):
+                        # If nothing had to be written, an earlier fault may be long over.
+                        self._fault = self._fault if only_clean else None
                         break
                 except OSError as error:
                     self._fault, only_clean = error.with_traceback(None), True
