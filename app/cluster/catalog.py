@@ -112,6 +112,7 @@ class ClusterCatalog:
         parts = {rank: {"ops": to_record([call])} for rank in self._peers.everyone}
         hands_over = handover.conversion_of(engine, [call]) is not None
         if (conversion := change.conversion(table)) is not None:
+            hands_over |= bool(conversion.source.verification())  # which is done in the same step
             until_described.enter_context(self._coordinator.rewriting(conversion.held_up()))
         await self._coordinator.run(transaction, parts, key, hands_over)
         return {"created": True} if is_copy else {"epoch": table.epoch}

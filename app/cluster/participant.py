@@ -98,7 +98,7 @@ class Participant:
     async def stage(self, id: str) -> Message:
         """Start to write this server's share of a checkpoint, or read all of it.
 
-        For calls, fetch the elements that come to this server.
+        For calls, verify the rows on disk, and fetch the elements that come to this server.
         """
         async with self._one_step:
             transaction = self._find(id)
@@ -108,7 +108,10 @@ class Participant:
                 await self.mover.stage(transaction)
                 return {}
             if transaction is not None and transaction.action == "calls":
-                await handover.take(self._engine, self._peers, id, self._conversion(id).source.name)
+                calls, end = _calls(transaction), Call("", RecordTransaction(changes={}))
+                await self._engine.check_rows([*calls, end])  # With `end`, its own locks let it by.
+                if (moving := handover.conversion_of(self._engine, calls)) is not None:
+                    await handover.take(self._engine, self._peers, id, moving.source.name)
                 self._staged = {}
                 return self._staged
             if transaction is None or self._pause is None:

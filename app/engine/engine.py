@@ -6,7 +6,7 @@ import logging
 import sys
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Sequence
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, closing
 from contextvars import ContextVar
 from functools import partial
 from typing import Any, NamedTuple
@@ -24,7 +24,7 @@ from ..tables.refusals import Refusal
 from ..tables.rewrite import Rewrite
 from .calls import Call, from_record, with_location
 from .catalog import Catalog
-from .fetches import Fetches
+from .fetches import Fetches, Refuses
 from .idempotency import KeyRecord, after_writes, shape_of
 from .log_writer import LogWriter
 from .memory import Memory
@@ -130,7 +130,7 @@ class Engine:
         `max_values` bounds what they may read for their replies. `reserve` is told how many values
         that will be, and may refuse.
         """
-        fetches = self._fetches(may_refuse=True)
+        fetches = self._fetches("all")
         try:
             execution = await self._execute(calls, key, max_values, reserve, fetches)
         finally:
@@ -166,14 +166,15 @@ class Engine:
         if fetches is not None and await fetches.had_to_wait(checked.calls):
             return await self._execute(calls, key, max_values, None, fetches)
         if not writes or self.memory.surely_fits(checked.writes, key):
-            return Execution(await self.results(await self.commit(checked, key)))
+            return Execution(await self.results(await self.commit(checked, key, fetches)))
         # At the limit every write comes this way, and barriers must still time out.
         commit = None
         async with self.writes_paused(extend_deadlines=False, beside_rewrites=True):
             if not self.rewrites.in_way_of(calls):
                 checked = await self.check_exactly(calls, key, max_values)
-                commit = checked and await self.commit(checked, key)
-        if not commit:  # A duplicate was committed while this one waited, or a rewrite began.
+                if checked and (fetches is None or fetches.are_for(checked.calls)):
+                    commit = await self.commit(checked, key, fetches)
+        if not commit:  # A duplicate was committed while this one waited, or a table was replaced.
             return await self.execute(calls, key, max_values)
         return Execution(await self.results(commit))
 
@@ -194,18 +195,29 @@ class Engine:
                 raise self._out_of_memory(refusal, writes)
         return checked
 
-    async def commit(self, checked: Checked, key: RetryKey | None) -> Commit:
+    async def check_rows(self, calls: Sequence[Call]) -> None:
+        """Refuse what `execute` would for the sake of rows on disk, and change nothing."""
+        if (fetches := self._fetches("all")) is not None:
+            with closing(fetches):
+                await fetches.had_to_wait(self.validator.check(calls, sys.maxsize).calls)
+
+    async def commit(
+        self, checked: Checked, key: RetryKey | None, fetches: Fetches | None = None
+    ) -> Commit:
         """Log and queue, without yielding. So every shard sees writes in the log's order."""
         writes = checked.writes
         # A repeat needs no record, so a full disk cannot deny what has already happened.
         if not self.catalog.is_replaying and not all(call.needs.is_repeat for call in writes):
             self.log_writer.append(writes, key)
         on_fault = self.log_writer.exit_if_logged if writes else _ignore
+        may_miss = fetches.may_miss(checked.calls) if fetches else ()
         try:
             plans = [_plan(call) for call in checked.calls]
         except Exception as error:
             on_fault(error)
             raise
+        for number in may_miss:  # The event loop must not be the one to read that row.
+            plans[number].cost = max(plans[number].cost, THREAD_COST)
         if plans and isinstance(rewrite := plans[0].rewrite, Rewrite):  # It is never in a batch.
             done = self.rewrites.submit(rewrite, plans, on_fault)
             done.add_done_callback(lambda _: self.memory.forget())
@@ -223,7 +235,7 @@ class Engine:
     async def replay(self, record: Message, log: Callable[[], None] | None = None) -> Commit:
         """Commit a log's record. A standby gives `log`, which logs it when its turn has come."""
         calls, key = from_record(record["ops"]), record["key"] and RetryKey(*record["key"])
-        fetches = self._fetches(may_refuse=False)
+        fetches = self._fetches("nothing" if log is None else "damage")
         try:
             while True:
                 if log is not None:
@@ -233,7 +245,7 @@ class Engine:
                     break
             if log is not None:
                 log()
-            commit = await self.commit(checked, key)
+            commit = await self.commit(checked, key, fetches)
         except BaseException:
             if fetches is not None:
                 fetches.close()
@@ -326,9 +338,9 @@ class Engine:
             finally:
                 self._pauses -= 1
 
-    def _fetches(self, may_refuse: bool) -> Fetches | None:
+    def _fetches(self, refuses: Refuses) -> Fetches | None:
         disk = self.catalog.context.disk
-        return Fetches(disk, may_refuse) if disk is not None and disk.is_in_use else None
+        return None if disk is None else Fetches(disk, refuses)
 
     async def _wait_for_turn(self, calls: Sequence[Call], writes: bool) -> None:
         while True:

@@ -147,7 +147,7 @@ class Persistence:
     async def stage(self, tables: Tables, transactions: Transactions, *keys: list[Any]) -> Log:
         """Write a snapshot, with these retry keys added. Writes must be paused until it is used."""
         retries, state = [*self._engine.idempotency.dump(), *keys], transactions.model_dump()
-        stage, cut = self._directory.stage, Cut(tables, None, with_open_round=True, is_linked=True)
+        stage, cut = self._directory.stage, self._linked_cut(tables)
         return await asyncio.to_thread(stage, cut, retries=retries, transactions=state)
 
     async def advance(self, staged: Log) -> None:
@@ -175,11 +175,18 @@ class Persistence:
             await self._engine.log_writer.switch(None)
             self._directory.close()
 
+    def _linked_cut(self, tables: Tables) -> Cut:
+        cut = Cut(tables, None, with_open_round=True, is_linked=True)
+        self._directory.rows.keep(cut.row_files)
+        return cut
+
     async def _try_snapshot(self) -> None:
         try:
             await self._snapshot()
-        except (OSError, Abandoned) as error:
+        except (OSError, Abandoned, Refusal) as error:
             await asyncio.to_thread(self._directory.rows.abandon)
+            if isinstance(error, Refusal):
+                raise
             detail = getattr(error, "strerror", None) or "the snapshot was given up"
             raise Refusal("storage_unavailable", detail) from None
         finally:
@@ -208,7 +215,7 @@ class Persistence:
                 writer.go_on(log)
                 unused.pop_all()
             header = engine.beside_tables() | {"log_start": 0 if is_first_try else log.size}
-            cut = self._cut = Cut(engine.catalog.tables, None, with_open_round=True, is_linked=True)
+            cut = self._cut = self._linked_cut(engine.catalog.tables)
             self._cuts += 1
             write = partial(directory.write, cut, log, **header)
             await write_paced(engine, pause, cut, write, partial(self._is_stale, _MOST_STALE))

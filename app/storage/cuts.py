@@ -63,6 +63,11 @@ class Cut:
         return sum(entry.bytes for entry in self.entries.values())
 
     @property
+    def row_files(self) -> list[str]:
+        """Those that a linked cut refers to."""
+        return [name for entry in self.entries.values() for name in entry.state.get("files", ())]
+
+    @property
     def backlog(self) -> int:
         return sum([view.backlog for view in self._views.values()])
 

@@ -71,3 +71,5 @@ class Rewrite:
         source, config = self.conversion
         own = source.converted(config, source.share, self.conversion.keeps_round)
         self.table.fill(own, self._received)
+        if source.disk is not None and (source.verification() or self.table.verification()):
+            source.disk.wants_snapshot = True  # Otherwise a restart would do all this again.

@@ -1,12 +1,13 @@
 """A server's row files: which the snapshots need, and which can go."""
 
+import errno
 import os
 import re
 import secrets
 import shutil
 import threading
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import cached_property
@@ -34,11 +35,13 @@ class RowFolder:
     def __init__(self, path: Path) -> None:
         self.path = path
         self._lock = threading.Lock()
-        self._files: weakref.WeakValueDictionary[str, RowFile] = weakref.WeakValueDictionary()
+        # These outlive their stores, so that it is a thread that closes and removes them.
+        self._files: dict[str, RowFile] = {}
         self._stores: weakref.WeakValueDictionary[str, _Store] = weakref.WeakValueDictionary()
         self.current_bit, self.next_bit = SNAPSHOT_BITS
         self._in_current: set[str] = set()
         self._in_next: set[str] = set()
+        self._left_out: set[str] = set()  # Their tables were gone at the next snapshot's cut.
         self._is_recovered = self._is_closed = False
         self._bytes_of_dropped = 0  # in files that only the snapshot needs
         self.wants_snapshot = False  # for a reason other than `stale_bytes`
@@ -50,7 +53,7 @@ class RowFolder:
 
     @property
     def is_in_use(self) -> bool:
-        return bool(self._files)
+        return bool(self._stores)
 
     def check_room(self, size: int) -> None:
         """Before a write is logged that makes a table of this size."""
@@ -78,23 +81,22 @@ class RowFolder:
             self.threads.submit(work).add_done_callback(lambda _: self._prefetches.release())
 
     def row_bytes(self) -> int:
-        return sum(file.slots.rows * file.slot_size for file in self._each())
+        return sum(file.slots.rows * file.slot_size for file, _ in self._each())
 
     def stale_bytes(self) -> int:
         """What a snapshot would free."""
-        stale = ((file.slots.used - file.slots.rows) * file.slot_size for file in self._each())
+        stale = ((file.slots.used - file.slots.rows) * file.slot_size for file, _ in self._each())
         return self._bytes_of_dropped + sum(stale)
 
     def start_recovery(self) -> None:
         """The tables that have the files now may live on for a while, and must not write."""
         with self._lock:
             self._is_recovered = False
-        for file in self._each():
-            file.retire()
-        with self._lock:
-            self._files.clear()
+            files, self._files = self._files, {}
             self._stores.clear()
-            self._in_current, self._in_next = set(), set()
+            self._in_current, self._in_next, self._left_out = set(), set(), set()
+        for file in files.values():
+            file.retire()
 
     def end_recovery(self) -> None:
         self._is_recovered = True
@@ -104,24 +106,28 @@ class RowFolder:
         self._is_closed = True
         self.start_recovery()
 
-    def keep(self, file: RowFile) -> None:
-        """The snapshot that is being written refers to it."""
+    def keep(self, names: Collection[str]) -> None:
+        """At a snapshot's cut: these are the files of all the tables that there are."""
         with self._lock:
-            self._in_next.add(file.path.name)
+            self._in_next = set(names)
+            self._left_out = self._files.keys() - self._in_next
+        self.wants_snapshot = False
 
     def advance(self) -> None:
         """That snapshot now counts, in place of the one before."""
         with self._lock:
             self._in_current, self._in_next = self._in_next, self._in_current
             self.current_bit, self.next_bit = self.next_bit, self.current_bit
+            gone = [self._files[name] for name in self._left_out & self._files.keys()]
+        for file in gone:  # Whatever still reads its table has it open, and can go on.
+            file.retire()
         self.abandon()
-        self.wants_snapshot = False
 
     def abandon(self) -> None:
         """Free what only the snapshot that was being written needed."""
         with self._lock:
-            self._in_next = set()
-        for file in self._each():
+            self._in_next, self._left_out = set(), set()
+        for file, _ in self._each():
             file.slots.forget(self.next_bit)
             if _is_oversized(file):
                 with suppress(OSError):
@@ -131,18 +137,22 @@ class RowFolder:
     def tidy(self) -> None:
         """Remove the files of dropped tables, and shorten those that have lost many rows."""
         self.remove_unused()
-        for file in filter(_is_oversized, self._each()):
-            if (store := self._stores.get(file.path.name)) is not None:
-                with suppress(OSError, Refusal):
+        for file, store in self._each():
+            with suppress(OSError, Refusal):
+                if _is_oversized(file):
                     store.move_down()
                     file.shorten()
-                    self.wants_snapshot |= _is_oversized(file)
+                # A snapshot frees the slots at its end, and mends it.
+                if _is_oversized(file) or (file.slots.rows and file.is_cut_or_missing()):
+                    self.wants_snapshot = True
 
     def erase(self) -> None:
         """Leave nothing in any file but what rows and the snapshot refer to."""
-        self.remove_unused()
-        for file in self._each():
+        self.remove_unused(surely=True)
+        for file, _ in self._each():
             file.erase()
+        if not self._is_recovered:
+            raise OSError(errno.EBUSY, "the tables are being loaded")
         self.sync()
 
     def sync(self) -> None:
@@ -154,22 +164,29 @@ class RowFolder:
             finally:
                 os.close(descriptor)
 
-    def remove_unused(self) -> None:
+    def remove_unused(self, surely: bool = False) -> None:
+        with self._lock:
+            dead = [self._files.pop(name) for name in list(self._files) if name not in self._stores]
         dropped = 0
         for path in self.path.glob("*.rows"):
             with self._lock:
-                is_needed = not self._is_recovered or path.name in self._files
+                file = self._files.get(path.name)
+                is_needed = not self._is_recovered or (file is not None and not file.is_retired)
                 is_kept = path.name in self._in_current or path.name in self._in_next
-            with suppress(OSError):
+            with suppress(FileNotFoundError if surely else OSError):
                 if not is_needed and is_kept:
                     dropped += path.stat().st_size
                 elif not is_needed and _NAME.fullmatch(path.name):
                     path.unlink()
         self._bytes_of_dropped = dropped
+        dead.clear()  # which closes them
 
-    def _each(self) -> list[RowFile]:
+    def _each(self) -> list[tuple[RowFile, _Store]]:
+        """None during a recovery, when a slot that seems free may be one that is yet to be read."""
         with self._lock:
-            return list(self._files.values())
+            stores = list(self._stores.items()) if self._is_recovered else []
+            pairs = [(self._files[name], store) for name, store in stores]
+        return [(file, store) for file, store in pairs if not file.is_retired]
 
 
 def _is_oversized(file: RowFile) -> bool:

@@ -22,7 +22,6 @@ class LinkedView(RowsView):
         self._row_names = list(names)
         self._slot_names = [*(name for name in names if not store.is_on_disk(name)), "slot"]
         self._collected: dict[str, list[Rows]] = {"rows": [], "slots": []}
-        store.folder.keep(store.file)
         super().__init__(store, "rows", {**names, "slot": "slots"}, 0)
 
     def next_part(self) -> Result | None:
@@ -35,6 +34,7 @@ class LinkedView(RowsView):
         for kind, collected in self._collected.items():
             if collected:
                 return self._take(kind)
+        self._disk.file.mend()
         self._disk.file.sync()
         self._disk.folder.sync()
         return None

@@ -152,7 +152,7 @@ class SparseTable(Trainable[SparseConfig]):
         return [shard.rows for shard in self.shards if isinstance(shard.rows, DiskStore)]
 
     def verification(self) -> Sequence[Fetch]:
-        return [Verification(self.disk_stores())]
+        return [Verification(self.disk_stores())] if self.config.is_on_disk else ()
 
     def disk_bytes_as(self, config: SparseConfig) -> int:
         store = SparseShard(config, 0, 1).rows
