@@ -1,6 +1,7 @@
 """Kills a server at seeded moments, then checks every row and every checkpoint.
 
-Meanwhile four clients push, and a fifth saves checkpoints and has the tables rewritten.
+Meanwhile four clients push, and a fifth saves checkpoints and has the tables rewritten. With
+--disk, all tables but one are on disk, with a small memory.
 
 The test suite runs a few kills. For more: python -m tests.faults.crash --kills 200
 """
@@ -25,6 +26,7 @@ from ..helpers import SUM, ZEROS, Server, until
 
 CLIENTS, ROWS, DIM = 4, 20_000, 32
 CONFIG = {"dim": DIM, "optimizer": SUM, "initializer": ZEROS}
+ON_DISK = {"type": "disk", "memory": "256KiB"}
 MOMENTS = ["random", "snapshot", "recovery", "append", "round", "checkpoint", "rewrite"]
 STILL = np.arange(200_000)  # a table that nobody trains, so that saves and rewrites take a while
 
@@ -36,9 +38,7 @@ def push_until_told(url, worker, seed, stop):
         ps.Client(url, worker=worker, timeout=300, connect_timeout=300) as client,
         client.barrier("round", workers=CLIENTS) as barrier,
     ):
-        direct = client.sparse_table("direct", **CONFIG)
-        twin = client.sparse_table("twin", **CONFIG)
-        held = client.sparse_table("held", mode="sync", barrier="round", reduce="sum", **CONFIG)
+        direct, twin, held = map(client.table, ("direct", "twin", "held"))
         while not stop.exists():
             for _ in range(3):
                 ids = data.integers(0, ROWS, data.choice([1, 100, 20_000], p=[0.5, 0.4, 0.1]))
@@ -135,7 +135,7 @@ def wait_for(moment, server, folder, chance):
     return "random"
 
 
-def run(folder, kills, seed):
+def run(folder, kills, seed, disk=False):
     chance, report, data, stop = random.Random(seed), Counter(), folder / "data", folder / "stop"
     context = multiprocessing.get_context("spawn")
     server = Server(data_dir=data, snapshot_after="60MB")
@@ -145,9 +145,15 @@ def run(folder, kills, seed):
         ProcessPoolExecutor(CLIENTS + 1, context) as pool,
     ):
         with ps.Client(server.url) as client:
-            for name in ("direct", "twin"):
-                client.sparse_table(name, **CONFIG)
-            still = client.sparse_table("still", dim=8, optimizer={"type": "adagrad"})
+            storage = ON_DISK if disk else {"type": "memory"}
+            sync = {"mode": "sync", "barrier": "round", "reduce": "sum"}
+            client.barrier("round", workers=CLIENTS)
+            client.sparse_table("direct", storage=storage, **CONFIG)
+            client.sparse_table("twin", **CONFIG)
+            client.sparse_table("held", storage=storage, **sync, **CONFIG)
+            still = client.sparse_table(
+                "still", dim=8, optimizer={"type": "adagrad"}, storage=storage
+            )
             still.assign(STILL, np.repeat(STILL[:, None], 8, axis=1))
         operator = pool.submit(operate_until_told, server.url, folder, stop)
         jobs = [pool.submit(push_until_told, server.url, n, seed, stop) for n in range(CLIENTS)]
@@ -180,6 +186,7 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--kills", type=int, default=200)
     parser.add_argument("--seed", type=int, default=1)
+    parser.add_argument("--disk", action="store_true")
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
-        print("every row is exact:", run(Path(scratch), options.kills, options.seed))
+        print("every row is exact:", run(Path(scratch), **vars(options)))

@@ -27,6 +27,7 @@ from ..helpers import ZEROS, Cluster, until
 IDS = np.arange(48)
 ONES = np.ones((len(IDS), 1))
 SGD = {"optimizer": {"type": "sgd", "lr": 1}, "initializer": ZEROS}
+ON_DISK = {"type": "disk", "memory": 1024}  # for a few of the rows
 SCHEDULE = {"type": "exponential", "gamma": 1}
 OPERATIONS = {}
 
@@ -47,12 +48,14 @@ def operation(atomic):
 class Job:
     """A state has, for each table, its values and its rate."""
 
-    def __init__(self, cluster, client, seed):
+    def __init__(self, cluster, client, seed, storage):
         self.cluster, self.client, self.random = cluster, client, random.Random(seed)
         self.barrier = client.barrier("round", workers=1)
-        self.rows = client.sparse_table("rows", dim=1, **SGD)
+        self.rows = client.sparse_table("rows", dim=1, storage=storage, **SGD)
         self.tower = client.dense_table("tower", size=len(IDS), **SGD)
-        self.synced = client.sparse_table("synced", dim=1, mode="sync", barrier="round", **SGD)
+        self.synced = client.sparse_table(
+            "synced", dim=1, mode="sync", barrier="round", storage=storage, **SGD
+        )
         self.held = client.dense_table("held", size=len(IDS), mode="sync", **SGD)
         self.step = client.global_step("step", schedule=SCHEDULE)
         self.state = {name: fresh() for name in ("rows", "tower", "synced", "held")} | {"step": 0}
@@ -263,7 +266,7 @@ def log_size(server):
         return 0
 
 
-def run(folder, servers, rounds, seed, direct=True):
+def run(folder, servers, rounds, seed, direct=True, disk=False):
     """Returns how the operations ended, by fault."""
     store = folder / "checkpoints"
     with (
@@ -271,7 +274,7 @@ def run(folder, servers, rounds, seed, direct=True):
         ps.Client(cluster.urls[-1], worker=0, direct=direct) as client,
         warnings.catch_warnings(action="ignore", category=ps.EpochWarning),
     ):
-        job = Job(cluster, client, seed)
+        job = Job(cluster, client, seed, ON_DISK if disk else {"type": "memory"})
         plan = [*itertools.product(OPERATIONS, ["full_disk", "dead_server"])] * rounds
         job.random.shuffle(plan)
         for number, (name, fault) in enumerate(plan):
@@ -292,6 +295,7 @@ if __name__ == "__main__":
     for flag, default in {"servers": 3, "rounds": 10, "seed": 0}.items():
         parser.add_argument(f"--{flag}", type=int, default=default)
     parser.add_argument("--forwarded", dest="direct", action="store_false")
+    parser.add_argument("--disk", action="store_true", help="keep the sparse tables on disk")
     with tempfile.TemporaryDirectory() as scratch:
         for outcome, count in sorted(run(Path(scratch), **vars(parser.parse_args())).items()):
             print(*outcome, count)

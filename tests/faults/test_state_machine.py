@@ -8,6 +8,8 @@ from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, rule, run_state_machine_as_test
 
+import paramserver as ps
+
 from . import fault_model
 
 ids = st.sampled_from([0, 2**53 + 1, 2**63, 2**64 - 1]) | st.integers(0, 150)
@@ -20,7 +22,14 @@ def columns(pairs):
     return [id_ for id_, _ in pairs], [[value] for _, value in pairs]
 
 
-def test_a_sparse_table_behaves_like_a_dict(client):
+@pytest.fixture
+def client(tmp_path):
+    with ps.local(data_dir=tmp_path) as client:
+        yield client
+
+
+@pytest.mark.parametrize("storage", [{"type": "memory"}, {"type": "disk", "memory": 1024}], ids=str)
+def test_a_sparse_table_behaves_like_a_dict(client, storage):
     class Machine(RuleBasedStateMachine):
         def __init__(self):
             super().__init__()
@@ -31,6 +40,7 @@ def test_a_sparse_table_behaves_like_a_dict(client):
                 padding_id=PADDING,
                 initializer={"type": "constant", "value": START},
                 optimizer={"type": "sgd", "lr": 1, "momentum": 0.5},
+                storage=storage,
             )
 
         def row(self, id_):
