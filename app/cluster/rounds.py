@@ -1,7 +1,10 @@
 """The lead's work for barriers: making sure that every server follows each decision."""
 
 import asyncio
+import time
 from collections.abc import Collection
+
+from paramserver.protocol.wire import Message
 
 from ..engine import Call, Engine
 from ..engine.calls import to_record
@@ -12,7 +15,7 @@ from ..tables.refusals import Refusal
 from .peers import Peers
 
 _BYTES_A_REQUEST = 1 << 20
-_WATCH_SECONDS = 0.25
+_WATCH_SECONDS, _TICK_SECONDS = 0.25, 0.05
 _POUR_SECONDS, _PING_SECONDS = 20.0, 1.0
 
 
@@ -36,8 +39,8 @@ class RoundBroadcaster:
             if names is None or barrier.name in names:
                 await self.broadcast(barrier)
 
-    async def resend_and_ping(self) -> None:
-        """Resend unacknowledged decisions, and stop barriers timing out while a server is down."""
+    async def resend(self) -> None:
+        """Resend unacknowledged decisions."""
         while True:
             await asyncio.sleep(_WATCH_SECONDS)
             for barrier in self._barriers():
@@ -45,17 +48,36 @@ class RoundBroadcaster:
                     await self.broadcast(barrier)
                 except Refusal:  # Workers that are held up by this are not late.
                     barrier.restart_clock()
+
+    async def watch_servers(self) -> None:
+        """Stop barriers timing out while a server is down, silent or failing over."""
+        while True:
+            await asyncio.sleep(_WATCH_SECONDS)
+            for barrier in self._barriers():
                 if self._engine.catalog.is_locked(barrier.name):
                     barrier.restart_clock()
             if any(barrier.waited_seconds() > _WATCH_SECONDS for barrier in self._barriers()):
                 try:
-                    replies = await self._peers.ask_others("ping", {}, _PING_SECONDS)
-                    if any(reply.get("waits_for_store") for reply in replies):
+                    if any(reply.get("waits_for_store") for reply in await self._ping()):
                         for barrier in self._barriers():
                             barrier.restart_clock()
                 except Refusal as refusal:
                     for barrier in self._barriers():
                         barrier.interrupt(refusal)  # They call again, and the clock starts afresh.
+
+    async def _ping(self) -> list[Message]:
+        """A server that keeps this waiting keeps the workers waiting too, so their clocks stop."""
+        ping = asyncio.create_task(self._peers.ask_others("ping", {}, _PING_SECONDS))
+        try:
+            while True:
+                start = time.monotonic()
+                await asyncio.wait([ping], timeout=_TICK_SECONDS)
+                for barrier in self._barriers():
+                    barrier.extend_deadlines(time.monotonic() - start)
+                if ping.done():
+                    return ping.result()
+        finally:
+            ping.cancel()
 
     async def _attempt(self, barrier: BarrierTable) -> Refusal | None:
         decisions = _first_request(barrier.unsent)

@@ -110,8 +110,8 @@ class ClusterService(Service):
         work = [*super()._background(), identity.learn_placement(self.engine, self.peers)]
         if not self.peers.is_lead:
             return [*work, self.participant.poll_lead(), self.shares.poll_lead()]
-        own = [self._broadcaster.resend_and_ping(), self._coordinator.finish_open_transactions()]
-        return [*work, *own, self.resizer.run()]
+        rounds = [self._broadcaster.resend(), self._broadcaster.watch_servers()]
+        return [*work, *rounds, self._coordinator.finish_open_transactions(), self.resizer.run()]
 
 
 async def _once_all_are_up(attempt: Callable[[], Awaitable[object]]) -> None:

@@ -245,6 +245,20 @@ def test_an_open_round_survives_the_lead(tmp_path):
         assert pairs.are_equal()
 
 
+def test_a_worker_is_not_dropped_while_another_rank_fails_over(tmp_path):
+    with Pairs(tmp_path, ranks=2) as pairs, ThreadPoolExecutor(1) as threads:
+        lead = pairs[0]
+        barrier = {"kind": "barrier", "workers": 2, "timeout": 1.8, "on_timeout": "continue"}
+        post(lead, "tables", name="b", **barrier).raise_for_status()
+        post(lead, "tables", **COUNTS, mode="sync", barrier="b").raise_for_status()
+        with pairs.copies[1][0].frozen():  # Its standby takes over after 2 s.
+            threads.submit(post, lead, "tables/b/barrier", worker=0, round=0)
+            post(lead, "tables/counts/push_dense", grads=[1, 1], worker=1, round=0)
+            for worker in (1, 0):  # The first may have been told to call again.
+                arrival = post(lead, "tables/b/barrier", worker=worker, round=0)
+                assert arrival.raise_for_status().json()["workers"] == [0, 1]
+
+
 @pytest.mark.parametrize(
     ("flags", "mention"),
     [
