@@ -1,5 +1,6 @@
 """Calling the other copy of this rank."""
 
+from contextlib import suppress
 from typing import NamedTuple
 
 import httpx
@@ -13,7 +14,7 @@ from paramserver.transport.messages import Headers, HttpRequest
 from paramserver.transport.tokens import credentials
 
 from ..settings import Settings
-from .link import Link
+from .link import Link, LinkRefused
 
 _CONNECT_SECONDS = 1.0
 
@@ -27,6 +28,7 @@ def path_to(settings: Settings, copy: int) -> str:
 class CopyState(NamedTuple):
     id: str
     precedence: list[int]  # If there is no record, the copy for which this is greater starts.
+    lacks_record: bool  # It has asked its coordinator, and found none.
 
 
 class OtherCopy:
@@ -43,9 +45,17 @@ class OtherCopy:
         await link.connect(url, self._credentials, self._addresses)
 
     async def state(self) -> CopyState | None:
+        """None if it does not answer. `LinkRefused` if the two were started with wrong flags."""
         target = f"{self._path}/state".encode()
         response = await self.send("GET", target, self._credentials, b"", _CONNECT_SECONDS)
-        if isinstance(response, httpx.TransportError) or response.status != 200:
+        if isinstance(response, httpx.TransportError):
+            return None
+        if response.status in (401, 403):
+            raise LinkRefused("it refuses this copy's token; give both the same --token")
+        if response.status == 409:
+            with suppress(ValueError, LookupError, TypeError):  # It may be some other program.
+                raise LinkRefused(orjson.loads(response.body)["detail"])
+        if response.status != 200:
             return None
         fields = orjson.loads(response.body)
         return CopyState(*(fields[name] for name in CopyState._fields))

@@ -103,10 +103,12 @@ class Pair:
         }
 
     async def state(self) -> CopyState:
-        own, has_data = self._register.identity, await self._has_data()
+        register = self._register
+        own, has_data = register.identity, await self._has_data()
         age = [own.term, own.was_primary] if has_data else [0, False]
-        is_primary, is_first = self.primary is not None, self._register.copy == 0
-        return CopyState(own.id, [is_primary, has_data, *age, is_first])
+        is_primary, is_first = self.primary is not None, register.copy == 0
+        lacks_record = register.has_read and register.latest is None
+        return CopyState(own.id, [is_primary, has_data, *age, is_first], lacks_record)
 
     def accept(self, job: str) -> Link:
         if self.primary is None or not self.service.started.is_set():
@@ -158,12 +160,16 @@ class Pair:
         """Gives the claim that has made this copy primary, or None if it must start afresh."""
         began_at = time.monotonic()
         while not self.is_stopping:
-            with suppress(Unreachable):
+            try:
                 reading = await self._register.read()
                 if await self._may_claim(reading.record, time.monotonic() - began_at):
                     return await self._claim_from_disk(reading)
                 if reading.record and (standby := await self._connect(reading.record)):
                     return await self._follow(standby, reading.record)
+            except Unreachable:
+                pass
+            except LinkRefused as error:
+                self._wait_for(f"this copy is not in step, and waits for {self.other.url}: {error}")
             if stranded := self.stranded():
                 self._wait_for(stranded)
             await asyncio.sleep(_POLL_SECONDS)
@@ -173,7 +179,15 @@ class Pair:
         register = self._register
         if record is None:
             if (theirs := await self.other.state()) is not None:
-                return (await self.state()).precedence > theirs.precedence
+                if theirs.lacks_record:
+                    return (await self.state()).precedence > theirs.precedence
+                # With a record each, both would be primary. At first, it may only be a new record.
+                if waited > _GRACE_AS_STANDBY and (await register.read()).record is None:
+                    raise LinkRefused(
+                        "this copy's coordinator has no record of the rank, but the other's has "
+                        "one, or does not answer; give both the same --coordinator"
+                    )
+                return False
             if register.copy == 0 and register.identity.job is None:
                 return True
             self._wait_for(f"the coordinator has no record, and {self.other.url} does not answer")
@@ -222,15 +236,12 @@ class Pair:
             if (await register.read()).record == record:
                 self._wait_for(
                     "the data of the copies that were in step is gone. Bring it back; or, to go "
-                    f"on from whatever the copies have now, {forget}"
+                    f"on from whatever the copies have now, {forget}. If this is a new job, give "
+                    "it a --coordinator of its own"
                 )
             return None
         standby = Standby(self.service, register, self._directory)
-        try:
-            await self.other.connect(standby.link, record.job)
-        except LinkRefused as error:
-            self._wait_for(f"this copy is not in step, and waits for {self.other.url}: {error}")
-            return None
+        await self.other.connect(standby.link, record.job)
         return standby
 
     async def _follow(self, standby: Standby, record: Record) -> Reading | None:

@@ -55,6 +55,7 @@ class Register:
         self.coordinator = coordinator
         self.copy, self.other = copy, 1 - copy
         self.latest: Record | None = None  # that this copy has seen
+        self.has_read = False
         self.trouble: str | None = None  # why the last call failed
         self.identity = Identity()
         self._folder = Folder.at(directory)
@@ -78,7 +79,7 @@ class Register:
         except Unreachable as error:
             self.trouble = str(error)
             raise
-        self.trouble = None
+        self.has_read, self.trouble = True, None
         return Reading(self.latest, version, asked_at)
 
     async def swap(self, reading: Reading, record: Record) -> bool:

@@ -198,6 +198,40 @@ def test_empty_copies_do_not_serve_in_place_of_lost_data(pairs):
     pairs.in_step()
 
 
+def test_copies_with_different_coordinators_do_not_both_become_primary(pairs, tmp_path):
+    first, second = pairs.servers
+    add(first).raise_for_status()
+    with pairs.coordinator_down():  # so that the record goes on listing both
+        first.kill()
+        second.kill()
+    first.flags["coordinator"] = tmp_path / "mistyped"
+    first.launch()
+    second.launch()
+    until(lambda: role(second) == "primary")
+    assert role(first) == "standby"
+    until(lambda: "the same --coordinator" in reason(first))
+    first.kill()
+    first.flags["coordinator"] = pairs.coordinator
+    with first:
+        assert count(first) == 1
+
+
+@pytest.mark.parametrize(
+    ("flags", "mention"), [({"copy": 0}, "its own --copy"), ({"token": "other"}, "same --token")]
+)
+def test_a_copy_with_a_wrong_flag_names_it(tmp_path, flags, mention):
+    first, second = Pairs(tmp_path, token="secret").servers
+    second.flags |= flags
+    with first:
+        second.launch()
+        try:
+            until(lambda: "waits for" in reason(second) or "record" in reason(second))
+            assert mention in reason(second)
+            assert "rm -r" not in reason(second)  # That could depose the one copy that has data.
+        finally:
+            second.kill()
+
+
 def test_a_single_server_gains_a_standby_and_other_data_is_never_overwritten(tmp_path):
     pairs = Pairs(tmp_path)
     first, second = pairs.servers

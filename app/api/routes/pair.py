@@ -43,7 +43,8 @@ def add_routes(
             place = (
                 f"rank {settings.given_rank}, copy {settings.copy_} of {','.join(settings.peers)}"
             )
-            raise Refusal("wrong_server", f"it was started as {place}; give both the same --peers")
+            remedy = "give both the same --peers and --rank, and each its own --copy"
+            raise Refusal("wrong_server", f"it was started as {place}; {remedy}")
         return with_full_access(request)
 
     @app.post("/v1/switchover", tags=tags, openapi_extra=openapi.of_body(Switchover, {"to": 1}))
