@@ -311,7 +311,11 @@ class Engine:
     async def run_timers(self) -> None:
         """Run the writes that tables ask for as time passes: timeouts, and expiry."""
         while True:
+            due = time.monotonic() + _TICK_SECONDS
             await asyncio.sleep(_TICK_SECONDS)
+            # If this process stood still, workers that came in time have not been heard yet.
+            if (late := time.monotonic() - due) > _TICK_SECONDS:
+                self.extend_deadlines(late)
             self.memory.watch()
             async with self._write_lock:  # in line, like any write
                 if self.ready:

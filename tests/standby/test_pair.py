@@ -4,6 +4,7 @@ import os
 import shutil
 import signal
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 
@@ -291,6 +292,17 @@ def test_a_worker_is_not_dropped_while_another_rank_fails_over(tmp_path):
             for worker in (1, 0):  # The first may have been told to call again.
                 arrival = post(lead, "tables/b/barrier", worker=worker, round=0)
                 assert arrival.raise_for_status().json()["workers"] == [0, 1]
+
+
+def test_a_worker_is_not_dropped_because_the_lead_stood_still():
+    with Server() as lead, ThreadPoolExecutor(1) as threads:
+        post(lead, "tables", name="b", kind="barrier", workers=2, timeout=2, on_timeout="continue")
+        waiting = threads.submit(post, lead, "tables/b/barrier", worker=0, round=0)
+        until(lambda: httpx.get(f"{lead.url}/v1/tables/b").json()["stats"]["awaited"] == [1])
+        with lead.frozen():
+            time.sleep(2.1)
+        post(lead, "tables/b/barrier", worker=1, round=0)
+        assert waiting.result().json()["workers"] == [0, 1]
 
 
 @pytest.mark.parametrize(
