@@ -7,7 +7,7 @@ import subprocess
 import sys
 import tempfile
 import threading
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Annotated, NamedTuple
 
@@ -152,7 +152,13 @@ def _supervise(servers: list[_Server], standbys: bool, events: Events) -> None:
                 urls = " ".join(each.url for each in servers)
                 print(f"{len(servers)} servers are listening; call any: {urls}", flush=True)
     finally:
+        # SIGTERM would make each primary hand over to a standby that is stopping too.
+        for number, process in processes.items():
+            assert process.stdin is not None
+            process.stdin.close()
+            if number in starting:  # It may not be watching its stdin yet.
+                process.terminate()
         for process in processes.values():
-            process.terminate()
-        for process in processes.values():
+            with suppress(subprocess.TimeoutExpired):
+                process.wait(_PAUSE_SECONDS)
             stop(process)

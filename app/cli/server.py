@@ -58,7 +58,9 @@ class _Server(uvicorn.Server):
         self._service.release_waiters()
         await super().shutdown(sockets)
 
-    def stop(self) -> None:
+    def stop_with_parent(self) -> None:
+        if isinstance(self._service, Pair):
+            self._service.stop_with_other_copy()
         self.should_exit = True
 
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:
@@ -106,7 +108,7 @@ def run(settings: Settings, until_stdin_closes: bool) -> None:
         announcement = _announcement(settings, listener.getsockname()[1])
         server = _Server(config, app, announcement)
         if until_stdin_closes:
-            parent.when_it_ends(server.stop)
+            parent.when_it_ends(server.stop_with_parent)
         server.run([listener])
     if isinstance(server.failure, Damaged | Refusal | OSError):
         raise Failure(str(server.failure))

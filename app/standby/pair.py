@@ -140,10 +140,18 @@ class Pair:
 
     async def hand_over(self) -> None:
         """Before a stop, so that training does not notice it."""
+        if self.is_stopping:  # with the other copy
+            return
         self.is_stopping = True
         with suppress(Refusal, TimeoutError):
             async with asyncio.timeout(2 * _HAND_OVER_SECONDS):
                 await self.switch_over(self._register.other, _HAND_OVER_SECONDS)
+
+    def stop_with_other_copy(self) -> None:
+        """So neither takes over, nor warns that it is alone. Any thread may call this."""
+        self.is_stopping = True
+        if (primary := self.primary) is not None:
+            primary.expects_loss = True
 
     def release_waiters(self) -> None:
         self.is_stopping = True

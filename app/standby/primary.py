@@ -47,6 +47,7 @@ class Primary(Replication):
         self._requests = 0
         self._record_is_due = asyncio.Event()
         self._has_resigned = False
+        self.expects_loss = False  # of its standby
 
     @property
     def is_in_sync(self) -> bool:
@@ -263,7 +264,7 @@ class Primary(Replication):
     def _note_change(self, record: Record) -> None:
         if record.ids != self._record.ids and all(record.ids):
             logger.info("the standby is in step")
-        elif record.ids != self._record.ids:
+        elif record.ids != self._record.ids and not self.expects_loss:
             logger.warning("the standby is lost, so this copy goes on alone")
         self._record = record
         if self._shipper is not None:

@@ -1,5 +1,6 @@
 """What operators see of pairs, and the commands that steer them."""
 
+import subprocess
 import time
 
 import httpx
@@ -9,7 +10,7 @@ from prometheus_client.parser import text_string_to_metric_families
 import paramserver as ps
 from paramserver.app.cli.digests import compared
 
-from ..helpers import SUM, ZEROS, run, until
+from ..helpers import COMMAND, SUM, ZEROS, run, until
 from .pairs import Pairs, role
 
 FAILOVER = "pair_last_failover_timestamp_seconds"
@@ -98,3 +99,19 @@ def test_a_rank_must_be_named_and_have_a_standby(pairs, url):
 def test_tables_that_differ_or_are_on_one_copy_only_are_named():
     first, second = {"same": "1", "changed": "2", "old": "3"}, {"same": "1", "changed": "4"}
     assert "differ in changed, new, old;" in compared(first, second | {"new": "5"})
+
+
+def test_stopping_a_local_cluster_is_no_failover(tmp_path):
+    flags = ["--servers=1", "--standbys", "--port=0", f"--data-dir={tmp_path}"]
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+    with subprocess.Popen([*COMMAND, "cluster", *flags], text=True, **pipes) as cluster:
+        try:
+            assert "2 servers are listening" in cluster.stdout.readline()
+        finally:
+            cluster.terminate()
+        log = cluster.communicate()[1]
+    assert cluster.returncode == 0
+    assert "term 1" in log
+    assert "WARNING this copy is no longer primary" not in log
+    assert "term 2" not in log
+    assert "goes on alone" not in log
