@@ -35,6 +35,7 @@ nav:
           - server.md
           - durability.md
           - cluster.md
+          - resizing.md
           - standbys.md
           - deploy.md
           - coordinators.md

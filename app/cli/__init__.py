@@ -17,6 +17,7 @@ from .export import export
 from .failure import Failure
 from .import_file import import_file
 from .import_paddle import import_paddle
+from .resize import resize
 from .serve import serve
 from .switchover import switchover
 from .tables import inspect, tables
@@ -29,6 +30,7 @@ cli.command()(tables)
 cli.command()(inspect)
 cli.command()(copy)
 cli.add_typer(checkpoint, name="checkpoint")
+cli.command()(resize)
 cli.command()(switchover)
 cli.command()(digests)
 cli.command()(export)
