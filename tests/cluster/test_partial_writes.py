@@ -12,6 +12,7 @@ import numpy as np
 import pytest
 
 import paramserver as ps
+from paramserver.protocol.layout import home_of
 
 from ..helpers import SUM, ZEROS, Cluster, refused, until
 
@@ -83,7 +84,9 @@ def test_a_write_that_no_server_took_is_refused_at_once(cluster, table):
 def test_a_refusal_for_good_raises_at_once_and_can_be_finished_later(cluster, table, direct):
     with ps.Client(cluster.urls[0], direct=direct, timeout=3600) as client:
         names = (f"{table.name}.{n}" for n in range(99))
-        hog = next(each for each in map(client.tensor_table, names) if each._home == 1)
+        hog = client.tensor_table(
+            next(name for name in names if home_of(name, len(cluster.urls)) == 1)
+        )
         hog.send("large", np.zeros(3 << 18, np.float32))  # 3 of the 4 MiB
         ids = np.arange(60_000)
         with pytest.raises(ps.Unavailable, match="--max-memory") as raised:

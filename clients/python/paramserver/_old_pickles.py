@@ -23,7 +23,6 @@ _CLASSES = {"_session": {"Place": "Membership"}}
 _ATTRIBUTES = {
     "places": "memberships",
     "_half": "_half_precision",
-    "_forwarded": "_is_cluster",
     "_keepers": "_supervisors",
     "_sorted_places": "_sorted_positions",
 }

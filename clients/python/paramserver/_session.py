@@ -3,28 +3,24 @@
 import os
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any, Generic
 from urllib.parse import quote
 
 from ._modes import Mode
 from ._old_pickles import restore_attributes
-from ._writes import Combine, Write, WriteTracker
+from ._requests import Call, Divisible, Parts, Whole
+from ._servers import Servers
+from ._writes import Write, WriteTracker
 from .protocol.errors import Error, InvalidInput, TooLarge, Unavailable
 from .protocol.keys import RetryKey
 from .protocol.layout import LEAD, Layout
 from .protocol.precision import HALVES, Precision, widen, with_narrow_gradients
-from .protocol.splitting import SplitRequest
 from .protocol.wire import SAFETENSORS, Message
 from .transport.messages import Headers
-from .transport.routes import INFO_PATH, address_of, primary_in
-from .transport.sender import (
-    Answers,
-    PreparedRequest,
-    RetryingSender,
-    encoded,
-    requests_to,
-)
+from .transport.routes import INFO_PATH, address_of
+from .transport.sender import Answers, PreparedRequest, RetryingSender, encoded
 from .transport.tokens import credentials, for_pickle, from_pickle
 
 
@@ -58,7 +54,6 @@ class Session(Generic[Mode]):
 
     _features: frozenset[str] = frozenset()
     _lead_has_answered = False
-    _copies: Sequence[Sequence[str]] = ()  # each rank's URLs
 
     def __init__(
         self,
@@ -80,12 +75,10 @@ class Session(Generic[Mode]):
         self.worker = worker
         self.memberships: dict[str, Membership] = {}  # by barrier
         self.own_tables: set[str] = set()  # declared, or trained through a communicator
-        self.layout: Layout | None = None  # of a cluster whose servers are called directly
+        self.servers = Servers(self.url, direct)
         if precision not in ("float32", *HALVES):
             raise InvalidInput(f"precision must be float32, float16 or bfloat16, not {precision!r}")
         self._half_precision = precision if precision in HALVES else None
-        self._direct = direct
-        self._is_cluster = False
         self._connect_timeout = min(connect_timeout, timeout)
         self._transport = transport
         self._ca = ca or os.environ.get("PARAMSERVER_CA") or None
@@ -99,6 +92,14 @@ class Session(Generic[Mode]):
     def __setstate__(self, state: dict[str, Any]) -> None:
         self.own_tables = set()  # Release 0.1.0 pickled none.
         restore_attributes(self, state | {"_credentials": from_pickle(state["_credentials"])})
+        if "servers" not in state:  # Release 0.1.0 kept these here. The next call asks again.
+            self.servers, self._limits = Servers(self.url, state["_direct"]), None
+
+    @property
+    def layout(self) -> Layout | None:
+        """Of a cluster whose servers are called directly."""
+        layout = self.servers.layout
+        return layout if layout.servers > 1 else None
 
     async def limits(self) -> Mapping[str, int]:
         """The server's limits. This is the first contact, so a wrong URL fails quickly."""
@@ -112,12 +113,7 @@ class Session(Generic[Mode]):
                 raise info
             if "limits" not in info:
                 raise Error(f"{self.url} answers, but it is not a paramserver")
-            self._is_cluster = len(info["peers"]) > 1
-            if self._direct:
-                self._copies = info.get("copies") or [[url] for url in info["peers"]]
-                self.sender().routes.learn(self._copies, primary_in(info))
-                if self._is_cluster:
-                    self.layout = Layout(["+".join(urls) for urls in self._copies])
+            self.servers.meet(info, self.sender())
             self._note_features(info)
             self._limits = info["limits"]
         return self._limits
@@ -125,8 +121,8 @@ class Session(Generic[Mode]):
     async def features(self) -> frozenset[str]:
         """What every server can do. The lead speaks for a cluster, since it is upgraded last."""
         await self.limits()
-        if not self._lead_has_answered and self.layout is not None:
-            request = PreparedRequest(self.layout.peers[LEAD], "GET", INFO_PATH)
+        if not self._lead_has_answered and (peers := self.servers.layout.peers):
+            request = PreparedRequest(peers[LEAD], "GET", INFO_PATH)
             (info,) = await self.sender().send([request], [], self._connect_timeout)
             if not isinstance(info, Error):
                 self._note_features(info)
@@ -149,39 +145,46 @@ class Session(Generic[Mode]):
         if message and binary and self._half_precision is not None:
             message = with_narrow_gradients(message, self._half_precision)
         body = () if message is None else encoded(message, binary)
+        if self._limits is None:
+            await self.limits()
+        request = PreparedRequest(self.servers.address, method, path, body, binary)
+        reply = await self._send(Whole(self, request, writes), extra_seconds)
+        if binary:
+            first = (reply.get("results") or [reply])[0]
+            if first.pop("placement", None) and self.layout is None:
+                await self.servers.note_growth(self.sender())
+        return reply
 
-        async def combine(answers: Answers, key: RetryKey | None) -> Message:
-            if isinstance(reply := answers[0], Error):
-                raise reply
-            if binary:
-                self._widen(answers)
-            return reply
-
-        request = PreparedRequest(self.url, method, path, body, binary)
-        return await self._send([request], [0] if writes else [], combine, extra_seconds)
-
-    async def request_split(self, split: SplitRequest, extra_seconds: float = 0.0) -> Message:
+    async def request_split(self, operations: Sequence[Divisible], extra_seconds: float) -> Message:
         """Like `request`, but each server of the cluster is sent its own part."""
-        layout, ranks = self.layout, list(split.messages)
-        assert layout is not None
+        return await self._send(Parts(self, operations, extra_seconds), extra_seconds)
 
-        def prepare(messages: Mapping[int, Message]) -> list[PreparedRequest]:
-            if (half := self._half_precision) is not None:
-                messages = {n: with_narrow_gradients(part, half) for n, part in messages.items()}
-            return requests_to(layout, "parts", messages)
+    async def exchange(
+        self,
+        call: Call,
+        requests: Sequence[PreparedRequest],
+        key: RetryKey | None,
+        seconds: float,
+        extra_seconds: float,
+    ) -> Answers:
+        """Send some of a call's requests, until each has an answer or a resize outdates them."""
+        headers, check = self.headers(call.requests[0].binary, key), partial(self._check, call)
+        return await self.sender().send(requests, headers, seconds, extra_seconds, check)
 
-        async def resend(messages: Mapping[int, Message], key: RetryKey | None) -> Answers:
-            requests, headers = prepare(messages), self.headers(True, key)
-            return await self.sender().send(requests, headers, self.timeout, extra_seconds)
-
-        async def combine(answers: Answers, key: RetryKey | None) -> Message:
-            by_rank = dict(zip(ranks, answers, strict=True))
-            await split.repair(by_rank, key, self._epoch_of, resend)
-            self._widen(by_rank.values())
-            return split.join(layout, by_rank)
-
-        writing = [n for n, rank in enumerate(ranks) if rank in split.writers]
-        return await self._send(prepare(split.messages), writing, combine, extra_seconds)
+    async def follow_resize(self, call: Call, error: Error) -> None:
+        """Raise `error`, unless it only means that the call must be made for a later layout."""
+        if error.code == "resized":
+            self.servers.learn(error.problem, self.sender())
+        elif "wrong_server" not in (error.code, error.problem.get("cause")):
+            raise error
+        if not call.is_outdated():  # A server that has left may have been started afresh.
+            await self.servers.ask_lead(self.sender())
+        if call.is_outdated():
+            return
+        if error.code == "resized":  # A write may be applied in part, so its key must be kept.
+            detail = "the servers disagree on their cluster's layout; check their --peers"
+            raise Unavailable(detail, {"status": 503, "code": "server_unavailable"}) from error
+        raise error
 
     async def finish_writes(self) -> None:
         await self._process_state().writes.finish_interrupted(self.timeout)
@@ -201,7 +204,7 @@ class Session(Generic[Mode]):
 
     def headers(self, binary: bool, key: RetryKey | None) -> Headers:
         headers = []
-        if self._is_cluster:  # A server then reports which peer is down before we time out.
+        if self.servers.is_cluster:  # A server then reports which peer is down before we time out.
             headers.append((b"prefer", b"wait=%d" % (self.timeout / 2)))
         if binary and self._half_precision is not None:
             headers.append((b"accept", f"{SAFETENSORS}; precision={self._half_precision}".encode()))
@@ -209,36 +212,54 @@ class Session(Generic[Mode]):
             headers.append((b"idempotency-key", str(key).encode()))
         return headers
 
-    async def _send(
-        self,
-        requests: Sequence[PreparedRequest],
-        writing: Collection[int],
-        combine: Combine,
-        extra_seconds: float,
-    ) -> Message:
+    def widen(self, answers: Collection[Message | Error]) -> None:
+        """Convert weights that came in half precision to float32, in place."""
+        for answer in answers if self._half_precision is not None else ():
+            if not isinstance(answer, Error):
+                widen(answer)
+
+    async def epoch_of(self, table: str) -> str:
+        return str((await self.request("GET", f"/v1/tables/{quote(table)}"))["stats"]["epoch"])
+
+    async def _send(self, call: Call, extra_seconds: float) -> Message:
         """Check the sizes, and send. If any request writes, all get one retry key."""
         limit = (self._limits or await self.limits())["max_body_size"]
-        for request in requests:
+        for request in call.requests:
             if request.size > limit:
                 raise TooLarge(
                     f"{request.path}: the request has {request.size:,} bytes and the server takes "
                     f"{limit:,}. Send less at a time, or raise the server's --max-body-size.",
                     {"code": "body_too_large", "status": 413},
                 )
+        while not call.writing:
+            try:
+                answers = await self.exchange(
+                    call, call.requests, None, self.timeout, extra_seconds
+                )
+                return await call.combine(answers, None)
+            except Error as error:
+                await self.follow_resize(call, error)
+            call.renew()
         process = self._process_state()
-        if not writing:
-            headers = self.headers(requests[0].binary, None)
-            answers = await process.sender.send(requests, headers, self.timeout, extra_seconds)
-            return await combine(answers, None)
-        write = Write(self, requests, writing, combine, process.writes.keys.take(), extra_seconds)
+        write = Write(self, call, process.writes.keys.take(), extra_seconds)
         try:
             reply = await write.send(self.timeout)
         except BaseException as error:
             # A single server applies a write atomically, as does the lead with a checkpoint call.
-            await process.writes.on_failure(write, error, self._is_cluster and not extra_seconds)
+            is_divided = self.servers.is_cluster or len(call.requests) > 1
+            await process.writes.on_failure(write, error, is_divided and not extra_seconds)
             raise
         process.writes.keys.release(write.key)
         return reply
+
+    async def _check(self, call: Call, answers: Answers, failing: list[str]) -> bool:
+        """Whether to stop waiting for the servers that fail, since the layout has changed."""
+        for answer in answers:
+            if isinstance(answer, Error) and answer.code == "resized":
+                self.servers.learn(answer.problem, self.sender())
+        if not call.is_outdated():
+            await self.servers.ask_others(failing, self.sender())
+        return call.is_outdated()
 
     def _note_features(self, info: Message) -> None:
         self._lead_has_answered = info["rank"] == LEAD
@@ -246,20 +267,11 @@ class Session(Generic[Mode]):
         unsure = () if self._lead_has_answered else ("groups",)
         self._features = frozenset(info.get("features", ())).difference(unsure)
 
-    def _widen(self, answers: Collection[Message | Error]) -> None:
-        """Convert weights that came in half precision to float32, in place."""
-        for answer in answers if self._half_precision is not None else ():
-            if not isinstance(answer, Error):
-                widen(answer)
-
-    async def _epoch_of(self, table: str) -> str:
-        return str((await self.request("GET", f"/v1/tables/{quote(table)}"))["stats"]["epoch"])
-
     def _process_state(self) -> _ProcessState:
         process = self._process
         if process is None or process.pid != os.getpid():
             io = self.mode(self._transport, self._ca)
             sender = RetryingSender(io, self._credentials, self._connect_timeout)
-            sender.routes.learn(self._copies)
+            sender.routes.learn(self.servers.layout.copies)
             process = self._process = _ProcessState(sender, WriteTracker(self.mode.drive))
         return process

@@ -2,78 +2,66 @@
 
 import time
 import warnings
-from collections.abc import Awaitable, Callable, Collection, Coroutine, Sequence
-from typing import Any, Protocol
+from collections.abc import Callable, Coroutine
+from typing import TYPE_CHECKING, Any
 
+from ._requests import Call
 from .protocol.errors import Error, Unavailable
 from .protocol.keys import RetryKey
 from .protocol.wire import Message
 from .transport.key_pool import KeyPool
-from .transport.messages import Headers
-from .transport.sender import Answers, PreparedRequest, RetryingSender
 
-# Makes the call's one reply from the answers to its requests, or raises.
-Combine = Callable[[Answers, RetryKey | None], Awaitable[Message]]
+if TYPE_CHECKING:
+    from ._session import Session
 
 # How long Ctrl-C, a cancellation or `close` waits for a write that only some servers may have.
 _GRACE_SECONDS = 1.0
 _FULL_DISK_PAUSE = 0.1
 
 
-class Destination(Protocol):
-    """What a write needs from the session. It asks again for each send, which may follow a fork."""
-
-    timeout: float
-
-    def sender(self) -> RetryingSender: ...
-    def headers(self, binary: bool, key: RetryKey | None) -> Headers: ...
-
-
 class Write:
     """A call that changes something, as one request for each server, all with one retry key."""
 
     def __init__(
-        self,
-        destination: Destination,
-        requests: Sequence[PreparedRequest],
-        writing: Collection[int],
-        combine: Combine,
-        key: RetryKey,
-        extra_seconds: float,
+        self, session: "Session[Any]", call: Call, key: RetryKey, extra_seconds: float
     ) -> None:
-        """`writing` has the positions of the requests that write. The others only read."""
-        self.destination, self.key = destination, key
-        self._unaccepted = dict(enumerate(requests))
-        self._answers: dict[int, Message | Error] = {}
-        self._writing, self._combine = writing, combine
-        self._binary, self._extra_seconds = requests[0].binary, extra_seconds
+        self.session, self.call, self.key = session, call, key
+        self._extra_seconds = extra_seconds
+        self._accepted: dict[int, Message] = {}  # by position in `call.requests`
 
     async def send(self, seconds: float) -> Message:
         """Send the requests that have not been accepted yet, for at most this long."""
-        sender, deadline = self.destination.sender(), time.monotonic() + seconds
-        headers = self.destination.headers(self._binary, self.key)
         while True:
-            requests = list(self._unaccepted.values())
-            answers = await sender.send(requests, headers, seconds, self._extra_seconds)
-            for position, answer in zip(list(self._unaccepted), answers, strict=True):
-                self._answers[position] = answer
-                if not isinstance(answer, Error):
-                    del self._unaccepted[position]
+            try:
+                return await self._send(seconds)
+            except Error as error:
+                await self.session.follow_resize(self.call, error)
+            self._accepted = {}  # A server that took its part may now have rows that missed theirs.
+            self.call.renew()
+
+    async def _send(self, seconds: float) -> Message:
+        session, call, deadline = self.session, self.call, time.monotonic() + seconds
+        while True:
+            waiting = {n: each for n, each in enumerate(call.requests) if n not in self._accepted}
+            answers = await session.exchange(
+                call, list(waiting.values()), self.key, seconds, self._extra_seconds
+            )
+            errors = {}
+            for position, answer in zip(waiting, answers, strict=True):
+                if isinstance(answer, Error):
+                    errors[position] = answer
+                else:
+                    self._accepted[position] = answer
             seconds = deadline - time.monotonic() - _FULL_DISK_PAUSE
-            if not self._unaccepted or seconds < _FULL_DISK_PAUSE or not self._needs_disk_space():
-                return await self._combine(list(self._answers.values()), self.key)
-            await sender.io.sleep(_FULL_DISK_PAUSE)
+            if not errors or seconds < _FULL_DISK_PAUSE or not self._needs_disk_space(errors):
+                each = self._accepted | errors
+                return await call.combine([each[n] for n in range(len(each))], self.key)
+            await session.sender().io.sleep(_FULL_DISK_PAUSE)
 
-    def copy_arrays(self) -> None:
-        """Stop referring to the caller's arrays, which may change before the next send."""
-        for position, request in self._unaccepted.items():
-            self._unaccepted[position] = request._replace(body=[b"".join(request.body)])
-
-    def _needs_disk_space(self) -> bool:
+    def _needs_disk_space(self, errors: dict[int, Error]) -> bool:
         """Whether some servers took the write and the rest have a full disk, so we must retry."""
-        errors = [answer for answer in self._answers.values() if isinstance(answer, Error)]
-        is_partial = any(position not in self._unaccepted for position in self._writing)
-        return is_partial and all(error.code == "disk_full" for error in errors)
+        is_partial = any(position in self._accepted for position in self.call.writing)
+        return is_partial and all(error.code == "disk_full" for error in errors.values())
 
 
 class WriteTracker:
@@ -91,7 +79,7 @@ class WriteTracker:
         elif isinstance(error, Error):
             self.keys.release(write.key)
         elif may_be_partial and not isinstance(error, GeneratorExit):  # That forbids awaiting.
-            write.copy_arrays()
+            write.call.copy_arrays()
             self._interrupted.append(write)
             try:
                 await self.finish_interrupted(_GRACE_SECONDS)
@@ -121,11 +109,11 @@ class WriteTracker:
     def _attach_finish(self, write: Write, error: Unavailable) -> None:
         async def finish() -> None:
             try:
-                await write.send(write.destination.timeout)
+                await write.send(write.session.timeout)
             except Unavailable as again:
                 self._attach_finish(write, again)
                 raise
 
-        write.copy_arrays()
+        write.call.copy_arrays()  # The caller may change them before it calls `finish`.
         error._finish = lambda: self._drive(finish())
         error.add_note("To apply this write exactly once, call finish() on this error.")

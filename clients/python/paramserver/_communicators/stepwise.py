@@ -56,7 +56,7 @@ class Stepwise(Merging[Mode]):
         if self._run is None:
             features = await self._session.features()
             # A cluster's pulls go straight to each server, and not through the lead.
-            is_alone = not self._session._is_cluster
+            is_alone = not self._session.servers.is_cluster
             self._barrier_takes_pulls = is_alone and "reads_after_barrier" in features
             await (run := Run(self._session, self._barrier_config)).join()
             self._run = run

@@ -8,11 +8,11 @@ from typing import Any, Generic, Literal, TypeVar, cast
 from urllib.parse import quote
 
 from .._modes import Mode, call
+from .._requests import Divisible
 from .._session import Membership, Session
 from .._types import Activity, TableConfig, TableStats, TrainableConfig
 from ..protocol.arrays import MAX_MAGNITUDE, Floats, first_unfit
 from ..protocol.errors import Conflict, EpochWarning, Error, InvalidInput, NotFound
-from ..protocol.splitting import SplitRequest, TableLayout, split
 from ..protocol.wire import Message
 from ..transport.sender import CHECKPOINT_SECONDS
 from .grouping import as_group, entries_of, relocated
@@ -36,6 +36,14 @@ def lr_field(lr: float | None) -> Message:
     if lr is not None and not 0 <= lr <= MAX_MAGNITUDE:  # JSON would turn a NaN into none at all.
         raise InvalidInput(f"lr must be a finite number from 0 up, not {lr}")
     return {} if lr is None else {"lr": float(lr)}
+
+
+def _has_home(description: Message) -> bool:
+    """Whether one server of a cluster has all of the table. A lone server names no `home`."""
+    if "home" in description:
+        return description["home"] is not None
+    is_whole = description.get("layout", "").endswith(".whole")
+    return is_whole or description["config"]["kind"] in ("barrier", "tensor")
 
 
 def no_result(reply: Message) -> None:
@@ -118,6 +126,7 @@ class Table(Generic[Mode]):
 
     _revision = 0  # of the config, as the last reply gave it
     _layout: str | None = None  # of a dense table, if the server can check it
+    _has_home: bool | None = None  # Release 0.1.0 pickled none.
 
     def __init__(self, session: Session[Mode], description: Message) -> None:
         self._session: Session[Mode] = session
@@ -184,7 +193,7 @@ class Table(Generic[Mode]):
 
     def _take(self, description: Message) -> None:
         self.config: TableConfig = description["config"]
-        self._home: int | None = description.get("home")
+        self._has_home = _has_home(description)
         self._revision = description.get("revision", 0)
         self._layout = description.get("layout") if "layout" in self._session._features else None
 
@@ -207,10 +216,8 @@ class Table(Generic[Mode]):
     async def _send(self, op: Operation[T], stale: list["Table[Any]"]) -> T:
         await self._before_send(op)
         extra_seconds = self._wait_seconds(op)
-        if self._session.layout and (
-            split_request := await _try_split(self._session, [(self, op)])
-        ):
-            replies = await self._session.request_split(split_request, extra_seconds)
+        if self._session.layout and (divisible := await _divisible(self._session, [(self, op)])):
+            replies = await self._session.request_split(divisible, extra_seconds)
             return self._read(op, replies["results"][0], stale)
         reply = await self._session.request(
             "POST",
@@ -375,8 +382,8 @@ async def _send_once(
     for table, op in calls:
         await table._before_send(op)
     wait = max([table._wait_seconds(op) for table, op in calls], default=0.0)
-    if session.layout and (split_request := await _try_split(session, calls)):
-        reply = await session.request_split(split_request, wait)
+    if session.layout and (divisible := await _divisible(session, calls)):
+        reply = await session.request_split(divisible, wait)
     else:
         writes = any(op.writes for _, op in calls)
         ops = [{"table": table.name, "op": op.name, **op.fields} for table, op in calls]
@@ -387,9 +394,8 @@ async def _send_once(
     return [table._read(op, result, stale) for (table, op), result in results]
 
 
-async def _try_split(session: Session[Any], calls: TableOperations) -> SplitRequest | None:
-    """A part for each server, or None if the calls must go whole to one server."""
-    assert session.layout is not None
+async def _divisible(session: Session[Any], calls: TableOperations) -> list[Divisible] | None:
+    """None if the calls must go whole to one server."""
     limits = await session.limits()
     if not (
         sum([len(op.group) or 1 for _, op in calls]) <= limits["max_batch_ops"]
@@ -402,11 +408,12 @@ async def _try_split(session: Session[Any], calls: TableOperations) -> SplitRequ
     operations = []
     for table, op in calls:
         assert op.splitter is not None
+        if (has_home := table._has_home) is None:
+            return None
         config = cast(Message, table.config)
         if op.group:
             config = config | {"padding_id": [each.config["padding_id"] for each in op.group]}
-        parts = split(
-            op.splitter, op.fields, TableLayout(config, table._home, session.layout.share)
+        operations.append(
+            Divisible(table.name, op.name, op.writes, op.splitter, op.fields, config, has_home)
         )
-        operations.append((table.name, op.name, op.writes, parts))
-    return SplitRequest(operations)
+    return operations

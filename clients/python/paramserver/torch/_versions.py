@@ -13,7 +13,7 @@ _SECONDS = 1.0
 
 def version_of(table: Table[Any]) -> int | None:
     """How many writes it has had, which a checkpoint restores. None if the server does not say."""
-    request = PreparedRequest(table._session.url, "GET", table._path)
+    request = PreparedRequest(table._session.servers.address, "GET", table._path)
     (reply,) = Blocking.drive(table._session.sender().send([request], [], _SECONDS))
     return None if isinstance(reply, Error) else int(reply["stats"]["version"])
 

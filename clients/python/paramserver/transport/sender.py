@@ -2,7 +2,7 @@
 
 import random
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from functools import partial
 from typing import NamedTuple
 
@@ -20,6 +20,8 @@ from .routes import INFO_PATH, Route, Routes
 from .routes import check_url as check_url
 
 Answers = list[Message | Error]  # for each request, its reply or its error
+# Given the answers so far and the addresses that fail, whether a resize has outdated the requests.
+IsOutdated = Callable[[Answers, list[str]], Awaitable[bool]]
 
 CHECKPOINT_SECONDS = 86_400.0  # how long a checkpoint call may keep its caller waiting
 _RETRIED_STATUSES = frozenset({408, 429, 502, 503, 504})
@@ -78,6 +80,7 @@ class RetryingSender:
         headers: Headers,
         seconds: float,
         extra_seconds: float = 0,
+        is_outdated: IsOutdated | None = None,
     ) -> Answers:
         """Send all at once, and each again until it has an answer or `seconds` have passed.
 
@@ -99,9 +102,7 @@ class RetryingSender:
                 urls.append(url := route.current if route else requests[n].server)
                 attempts.append(attempt := self._to_http(url, requests[n], headers, connect, read))
                 if route:
-                    attempt.should_abandon = partial(
-                        route.should_abandon, url, sent_at, self._probe
-                    )
+                    attempt.should_abandon = partial(route.should_abandon, url, sent_at, self.probe)
             results = await self.io.send(attempts)
             for n, url, result in zip(list(unanswered), urls, results, strict=True):
                 route = unanswered[n]
@@ -132,8 +133,12 @@ class RetryingSender:
                     wait = max(wait, float(asked) if asked.isdecimal() else 0)
             if not unanswered:
                 break
-            # Time that the server kept us waiting on purpose does not count against retries.
             waited = time.monotonic() - sent_at
+            failing = [requests[n].server for n in unanswered]
+            if is_outdated and await is_outdated(list(answers.values()), failing):
+                problem = {"status": 409, "code": "resized", "detail": "the cluster was resized"}
+                return [answers.get(n, from_problem(problem)) for n in range(len(requests))]
+            # Time that the server kept us waiting on purpose does not count against retries.
             if is_first or waited > self._connect_timeout + _SLOWEST_REFUSAL:
                 deadline, hurry_until = min(deadline + waited, latest), None
             if is_failover:
@@ -152,9 +157,13 @@ class RetryingSender:
             answers[n] = _unavailable(server, seconds, problems[n])
         return [answers[n] for n in range(len(requests))]
 
-    async def _probe(self, server: str) -> Message | None:
+    def forget_paths(self) -> None:
+        """Each step of a resize has paths of its own."""
+        self._urls = {}
+
+    async def probe(self, server: str, seconds: float = _PROBE_SECONDS) -> Message | None:
         request = PreparedRequest(server, "GET", INFO_PATH)
-        attempt = self._to_http(server, request, [], _PROBE_SECONDS, _PROBE_SECONDS)
+        attempt = self._to_http(server, request, [], seconds, seconds)
         (result,) = await self.io.send([attempt])
         if isinstance(result, httpx.TransportError):
             return None
@@ -165,12 +174,12 @@ class RetryingSender:
         self, server: str, request: PreparedRequest, headers: Headers, connect: float, read: float
     ) -> HttpRequest:
         key = server, request.path, request.binary
-        if key not in self._urls:
+        if (known := self._urls.get(key)) is None:
             url = httpx.URL(server + request.path)
             media_type = _SAFETENSORS if request.binary else _JSON
             fixed = [(b"host", url.netloc), (b"content-type", media_type), *self._credentials]
-            self._urls[key] = url, fixed, url.raw_path
-        url, fixed, target = self._urls[key]
+            known = self._urls[key] = url, fixed, url.raw_path
+        url, fixed, target = known
         headers = [*fixed, (b"content-length", b"%d" % request.size), *headers]
         return HttpRequest(request.method, url, target, headers, request.body, connect, read)
 

@@ -54,7 +54,7 @@ class SplitRequest:
         try:
             await self._repair(answers, key, epoch_of, resend)
         except Error as error:
-            if not self.writers:
+            if not self.writers or error.code == "resized":
                 raise
             facts: Message = {"status": 503, "code": "partial_write"}
             facts |= {} if isinstance(error, Unavailable) else {"cause": error.code}
