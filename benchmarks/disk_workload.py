@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any, Protocol
 
 import numpy as np
+import psutil
 from numpy.typing import NDArray
 
 import paramserver as ps
@@ -64,8 +65,8 @@ class Training:
         self._multiples, self._sums = np.zeros((2, rows), np.float32)
         self._pulled: Rows = np.empty(0, np.int64)
 
-    def fill(self, start: int = 0, stop: int | None = None) -> None:
-        for rows in _batches(start, stop or self.rows):
+    def fill(self) -> None:
+        for rows in _batches(self.rows):
             ids = spread_ids(rows)
             self.contender.push(ids, gradients(ids))
             self._note(rows)
@@ -78,7 +79,7 @@ class Training:
         return ids, gradients(ids), spread_ids(rows)
 
     def verify(self, every: int = 1) -> None:
-        for rows in _batches(0, self.rows, every):
+        for rows in _batches(self.rows, every):
             ids = spread_ids(rows)
             expected = self._multiples[rows, None] * gradients(ids)
             if not np.abs(self.contender.pull(ids) / expected - 1).max() < 1e-4:
@@ -90,9 +91,16 @@ class Training:
         self._multiples[rows] -= RATE * counts / np.sqrt(self._sums[rows])
 
 
-def _batches(start: int, stop: int, every: int = 1) -> Iterator[Rows]:
-    for first in range(start, stop, _BATCH * every):
+def _batches(stop: int, every: int = 1) -> Iterator[Rows]:
+    for first in range(0, stop, _BATCH * every):
         yield np.arange(first, min(first + _BATCH * every, stop), every)
+
+
+def resident(process: psutil.Process) -> tuple[int, int]:
+    """Its bytes now, and the most that it has had. Linux only."""
+    lines = Path(f"/proc/{process.pid}/status").read_text().splitlines()
+    fields = {line.split()[0]: line.split()[1] for line in lines if line.startswith("Vm")}
+    return int(fields["VmRSS:"]) << 10, int(fields["VmHWM:"]) << 10
 
 
 def size_of(folder: Path, pattern: str) -> int:
