@@ -13,7 +13,7 @@ import paramserver as ps
 from .crash import CONFIG, DIM, by_id
 from .failover_hosts import TOKEN
 
-WORKERS, ROWS, _PAUSE = 2, 2_000, 0.04
+WORKERS, ROWS, ENDLESS, _PAUSE = 2, 2_000, 2**62, 0.04
 STILL = np.arange(30_000)  # rows that nobody trains, so that saves and loads take a while
 
 
@@ -38,25 +38,26 @@ class Trainer:
     """What the run shares with one trainer's process. `limit` is the step before which it ends."""
 
     def __init__(self, context, train, *arguments):
-        self.steps, self.limit = context.RawValue("q"), context.RawValue("q", 2**62)
+        self.steps, self.limit = context.RawValue("q"), context.RawValue("q", ENDLESS)
         self.name = f"the trainer {train.__name__}"
         self.process = context.Process(
             target=train, args=(self.steps, self.limit, *arguments), daemon=True
         )
 
 
-def _counted(steps, limit):
+def counted(steps, limit):
+    """It leaves the cores to others until its end is known."""
     while steps.value < limit.value:
         yield
         steps.value += 1
-        time.sleep(_PAUSE)
+        time.sleep(_PAUSE if limit.value == ENDLESS else 0)
 
 
 def in_batches(steps, limit, urls, seed):
     data, sums = np.random.default_rng([seed, 10]), np.zeros(ROWS)
     with connect(urls) as client:
         direct, twin = client.table("direct"), client.table("twin")
-        for _ in _counted(steps, limit):
+        for _ in counted(steps, limit):
             ids, grads = _draw(data, sums)
             with client.batch() as batch:
                 batch.push(direct, ids, grads)
@@ -72,7 +73,7 @@ def in_async_mode(steps, limit, urls, seed):
     with connect(urls, direct=False) as client:
         with client.communicator("async") as server:
             table = server.sparse_table("merged", **CONFIG)
-            for _ in _counted(steps, limit):
+            for _ in counted(steps, limit):
                 table.push(*_draw(data, sums))
                 server.step()
                 if steps.value % 4 == 0:
@@ -88,7 +89,7 @@ def in_sync_mode(steps, limit, urls, seed, worker):
         client.communicator("sync", workers=WORKERS) as server,
     ):
         table = server.sparse_table("held", reduce="sum", **CONFIG)
-        for _ in _counted(steps, limit):
+        for _ in counted(steps, limit):
             pushes = [_draw(data, sums) for data in datas]
             table.push(*pushes[worker])
             server.step()
