@@ -117,7 +117,7 @@ def undivided(steps, limit, url, seed):
     """Its optimizer needs the whole table on one server. A step too many changes every bit."""
     data = np.random.default_rng([seed, 21])
     with connect(url) as client:
-        config = {"size": _SIZE, "optimizer": {"type": "lamb", "lr": 0.01}}
+        config = {"size": _SIZE, "optimizer": {"type": "rowwise_adagrad", "lr": 0.01}}
         tables = [client.dense_table(f"learnt.whole{n}", **config) for n in range(3)]
         for _ in counted(steps, limit):
             with client.batch() as batch:
@@ -142,15 +142,15 @@ def with_adam(steps, limit, url, seed, worker):
         }
         rows = server.sparse_table("learnt.rows", dim=_SIZE, **config)
         tower = server.dense_table("learnt.tower", size=_SIZE, **config)
-        lamb = server.dense_table(
-            "learnt.lamb", size=_SIZE, **config | {"optimizer": {"type": "lamb"}}
+        whole = server.dense_table(
+            "learnt.whole", size=_SIZE, **config | {"optimizer": {"type": "rowwise_adagrad"}}
         )
         for _ in counted(steps, limit):
             ids, targets = data.integers(0, _ROWS, (8, 5)), data.normal(size=8)
-            pooled, weights = rows.pull(ids).sum(axis=1), tower.pull() + lamb.pull()
+            pooled, weights = rows.pull(ids).sum(axis=1), tower.pull() + whole.pull()
             errors = (pooled * weights).sum(axis=1) - targets
             rows.push(ids.ravel(), np.outer(errors, weights), offsets=np.arange(0, 41, 5))
-            for table in (tower, lamb):
+            for table in (tower, whole):
                 table.push((errors[:, None] * pooled).sum(axis=0))
             server.step()
 

@@ -58,14 +58,14 @@ def announce(folder, name):
     (folder / f"{name}.new").replace(folder / f"{name}.pid")
 
 
-def take_small_steps(rows=_ROWS_A_STEP):
+def in_small_steps(folder, url, rows):
+    announce(folder, name_of(url))
     assert rows < moving._ROWS_A_STEP
     moving._ROWS_A_STEP = rows
 
 
 def install(folder, url, without_take_over):
-    announce(folder, name_of(url))
-    take_small_steps()
+    in_small_steps(folder, url, _ROWS_A_STEP)
     for stage in _STAGES:
         setattr(Participant, stage, _hooked(getattr(Participant, stage), stage, folder, url))
     if without_take_over:
