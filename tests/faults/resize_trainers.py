@@ -16,6 +16,7 @@ from .failover_hosts import TOKEN
 from .failover_trainers import ENDLESS, WORKERS, connect, counted
 
 _COUNTER = {"optimizer": SUM, "initializer": ZEROS}
+_DECAY = {"type": "exponential", "gamma": 0.99, "decay_steps": 3}
 _ROWS, _SIZE = 400, 37
 AUTHORIZED = {"authorization": f"Bearer {TOKEN}"}
 
@@ -42,7 +43,8 @@ def of_every_kind(steps, limit, url, seed, direct):
     with connect(url, direct=direct) as client:
         *group, bags = [client.sparse_table(f"{name}.{n}", dim=2, **_COUNTER) for n in range(3)]
         dense = client.dense_table(f"{name}.dense", size=_SIZE, **_COUNTER)
-        tensors, step = client.tensor_table(f"{name}.tensors"), client.global_step(f"{name}.step")
+        tensors = client.tensor_table(f"{name}.tensors")
+        step = client.global_step(f"{name}.step", schedule=_DECAY)
         for _ in counted(steps, limit):
             ids, amounts = data.integers(0, _ROWS, (3, 60)), data.integers(1, 4, (3, 60))
             amounts[2], grads = np.repeat(amounts[2, :20], 3), data.integers(1, 4, _SIZE)
@@ -133,8 +135,7 @@ def with_adam(steps, limit, url, seed, worker):
         client.communicator("sync", workers=WORKERS, barrier={"name": "adam"}) as server,
     ):
         client.barrier("adam", workers=WORKERS)
-        decay = {"type": "exponential", "gamma": 0.99, "decay_steps": 3}
-        client.global_step("learnt.step", schedule=decay, barrier="adam")
+        client.global_step("learnt.step", schedule=_DECAY, barrier="adam")
         config = {
             "optimizer": {"type": "adam", "lr": 0.05},
             "initializer": {"type": "normal", "std": 0.3, "seed": 1},
