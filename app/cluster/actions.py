@@ -143,14 +143,12 @@ async def _follow(service: ClusterService, message: Message, key: RetryKey | Non
 
 @_action
 async def _identity(service: ClusterService, message: Message, key: RetryKey | None) -> Message:
-    service.check_recovered()
     placement = service.participant.state.placement
     return {"cluster": service.peers.identity(), "placement": placement and placement.model_dump()}
 
 
 @_action
 async def _prepare(service: ClusterService, message: Message, key: RetryKey | None) -> Message:
-    service.check_recovered()
     fields = _Prepare.parse(message).model_dump()
     cluster = fields.pop("cluster")
     return await service.participant.prepare(Transaction.parse(fields), cluster)
@@ -158,13 +156,11 @@ async def _prepare(service: ClusterService, message: Message, key: RetryKey | No
 
 @_action
 async def _stage(service: ClusterService, message: Message, key: RetryKey | None) -> Message:
-    service.check_recovered()
     return await service.participant.stage(_Step.parse(message).id)
 
 
 @_action
 async def _hand_over(service: ClusterService, message: Message, key: RetryKey | None) -> Message:
-    service.check_recovered()
     return await service.participant.hand_over(**_HandOver.parse(message).model_dump())
 
 
@@ -178,13 +174,11 @@ async def _await_rewrites(
 
 @_action
 async def _commit(service: ClusterService, message: Message, key: RetryKey | None) -> Message:
-    service.check_recovered()
     return await service.participant.commit(_Step.parse(message).id)
 
 
 @_action
 async def _abort(service: ClusterService, message: Message, key: RetryKey | None) -> Message:
-    service.check_recovered()
     return await service.participant.abort(_Step.parse(message).id)
 
 
@@ -192,7 +186,6 @@ async def _abort(service: ClusterService, message: Message, key: RetryKey | None
 async def _open_transaction(
     service: ClusterService, message: Message, key: RetryKey | None
 ) -> Message:
-    service.check_recovered()
     transaction = service.participant.state.open
     return {"id": transaction and transaction.id, "save": service.shares.id}
 
@@ -253,5 +246,4 @@ async def _offer(service: ClusterService, message: Message, key: RetryKey | None
 
 @_action
 async def _give(service: ClusterService, message: Message, key: RetryKey | None) -> Message:
-    service.check_recovered()
     return await service.participant.give(**_Give.parse(message).model_dump())

@@ -103,6 +103,7 @@ class Forwarder:
 
     async def _description(self, name: str | None) -> Message:
         if self._peers.rank == SPARE:
+            self._engine.check_ready()  # It may be a member that is recovering.
             return await self._peers.ask_lead("description", {"name": name}, None)
         source = self.catalog if self._peers.others else self._engine
         return {"tables": await source.listing()} if name is None else await source.describe(name)

@@ -58,7 +58,8 @@ class ClusterService(Service):
         return self.peers.layout
 
     def check_recovered(self) -> None:
-        if not self._recovered:
+        """Until then its place in the cluster may be an earlier one, which no caller must hear."""
+        if not self._recovered or (self._persistence and self._persistence.is_recovering):
             raise still_loading()
 
     async def checkpointing(self) -> Message:

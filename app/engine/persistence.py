@@ -42,6 +42,7 @@ class Persistence:
         self._directory = directory
         engine.catalog.context = engine.catalog.context._replace(disk=directory.rows)
         self._snapshot_after = snapshot_after
+        self.is_recovering = False
         self._replayed = 0  # of the log's records, those that wrote to tables
         self._one_at_a_time = asyncio.Lock()
         self._cut: Cut | None = None  # of the snapshot under way
@@ -57,6 +58,7 @@ class Persistence:
     async def recover(self) -> None:
         """Load the snapshot, then replay the log through the engine."""
         engine, catalog = self._engine, self._engine.catalog
+        self.is_recovering = True
         engine.log_writer.start()
         await engine.log_writer.switch(None)
         catalog.tables.clear()
@@ -74,6 +76,7 @@ class Persistence:
         catalog.is_replaying = True
         await self._replay(self._directory.records(snapshot, log, next_log))
         engine.end_replay()
+        self.is_recovering = False
         if catalog.transactions.placement is None:
             self._directory.check_share(engine.limits.share)
         if catalog.tables:

@@ -12,7 +12,8 @@ import paramserver as ps
 from paramserver.protocol import wire
 from paramserver.protocol.layout import Layout, Share
 
-from ..helpers import BINARY, SUM, ZEROS, Cluster, Server, contents, refused, until
+from ..faults.crash import status
+from ..helpers import BINARY, SUM, ZEROS, Cluster, Server, contents, held_back, refused, until
 
 COUNTER = {"optimizer": SUM, "initializer": ZEROS}
 IDS = np.arange(3000, dtype=np.uint64)
@@ -39,8 +40,8 @@ def ask(server, *target):
 def resize(*target):
     ask(target[0], *target).raise_for_status()
     until(lambda: not httpx.get(f"{target[0].url}/v1/resize").json()["running"])
-    status = httpx.get(f"{target[0].url}/v1/resize").json()
-    assert (status["peers"], status["error"]) == ([server.url for server in target], None)
+    last = httpx.get(f"{target[0].url}/v1/resize").json()
+    assert (last["peers"], last["error"]) == ([server.url for server in target], None)
 
 
 def test_every_kind_of_table_through_growing_reordering_and_shrinking(servers):
@@ -159,3 +160,19 @@ def test_what_cannot_work_is_refused_before_anything_moves(servers, tmp_path):
     refused(ask(a, a, c, c), 422, "invalid_input", "twice")
     refused(httpx.get(f"{b.url}/v1/tables"), 409, "wrong_server", "spare")
     assert httpx.get(f"{a.url}/v1/info").json()["placement"] is None
+
+
+@pytest.mark.parametrize("rank", [0, 1])
+def test_a_server_that_recovers_does_not_answer_from_its_earlier_place(servers, rank):
+    a, b, *_ = servers
+    resize(a, b)
+    info, server = httpx.get(f"{a.url}/v1/info").json(), servers[rank]
+    parts = server.url + Layout(info["peers"], info["placement"]).path(rank, "parts")
+    body = b"".join(wire.encode({"ops": [{"table": "rows", "op": "pull_sparse", "ids": IDS[:0]}]}))
+    server.kill()
+    with held_back(max(server.flags["data_dir"].glob("generation-*/writes.log"))):
+        server.launch()
+        until(lambda: status(server.url))
+        refused(httpx.post(parts, content=body, headers=BINARY), 503, "not_ready")
+        for path in ("resize", "tables", "tables/rows"):
+            refused(httpx.get(f"{server.url}/v1/{path}"), 503, "not_ready")

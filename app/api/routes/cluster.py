@@ -100,6 +100,8 @@ def largest_body(limits: Limits, is_control: bool) -> int:
 def _addressed(service: Service, request: RequestContext, path: re.Match[str]) -> ClusterService:
     """Refuses a request that is meant for another server, or comes from another cluster."""
     request.route = "parts" if path[3] == "parts" else "peer"
+    if isinstance(service, ClusterService):
+        service.check_recovered()
     is_alone = not isinstance(service, ClusterService) or not (
         service.peers.layout.servers
         or service.peers.membership.has_changed

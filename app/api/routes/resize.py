@@ -30,6 +30,7 @@ def add_routes(app: FastAPI, handler: OperationHandler) -> None:
 
     async def ask(target: list[str] | None) -> Message:
         service = handler.service
+        service.engine.check_ready()  # While it recovers, a member may take itself for a spare.
         if not isinstance(service, ClusterService) or not (
             service.peers.is_lead or service.layout().servers
         ):
