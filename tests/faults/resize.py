@@ -183,8 +183,8 @@ class Run:
         """Again and again until it succeeds. It may fail only if a process was killed."""
         prepare = partial(traps.announce, self._folder, traps.COMMAND)
         while True:
-            self._wait("all are up", self._are_up)
             kills = len(list((self._folder / "fired").iterdir()))
+            self._wait("all are up", self._are_up)
             asked = self._chance.choice([url for url in self._member_urls if url in urls])
             arguments = ["resize", ",".join(urls), "--url", asked]
             self._command = forking.Forked(arguments, os.environ | _ENV, prepare=prepare)
