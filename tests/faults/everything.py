@@ -25,24 +25,25 @@ import httpx
 import paramserver as ps
 
 from .. import forking
-from ..helpers import Cluster, Server, run
+from ..helpers import Cluster, Server, contents, run
 from ..replica.watching import assert_follows
 from ..standby.pairs import Pairs, info
-from . import everything_job as job
 from . import resize_traps as traps
 from .resize_trainers import Trainer
 
-_PATIENCE, _ROUNDS_A_KILL = 300, 5
+_PATIENCE, _ROUNDS_A_KILL, _PAUSE = 300, 5, 0.1
 
 
 class Job:
     """Its workers take steps up to `allowed`, and wait there."""
 
     def __init__(self, url, seed, on_disk):
+        # Each server imports this file as it starts, and must not import torch.
+        from .everything_model import WORKERS, train
+
         self.allowed, self._is_over = 0, False
         self.workers = [
-            Trainer(job.train, url, seed, worker, on_disk, self._may_take)
-            for worker in range(job.WORKERS)
+            Trainer(train, url, seed, worker, on_disk, self._may_take) for worker in range(WORKERS)
         ]
         for worker in self.workers:
             worker.start()
@@ -50,6 +51,7 @@ class Job:
     def _may_take(self, step):
         while step >= self.allowed and not self._is_over:
             time.sleep(0.02)
+        time.sleep(_PAUSE * (self.allowed == sys.maxsize))  # which leaves the cores to others
         return step < self.allowed
 
     def rounds(self):
@@ -82,7 +84,7 @@ class Run:
     def __init__(self, folder, stack, seed, ranks):
         self._folder, self._stack, self._chance = folder, stack, random.Random(seed)
         self.report, self._ranks = Counter(), ranks
-        flags = {"checkpoint_every": "3s", "snapshot_after": "1MB"}
+        flags = {"checkpoint_every": "3s", "snapshot_after": "5MB"}
         self._pairs = pairs = Pairs(folder, ranks + 1, **flags)
         self._entries, self.checkpoints = pairs.peers.split(","), folder / "checkpoints"
         for server in pairs.servers:
@@ -144,7 +146,7 @@ class Run:
             assert "items" in reply["copies"][0]
             assert reply["equal"], f"the copies differ: {reply}"
         assert_follows(self._replica, self.client)
-        return rounds, job.learnt(self.client)
+        return rounds, _learnt(self.client)
 
     def _resizing(self, target):
         """Ask for it again, as the command does. Gives the status, if the lead has one."""
@@ -181,6 +183,16 @@ class Run:
         self.job.wait("all pairs are in step", lambda: all(map(is_in_step, self._pairs.servers)))
 
 
+def _learnt(client):
+    """Every bit of the weights, the optimizers' state and the keys."""
+    kept = ("ids", "keys", "values", "state_")
+    return {
+        name: {field: bits for field, bits in own.items() if field.startswith(kept)}
+        for name, own in contents(client).items()
+        if "values" in own
+    }
+
+
 def _started(stack, servers):
     for server in getattr(servers, "servers", [servers]):
         server.forks = True
@@ -193,7 +205,7 @@ def _loaded(checkpoints, name, size, folder):
         cluster = _started(stack, Cluster(size, folder / f"{name}-on-{size}", **flags))
         client = stack.enter_context(ps.Client(cluster.urls[0], timeout=120))
         client.load_checkpoint(name)
-        return job.learnt(client)
+        return _learnt(client)
 
 
 def through(folder, kills, seed, is_short=False):
@@ -222,7 +234,7 @@ def through(folder, kills, seed, is_short=False):
         for name, (rounds, tables) in found.items():
             again.stop_at(rounds)
             assert tables.keys() >= {"words", "tags", "users", "items", "dense"}
-            assert tables == job.learnt(client), f"{name}: other bits than on a plain server"
+            assert tables == _learnt(client), f"{name}: other bits than on a plain server"
         again.end()
     sizes = {"before": [2], "after": [1]} if is_short else {"before": [1, 3], "after": [2, 4]}
     for name, size in [(name, size) for name, own in sizes.items() for size in own]:
@@ -235,7 +247,7 @@ def main():
     parser.add_argument("--kills", type=int, default=24)
     parser.add_argument("--seed", type=int, default=1)
     options = parser.parse_args()
-    forking.preload(traps.__name__)
+    forking.preload(__spec__.name)
     folder, began = Path(tempfile.mkdtemp(prefix="everything-")), time.monotonic()
     try:
         report = through(folder, options.kills, options.seed)

@@ -13,7 +13,7 @@ import paramserver as ps
 from .crash import CONFIG, DIM, by_id
 from .failover_hosts import TOKEN
 
-WORKERS, ROWS, ENDLESS, _PAUSE = 2, 2_000, 2**62, 0.04
+WORKERS, ROWS, ENDLESS, PAUSE = 2, 2_000, 2**62, 0.04
 STILL = np.arange(30_000)  # rows that nobody trains, so that saves and loads take a while
 
 
@@ -50,7 +50,7 @@ def counted(steps, limit):
     while steps.value < limit.value:
         yield
         steps.value += 1
-        time.sleep(_PAUSE if limit.value == ENDLESS else 0)
+        time.sleep(PAUSE if limit.value == ENDLESS else 0)
 
 
 def in_batches(steps, limit, urls, seed):

@@ -28,7 +28,6 @@ from ..helpers import Server
 from . import failover_trainers as shared
 from . import resize_trainers as trainers
 from . import resize_traps as traps
-from .crash import status
 from .failover_hosts import TOKEN
 from .resize_trainers import Trainer
 
@@ -47,9 +46,10 @@ class Run:
             report,
         )
         self.checkpoints, self._trainers, self._command = folder / "checkpoints", [], None
+        self._http = httpx.Client(headers=trainers.AUTHORIZED, timeout=60)
         for name in ("armed", "fired"):
             (folder / name).mkdir(parents=True)
-        flags = {"checkpoint_dir": self.checkpoints, "snapshot_after": "2MB", "token": TOKEN}
+        flags = {"checkpoint_dir": self.checkpoints, "snapshot_after": "8MB", "token": TOKEN}
         self._servers = [Server(data_dir=folder / f"data{n}", **flags) for n in range(_MOST + 1)]
         self._members, self._running = self._servers[:size], []
         self._member_urls = [server.url for server in self._members]
@@ -66,6 +66,7 @@ class Run:
         return self
 
     def __exit__(self, *_):
+        self._http.close()
         for server in self._running:
             server.kill()
         if self._command:
@@ -140,9 +141,7 @@ class Run:
         self._wait("the operator is done", operated.is_set)
         self._wait_for_training()
         for rank, server in enumerate(target):
-            info = httpx.get(
-                f"{server.url}/v1/info", headers=trainers.AUTHORIZED, timeout=60
-            ).json()
+            info = self._http.get(f"{server.url}/v1/info").json()
             assert (info["rank"], info["peers"]) == (rank, urls), info
         return fired
 
@@ -217,7 +216,13 @@ class Run:
         self._wait("all are up", self._are_up)
 
     def _are_up(self):
-        return all(status(server.url) == 200 for server in self._running)
+        return all(self._is_ready(server) for server in self._running)
+
+    def _is_ready(self, server):
+        try:
+            return self._http.get(f"{server.url}/readyz").is_success
+        except httpx.TransportError:
+            return False
 
     def _wait_for_training(self):
         for trainer, steps in [(each, each.steps.value) for each in self._trainers[:-1]]:
@@ -232,7 +237,7 @@ class Run:
         while not condition():
             self._tend()
             assert time.monotonic() < deadline, f"never true: {what}"
-            time.sleep(0.05)
+            time.sleep(0.1)
 
     def _tend(self):
         """Raise what a trainer has found, and start again each server that a trap has killed."""
@@ -287,7 +292,8 @@ def main():
         "--without-take-over", action="store_true", help="Leave retry records behind: it must fail."
     )
     options = parser.parse_args()
-    forking.preload(traps.__name__)
+    forking.preload(__spec__.name)
+    shared.PAUSE = 0.25  # There are ten trainers, and servers need the cores to start again.
     folder, began = Path(tempfile.mkdtemp(prefix="resize-")), time.monotonic()
     try:
         report = run(

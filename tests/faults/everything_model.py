@@ -6,8 +6,6 @@ import torch
 import paramserver as ps
 from paramserver.torch import EmbeddingBag, EmbeddingCollection, Optimizer
 
-from ..helpers import contents
-
 WORKERS, _DIM, _BATCH, _VOCABULARY = 2, 8, 32, 3_000
 _ADAGRAD = {"optimizer": {"type": "adagrad", "lr": 0.1}}
 _TABLES = {
@@ -61,12 +59,3 @@ def train(steps, limit, url, seed, worker, on_disk, wait):
             optimizer.zero_grad()
             schedule.step()
             steps.value += 1
-
-
-def learnt(client):
-    """Every bit of the weights, the optimizers' state and the keys."""
-    tables = {name: own for name, own in contents(client).items() if "values" in own}
-    kept = ("ids", "keys", "values", "state_")
-    return {
-        name: {k: v for k, v in own.items() if k.startswith(kept)} for name, own in tables.items()
-    }
