@@ -117,6 +117,15 @@ def _served(stack: ExitStack, folder: Path, rows: int, memory: int | None) -> tu
     return server, Side(Training(table, rows), folder, psutil.Process(server.process.pid))
 
 
+def _resident_when_warm(url: str, process: psutil.Process) -> int:
+    """After a small table has come and gone. Any server keeps the buffers of its requests."""
+    with ps.Client(url) as client:
+        table = Table(client, "warm-up", memory=1 << 20)
+        Training(table, 16 * STEP_IDS).fill()
+        table.handle.drop()
+    return resident(process)[0]
+
+
 def _line(*cells: str, ours: Side, other: Side, is_faster: bool) -> list[str]:
     pairs = list(zip(ours.take_figures(), other.take_figures(), strict=True))
     line = [*cells, *(f"{a:.3g} / {b:.3g} ({b / a if is_faster else a / b:.2f})" for a, b in pairs)]
@@ -165,12 +174,13 @@ def main() -> None:
     with ExitStack() as stack:
         folder = Path(stack.enter_context(TemporaryDirectory(dir=options.under)))
         server, ours = _served(stack, folder / "disk", rows, memory)
-        empty = resident(ours.process)[0]
+        empty = _resident_when_warm(server.url, ours.process)
         ours.training.fill()
         # Twice as many writes as rows, so that the files have reached their lasting size.
         ours.run(draws["Uniform"], 2 * rows // STEP_IDS)
         now, most = ((each - empty - memory) / rows for each in resident(ours.process))
-        figures["Resident bytes a row, beyond the memory given"] = now
+        figures["Resident MiB before the table"] = empty / 2**20
+        figures["Resident bytes a row, beyond that and the memory given"] = now
         figures["The same at its peak"] = most
 
         with ExitStack() as own:

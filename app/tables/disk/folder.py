@@ -7,8 +7,8 @@ import secrets
 import shutil
 import threading
 import weakref
-from collections.abc import Callable, Collection
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Collection, Sequence
+from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
@@ -79,6 +79,22 @@ class RowFolder:
         """It is only a hint, so it is dropped while the disk is behind."""
         if self._prefetches.acquire(blocking=False):
             self.threads.submit(work).add_done_callback(lambda _: self._prefetches.release())
+
+    def run_together(self, jobs: Sequence[Callable[[], None]]) -> None:
+        """The caller runs those that no thread has begun, so it may be one of the threads itself.
+
+        None is still running when this ends, even by an error.
+        """
+        others = [self.threads.submit(job) for job in jobs[1:]]
+        try:
+            jobs[0]()
+            for job, other in zip(jobs[1:], others, strict=True):
+                if other.cancel():
+                    job()
+        finally:
+            wait(begun := [other for other in others if not other.cancel()])
+        for other in begun:
+            other.result()
 
     def row_bytes(self) -> int:
         return sum(file.slots.rows * file.slot_size for file, _ in self._each())

@@ -2,12 +2,14 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 
 from ..arrays import I64, U64
 from ..disk.store import DiskStore
 from ..rows.segments import partition
 
 _MOST_IDS_ON_LOOP = 32_768
+_LEAST_SHARED = 256  # misses of each shard, below which a thread costs more than it saves
 
 
 @dataclass
@@ -36,15 +38,25 @@ class RowFetch:
         return not any(map(len, self._pin())) and not is_short
 
     def run(self, may_refuse: bool) -> None:
-        for store, absent, pinned in zip(self._stores, self._pin(), self._pinned, strict=True):
-            store.make_room()
-            if self._writes and may_refuse:
-                store.check_room()
-            store.fetch(absent, pinned)
+        jobs = [
+            partial(self._fetch, store, absent, pinned, may_refuse)
+            for store, absent, pinned in zip(self._stores, self._pin(), self._pinned, strict=True)
+        ]
+        if sum(map(len, self._pin())) >= _LEAST_SHARED * len(jobs):
+            self._stores[0].folder.run_together(jobs)
+        else:
+            for job in jobs:
+                job()
 
     def release(self) -> None:
         for store, pinned in zip(self._stores, self._pinned, strict=True):
             store.unpin(pinned)
+
+    def _fetch(self, store: DiskStore, absent: U64, pinned: list[I64], may_refuse: bool) -> None:
+        store.make_room()
+        if self._writes and may_refuse:
+            store.check_room()
+        store.fetch(absent, pinned)
 
     def _pin(self) -> list[U64]:
         if self._absent is None:
