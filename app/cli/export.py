@@ -141,7 +141,10 @@ def _download(table: Any, cursor: str | None, gathered: SpillFile) -> str:
             try:
                 page = table.changes(cursor, limit)
             except ps.Conflict as error:
-                raise Failure(f"{error}: export the whole table, without --since") from None
+                remedy = (
+                    "export the whole table, without --since" if is_delta else "export it again"
+                )
+                raise Failure(f"{error}: {remedy}") from None
             ids, values, deleted, cursor, more = page
             gathered.append(ids=ids, values=values, **({"deleted": deleted} if is_delta else {}))
             add_keys(page.keys or [None] * len(ids))

@@ -56,6 +56,7 @@ class FollowedTable:
                 await self._update(original)
             except Outdated:
                 self._start_over()
+                await self._source.until_resized()  # Its next step would outdate a new copy too.
             except Error as error:
                 self._fail(error.detail)
             except Refusal as refusal:

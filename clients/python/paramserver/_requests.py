@@ -2,24 +2,43 @@
 
 from collections.abc import Collection, Mapping, Sequence
 from copy import deepcopy
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import NamedTuple, Protocol
 
 from .protocol.errors import Error
 from .protocol.keys import RetryKey
 from .protocol.layout import LEAD, Layout
-from .protocol.precision import with_narrow_gradients
+from .protocol.precision import Precision, with_narrow_gradients
 from .protocol.splitting import SplitRequest, Splitter, TableLayout, split
 from .protocol.wire import Message
-from .transport.sender import Answers, PreparedRequest, requests_to
+from .transport.sender import Answers, PreparedRequest, RetryingSender, requests_to
+from .transport.servers import Servers
 
-if TYPE_CHECKING:
-    from ._session import Session
+
+class Destination(Protocol):
+    """What a call needs from the session. It asks again for each send, which may follow a fork."""
+
+    timeout: float
+    servers: Servers
+    _half_precision: Precision | None
+
+    def sender(self) -> RetryingSender: ...
+    def widen(self, answers: Collection[Message | Error]) -> None: ...
+    async def epoch_of(self, table: str) -> str: ...
+    async def follow_resize(self, call: "Call", error: Error) -> None: ...
+    async def exchange(
+        self,
+        call: "Call",
+        requests: Sequence[PreparedRequest],
+        key: RetryKey | None,
+        seconds: float,
+        extra_seconds: float,
+    ) -> Answers: ...
 
 
 class Whole:
     """A call that goes to one server, which splits it if it must."""
 
-    def __init__(self, session: "Session[Any]", request: PreparedRequest, writes: bool) -> None:
+    def __init__(self, session: Destination, request: PreparedRequest, writes: bool) -> None:
         self._session = session
         self.requests = [request]
         self.writing: Collection[int] = (0,) if writes else ()  # positions in `requests`
@@ -62,7 +81,7 @@ class Parts:
     """A call that the client splits itself."""
 
     def __init__(
-        self, session: "Session[Any]", operations: Sequence[Divisible], extra_seconds: float
+        self, session: Destination, operations: Sequence[Divisible], extra_seconds: float
     ) -> None:
         self._session, self._operations, self._extra_seconds = session, operations, extra_seconds
         self._has_copied = False

@@ -11,7 +11,6 @@ from urllib.parse import quote
 from ._modes import Mode
 from ._old_pickles import restore_attributes
 from ._requests import Call, Divisible, Parts, Whole
-from ._servers import Servers
 from ._writes import Write, WriteTracker
 from .protocol.errors import Error, InvalidInput, TooLarge, Unavailable
 from .protocol.keys import RetryKey
@@ -21,6 +20,7 @@ from .protocol.wire import SAFETENSORS, Message
 from .transport.messages import Headers
 from .transport.routes import INFO_PATH, address_of
 from .transport.sender import Answers, PreparedRequest, RetryingSender, encoded
+from .transport.servers import Servers
 from .transport.tokens import credentials, for_pickle, from_pickle
 
 
@@ -78,7 +78,7 @@ class Session(Generic[Mode]):
         self.servers = Servers(self.url, direct)
         if precision not in ("float32", *HALVES):
             raise InvalidInput(f"precision must be float32, float16 or bfloat16, not {precision!r}")
-        self._half_precision = precision if precision in HALVES else None
+        self._half_precision: Precision | None = precision if precision in HALVES else None
         self._connect_timeout = min(connect_timeout, timeout)
         self._transport = transport
         self._ca = ca or os.environ.get("PARAMSERVER_CA") or None

@@ -3,16 +3,13 @@
 import time
 import warnings
 from collections.abc import Callable, Coroutine
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from ._requests import Call
+from ._requests import Call, Destination
 from .protocol.errors import Error, Unavailable
 from .protocol.keys import RetryKey
 from .protocol.wire import Message
 from .transport.key_pool import KeyPool
-
-if TYPE_CHECKING:
-    from ._session import Session
 
 # How long Ctrl-C, a cancellation or `close` waits for a write that only some servers may have.
 _GRACE_SECONDS = 1.0
@@ -23,7 +20,7 @@ class Write:
     """A call that changes something, as one request for each server, all with one retry key."""
 
     def __init__(
-        self, session: "Session[Any]", call: Call, key: RetryKey, extra_seconds: float
+        self, session: Destination, call: Call, key: RetryKey, extra_seconds: float
     ) -> None:
         self.session, self.call, self.key = session, call, key
         self._extra_seconds = extra_seconds

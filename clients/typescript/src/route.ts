@@ -7,13 +7,14 @@ const QUIET_MS = 500; // A request may go unanswered for this long before any se
 const RECHECK_MS = 1000; // after a server has shown that it is alive; a takeover takes longer
 const UNREACHABLE_MS = 3000; // A server that is silent for this long is left for any that answers.
 const [WATCH_MS, PROBE_MS, LEARN_MS] = [50, 200, 1000];
+const ASK_PAUSE_MS = 500;
 const [AVOID_FACTOR, MAX_AVOID_MS] = [10, 30_000];
 
 const termOf = (info: Message): number => info.pair?.term ?? 0;
 
 /** The URLs that can take a request: those given, and the other copy of each that is in a pair. */
 export class Route {
-  readonly urls: string[];
+  urls: string[];
   /** The one in use. */
   current: string;
   private ranks = new Map<string, number>();
@@ -24,6 +25,11 @@ export class Route {
   private nextProbe = 0;
   private learning?: Promise<void>;
   private hasLearned = false;
+  /** The copies of rank 0, which no resize removes. */
+  private lead: string[] = [];
+  /** How the cluster spells each URL that is known to be one of its servers. */
+  private listedAs = new Map<string, string | undefined>();
+  private nextAsk = 0;
 
   constructor(
     given: string | readonly string[],
@@ -41,11 +47,34 @@ export class Route {
 
   /** Ask for the other copies, unless a server has answered that already. It never throws. */
   learn(): Promise<void> {
-    const ask = async (url: string) => (await this.probe(url, LEARN_MS)) ?? Promise.reject();
+    const ask = async (url: string) => {
+      const info = await this.probe(url, LEARN_MS);
+      return info ? { url, info } : Promise.reject();
+    };
     return (this.learning ??= Promise.any(this.urls.map(ask)).then(
-      ({ copies }) => this.addCopies(Array.isArray(copies) ? copies : []),
+      ({ url, info }) => {
+        const copies = Array.isArray(info.copies) ? info.copies : [];
+        if (copies.length) this.listedAs.set(url, copies[info.rank]?.[0]);
+        this.addCopies(copies);
+      },
       () => (this.learning = undefined),
     ));
+  }
+
+  /** Asked of a URL that fails. If its server has left the cluster, it is given up. */
+  async hasLeft(url: string): Promise<boolean> {
+    if (!this.urls.includes(url)) return true;
+    const name = this.listedAs.get(url);
+    const mayLeave = this.listedAs.has(url) && !this.lead.includes(name ?? url);
+    if (!mayLeave || performance.now() < this.nextAsk) return false;
+    this.nextAsk = performance.now() + ASK_PAUSE_MS;
+    const ask = async (lead: string) => (await this.probe(lead, LEARN_MS)) ?? Promise.reject();
+    const info = await Promise.any(this.lead.map(ask)).catch(() => undefined);
+    if (!info?.placement || info.copies.flat().includes(name)) return false;
+    const staying = this.urls.filter((other) => other !== url);
+    this.urls = staying.length ? staying : [...this.lead];
+    if (this.current === url) this.current = this.urls[0];
+    return true;
   }
 
   /** The same URLs, from the first. Each process describes itself, so `info` starts there. */
@@ -90,11 +119,15 @@ export class Route {
 
   private addCopies(copies: string[][]): void {
     this.hasLearned = true;
+    this.lead = Array.isArray(copies[0]) ? copies[0] : [];
     copies.forEach((urls, rank) => {
       // A URL that is not among the peers may be a proxy, past which nothing can be reached.
       if (!Array.isArray(urls) || !urls.some((url) => this.urls.includes(url))) return;
       this.urls.push(...urls.filter((url) => !this.urls.includes(url)));
-      for (const url of urls) this.ranks.set(url, rank);
+      for (const url of urls) {
+        this.ranks.set(url, rank);
+        this.listedAs.set(url, url);
+      }
     });
   }
 

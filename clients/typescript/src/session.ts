@@ -98,7 +98,8 @@ export class Session {
   ): Promise<SendResult> {
     const seconds = (this.options.timeout ?? 60) + extraSeconds;
     const deadline = performance.now() + seconds * 1000;
-    const route = path === INFO_PATH ? this.route.fromTheStart() : this.route;
+    const start = () => (path === INFO_PATH ? this.route.fromTheStart() : this.route);
+    let route = start();
     let problem: Message | undefined;
     let mayBeApplied = false;
     let hurryUntil: number | undefined;
@@ -122,7 +123,10 @@ export class Session {
         if (response.ok) return { reply: await read(response) };
         problem = await problemOf(response);
         mayBeApplied ||= problem.status >= 500 && problem.status !== 507;
-        if (!isRetried(problem)) return { detail: problem.detail, problem, mayBeApplied };
+        // A server that has left may have been started afresh, as a spare.
+        const hasLeft = problem.code === "wrong_server" && (await this.route.hasLeft(url));
+        if (!hasLeft && !isRetried(problem))
+          return { detail: problem.detail, problem, mayBeApplied };
         wait = Number(response.headers.get("retry-after")) * 1000 || pause;
         isFailover = FAILOVER_CODES.includes(problem.code) && route.failed(url, 0);
       } catch (error) {
@@ -136,6 +140,7 @@ export class Session {
         clearTimeout(timer);
         stopWatching();
       }
+      if (await this.route.hasLeft(url)) route = start();
       if (isFailover && performance.now() < (hurryUntil ??= performance.now() + FAILOVER_MS)) {
         wait = pause = Math.min(pause, FAILOVER_PAUSE_MS);
       }

@@ -11,7 +11,7 @@ from .._tables.dense import DenseTable
 from .._tables.sparse import SparseTable
 from ..protocol.arrays import Floats, Ids
 from ..protocol.bags import Bags, check_bags, not_padding
-from ..protocol.errors import Conflict, InvalidInput
+from ..protocol.errors import Conflict, InvalidInput, NotFound
 from ..protocol.wire import Message
 from .base import Communicator, Handle
 from .outbox import Outbox, Queued
@@ -109,12 +109,17 @@ class Geo(Communicator[Mode]):
     async def _step(self) -> None:
         self._steps += 1
         if self._steps % self._exchange_every == 0:
-            await self._flush()
+            await self._exchange(is_routine=True)
 
     async def _flush(self) -> None:
+        await self._exchange(is_routine=False)
+
+    async def _exchange(self, is_routine: bool) -> None:
+        trained: dict[Handle, Ids] = {}
         pushes, self._assigns = list(self._assigns.values()), {}
         for table, replica in self._replicas.items():
             ids, keys, deltas = replica.take_deltas()
+            trained[table] = ids
             deltas /= np.float32(self._workers)
             if isinstance(table, DenseTable):
                 pushes += [Queued(table, table._push(deltas))] if len(ids) else []
@@ -127,10 +132,15 @@ class Geo(Communicator[Mode]):
         for table, replica in self._replicas.items():
             if isinstance(table, DenseTable):
                 await self._refresh(table, replica.ids)
-            else:
-                await self._apply_changes(table)
+            elif not await self._apply_changes(table):
+                # Each step of a resize makes the cursor stale, so catch up once, after the last.
+                if is_routine and await self._is_resizing():
+                    await self._refresh(table, trained[table])
+                else:
+                    await self._read_again(table)
 
-    async def _apply_changes(self, table: SparseTable[Any]) -> None:
+    async def _apply_changes(self, table: SparseTable[Any]) -> bool:
+        """False if the cursor is stale."""
         more = True
         try:
             while more:
@@ -139,10 +149,20 @@ class Geo(Communicator[Mode]):
                 deleted = changes.deleted[self._replicas[table].positions(changes.deleted) >= 0]
                 await self._refresh(table, deleted)
                 self._cursors[table], more = changes.cursor, changes.more
-        except Conflict:  # The cursor is stale.
-            cursor = (await table._run(table._changes("latest"))).cursor
-            await self._refresh(table, self._replicas[table].ids)
-            self._cursors[table] = cursor
+        except Conflict:
+            return False
+        return True
+
+    async def _read_again(self, table: SparseTable[Any]) -> None:
+        cursor = (await table._run(table._changes("latest"))).cursor
+        await self._refresh(table, self._replicas[table].ids)
+        self._cursors[table] = cursor
+
+    async def _is_resizing(self) -> bool:
+        try:
+            return bool((await self._session.request("GET", "/v1/resize"))["running"])
+        except (NotFound, Conflict):  # from release 0.1.0, or from a server that has left
+            return False
 
     async def _refresh(self, table: Handle, ids: Ids) -> None:
         if len(ids):

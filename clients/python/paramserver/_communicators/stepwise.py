@@ -55,9 +55,7 @@ class Stepwise(Merging[Mode]):
             return await super()._open(handle, name, kind, config)
         if self._run is None:
             features = await self._session.features()
-            # A cluster's pulls go straight to each server, and not through the lead.
-            is_alone = not self._session.servers.is_cluster
-            self._barrier_takes_pulls = is_alone and "reads_after_barrier" in features
+            self._barrier_takes_pulls = "reads_after_barrier" in features
             await (run := Run(self._session, self._barrier_config)).join()
             self._run = run
             self._team = Team(self._team.workers, run.barrier.config["timeout"], run.barrier)
@@ -190,7 +188,8 @@ class Stepwise(Merging[Mode]):
         self, run: Run[Mode], arrival: Operation[Any], pulls: Sequence[Queued]
     ) -> bool:
         """False if each must go by itself, which also tells which of them a refusal was for."""
-        if not (pulls and self._barrier_takes_pulls):
+        # A cluster's pulls go straight to each server, and not through the lead.
+        if not (pulls and self._barrier_takes_pulls) or self._session.servers.is_cluster:
             return False
         size = sum(item.table._reply_size(item.op) for item in pulls)
         if size > (await self._session.limits())["max_reply_size"]:

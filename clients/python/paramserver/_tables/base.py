@@ -400,6 +400,7 @@ async def _divisible(session: Session[Any], calls: TableOperations) -> list[Divi
     if not (
         sum([len(op.group) or 1 for _, op in calls]) <= limits["max_batch_ops"]
         and all(op.splitter for _, op in calls)
+        and (calls[0][1].name != "barrier" or len(calls) == 1)  # The reads must wait for it.
         and all(can_split(op.fields) for _, op in calls)
         and not any(op.writes and table.config.get("frozen") for table, op in calls)
         and sum(table._reply_size(op) for table, op in calls) <= limits["max_reply_size"]

@@ -3,10 +3,10 @@
 import time
 from collections.abc import Collection, Sequence
 
-from .protocol.layout import LEAD, Layout
-from .protocol.wire import Message
-from .transport.routes import primary_in, urls_in
-from .transport.sender import RetryingSender
+from ..protocol.layout import LEAD, Layout
+from ..protocol.wire import Message
+from .routes import primary_in, urls_in
+from .sender import RetryingSender
 
 _ASK_SECONDS = 1.0  # for an answer from a server that is asked for the layout
 _ASK_PAUSE = 0.5
