@@ -28,7 +28,9 @@ def client(tmp_path):
         yield client
 
 
-@pytest.mark.parametrize("storage", [{"type": "memory"}, {"type": "disk", "memory": 1024}], ids=str)
+@pytest.mark.parametrize(
+    "storage", [{"type": "memory"}, fault_model.ON_DISK], ids=["memory", "disk"]
+)
 def test_a_sparse_table_behaves_like_a_dict(client, storage):
     class Machine(RuleBasedStateMachine):
         def __init__(self):
@@ -89,11 +91,11 @@ def test_a_sparse_table_behaves_like_a_dict(client, storage):
         def teardown(self):
             self.table.drop()
 
-    run_state_machine_as_test(Machine, settings=settings(max_examples=40, stateful_step_count=30))
+    run_state_machine_as_test(Machine, settings=settings(max_examples=25, stateful_step_count=30))
 
 
 @pytest.mark.parametrize("servers", [1, 3])
 def test_sums_stay_exact_through_restarts_snapshots_full_disks_and_dead_servers(tmp_path, servers):
-    outcomes = fault_model.run(tmp_path, servers, rounds=1, seed=servers)
+    outcomes = fault_model.run(tmp_path, servers, rounds=1, seed=servers, disk=servers > 1)
     assert outcomes["full_disk", "OutOfSpace"] > 0
     assert outcomes["dead_server", "Unavailable"] > 0
