@@ -50,6 +50,7 @@ _SECTIONS = {
     "operations": "Read and train the tables.",
     "checkpoints": "Save and load every table. Start the server with `--checkpoint-dir` for these.",
     "standbys": "See each rank's copies. To switch or compare them, the rank needs a standby.",
+    "resizing": "Add or remove servers. Start new ones with `--spare`, and list their real URLs.",
     "service": "Health, limits, metrics, and ids for text keys.",
 }
 _FIRST_TABLE = "items"

@@ -131,6 +131,8 @@ def every_route(generated):
         if "requestBody" in route:
             hint = generated.endpoint(tag, operation_id).sync_detailed.__annotations__["body"]
             example = route["requestBody"]["content"][JSON]["example"]
+            if tag == "resizing":  # The server calls these URLs, so name only its own.
+                example = {"peers": [str(generated.client.get_httpx_client().base_url)]}
             # A config is one of several classes, among which the caller chooses.
             is_config = "kind" in example
             body = (generated.config if is_config else hint.__args__[0].from_dict)(example)

@@ -14,6 +14,7 @@ from paramserver.app.tables.operation import OPERATIONS
 from ..helpers import refused
 
 NEED_A_STANDBY = ("/v1/switchover", "/v1/digests")
+RESIZE = "/v1/resize"  # The server calls the URLs in its body, so a test may name only its own.
 
 JSON = "application/json"
 # A made-up name would get no further than a 404.
@@ -38,6 +39,9 @@ def test_openapi_has_each_operation_and_no_loose_reference(http):
     assert "/v1/tables/{name}/push_sparse" in reply.json()["paths"]
     assert schemas["PushSparse"]["required"] == ["grads"]
     assert {"ids", "keys"} <= schemas["PushSparse"]["properties"].keys()
+    assert not any(
+        {"done", "counted"} & each.get("properties", {}).keys() for each in schemas.values()
+    )
 
 
 @pytest.fixture
@@ -69,6 +73,8 @@ def send_examples(http):
                 unused.discard(table)
         content = route.get("requestBody", {}).get("content", {}).get(JSON, {})
         body = first(content["examples"]) if "examples" in content else content.get("example")
+        if path == RESIZE and body:
+            body = {"peers": [str(http.base_url)]}
         reply = http.request(method, path, json=body, params=query)
         if path in NEED_A_STANDBY:
             refused(reply, 409, "no_standby")
@@ -93,6 +99,7 @@ def test_every_example_works_and_schemathesis_finds_no_fault(fresh, tmp_path):
         f"--max-examples={os.environ.get('SCHEMATHESIS_EXAMPLES', 8)}",
         "--checks=not_a_server_error,response_schema_conformance",
         "--phases=examples,fuzzing",
+        f"--exclude-path={RESIZE}",
         "--seed=1",
         "--request-timeout=20",
         "--suppress-health-check=all",
