@@ -151,6 +151,9 @@ class Cluster(BaseModel):
         validation_alias="PARAMSERVER_COPY",
     )
     spare: bool = _flag(False, "Start empty and in no cluster, for `paramserver resize` to add.")
+    spare_if_unlisted: bool = _flag(
+        False, "Be a spare if --rank is beyond --peers, as for pods added to a StatefulSet."
+    )
     coordinator: str | None = _flag(
         None, "What decides who is primary: an etcd URL with a prefix, kubernetes, or a directory."
     )
@@ -294,6 +297,8 @@ class Settings(BaseSettings, Access, Storage, Cluster, Following, Limits, Loggin
 
     @model_validator(mode="after")
     def _has_its_place(self) -> Self:
+        if self.spare_if_unlisted and self.peers and self.given_rank >= len(self.peers):
+            self.spare, self.peers, self.rank, self.restore = True, [], None, None
         if self.rank is None and [len(copies) for copies in self.layout.copies] == [2]:
             self.rank = 0
         if bool(self.peers) != (self.rank is not None):

@@ -85,7 +85,19 @@ def test_the_chart_gives_pods_that_form_a_cluster(kubernetes, monkeypatch):
     kubernetes("helm", "upgrade", *release, "--set=image.tag=2,extraArgs={--fsync=always}")
     assert get("secret", "ctr-paramserver")["data"] == token
     resized = kubernetes("helm", "upgrade", *release, "--set=servers=4", check=False)
-    assert "To reshard" in resized.stderr
+    assert "resizedTo=4" in resized.stderr
+    template = get("statefulset", "ctr-paramserver")["spec"]["template"]
+    same = [*release, "--reuse-values"]
+    notes = kubernetes("helm", "upgrade", *same, "--set=spares=1").stdout
+    assert re.search(r"paramserver resize (\S+)", notes)[1].split(",")[3:] == [
+        "http://ctr-paramserver-3.ctr-paramserver-peers.jobs.svc.cluster.local:8000"
+    ]
+    grown = get("statefulset", "ctr-paramserver")["spec"]
+    assert (grown["replicas"], grown["template"]) == (4, template)
+    assert (
+        "resizedTo=3" in kubernetes("helm", "upgrade", *same, "--set=spares=0", check=False).stderr
+    )
+    kubernetes("helm", "upgrade", *same, "--set=spares=0,resizedTo=3")
     paired = kubernetes("helm", "upgrade", *release, "--set=standbys.enabled=true", check=False)
     assert "new, empty volumes" in paired.stderr
 
@@ -227,7 +239,7 @@ def test_a_pair_fails_over_under_the_charts_role_and_an_upgrade_keeps_its_record
     assert [" ".join(line.split()) for line in granted] == [
         f"leases.coordination.k8s.io [] [ctr-paramserver-{rank}] [get patch]" for rank in (0, 1)
     ]
-    assert "To reshard" in release.helm("upgrade", "--set=servers=3", check=False).stderr
+    assert "resizedTo=" in release.helm("upgrade", "--set=servers=3", check=False).stderr
     refused = release.helm("upgrade", "--set=standbys.enabled=false", check=False)
     assert "new, empty volumes" in refused.stderr
 

@@ -26,7 +26,7 @@ def from_the_chart():
     def variables(kind, rank=None):
         (container,) = pods[kind]["spec"]["containers"]
         assert container["args"] == ["serve"]
-        assert container["readinessProbe"]["httpGet"]["path"] == "/readyz"
+        assert container["readinessProbe"]["httpGet"]["path"] == "/readyz?spare=false"
         found = {}
         for each in container["env"]:
             secret = each.get("valueFrom", {}).get("secretKeyRef")

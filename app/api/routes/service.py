@@ -1,8 +1,8 @@
 """Routes about the server itself."""
 
-from typing import Any
+from typing import Annotated, Any
 
-from fastapi import FastAPI, Response
+from fastapi import FastAPI, Query, Response
 from fastapi.responses import PlainTextResponse
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 
@@ -13,7 +13,14 @@ from ...settings import Limits, Settings
 from ...standby import Pair
 from ...tables.base import KINDS
 from ...tables.optimizers import OPTIMIZERS
+from ...tables.refusals import Refusal
 from ..metrics import Metrics
+
+_SPARE = Query(description="With `false`, a spare is not ready, as a load balancer needs.")
+
+
+def _service(served: Service | Pair) -> Service:
+    return served.service if isinstance(served, Pair) else served
 
 
 def add_routes(app: FastAPI, served: Service | Pair, settings: Settings, metrics: Metrics) -> None:
@@ -23,15 +30,17 @@ def add_routes(app: FastAPI, served: Service | Pair, settings: Settings, metrics
         return {"status": "ok"}
 
     @app.get("/readyz", tags=["service"])
-    async def ready() -> dict[str, str]:
+    async def ready(spare: Annotated[str, _SPARE] = "true") -> dict[str, str]:
         """The server has its tables, recovered or copied from its source, and takes requests."""
         served.check_ready()
+        if spare == "false" and _service(served).engine.share.rank == SPARE:
+            raise Refusal("not_ready", "this server is a spare; `paramserver resize` adds it")
         return {"status": "ready"}
 
     @app.get("/v1/info", tags=["service"])
     async def info() -> dict[str, Any]:
         """The version, the role, the limits, and what tables can be made of."""
-        service = served.service if isinstance(served, Pair) else served
+        service = _service(served)
         layout, rank = service.layout(), service.engine.share.rank
         return {
             "version": app.version,

@@ -1,6 +1,9 @@
-# A data volume belongs to one rank of one count. To change the count, save a checkpoint, and
-# install a new release with `restore`.
+# To change it later, run `paramserver resize` first, and confirm that with `resizedTo`.
 servers: 2
+# More servers, which start empty, for `paramserver resize` to add.
+spares: 0
+# How many servers the last resize left. It must equal `servers` to change that, or to lower `spares`.
+resizedTo: null
 
 # A second copy of each server, which takes over if the first is lost. Choose this at install.
 standbys:

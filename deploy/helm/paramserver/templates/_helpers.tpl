@@ -35,6 +35,17 @@ app.kubernetes.io/instance: {{ .Release.Name | quote }}
 {{- (.Values.tls).existingSecret | empty | ternary "http" "https" -}}
 {{- end -}}
 
+{{/* How many ranks have pods. */}}
+{{- define "paramserver.ranks" -}}
+{{- add (int .Values.servers) (int .Values.spares) -}}
+{{- end -}}
+
+{{/* The list that a resize needs to add the spares. */}}
+{{- define "paramserver.peersWithSpares" -}}
+{{- $values := set (deepCopy .Values) "servers" (include "paramserver.ranks" .) -}}
+{{- include "paramserver.peers" (dict "Values" $values "Chart" .Chart "Release" .Release) -}}
+{{- end -}}
+
 {{/* With standbys, a rank is the StatefulSet NAME-RANK, and its copies are that one's two pods. */}}
 {{- define "paramserver.peers" -}}
 {{- $name := include "paramserver.name" . -}}

@@ -29,8 +29,9 @@ livenessProbe:
   httpGet: {path: /healthz, port: http, scheme: {{ $scheme }}}
   timeoutSeconds: 5
   failureThreshold: 6
+# A spare refuses calls, so it must stay out of the callers' Service.
 readinessProbe:
-  httpGet: {path: /readyz, port: http, scheme: {{ $scheme }}}
+  httpGet: {path: "/readyz?spare=false", port: http, scheme: {{ $scheme }}}
   periodSeconds: 2
   timeoutSeconds: 5
 securityContext:

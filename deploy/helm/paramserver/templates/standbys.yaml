@@ -1,6 +1,6 @@
 {{- if (.Values.standbys).enabled }}
 {{- $name := include "paramserver.name" . }}
-{{- $ranks := until (int .Values.servers) }}
+{{- $ranks := until (include "paramserver.ranks" . | int) }}
 {{- if not .Values.serviceAccountName }}
 apiVersion: v1
 kind: ServiceAccount

@@ -8,24 +8,28 @@
 {{- end }}
 {{- $running := ternary $firstPair $single $paired }}
 {{- $before := dig "metadata" "annotations" "paramserver/servers" (toString .Values.servers) $running }}
-{{- if ne $before (toString .Values.servers) }}
-{{- fail (printf "the data volumes belong to %s servers. To reshard, save a checkpoint, and install a new release with restore=NAME" $before) }}
+{{- $ranks := include "paramserver.ranks" . | int }}
+{{- $sparesBefore := dig "metadata" "annotations" "paramserver/spares" "0" $running }}
+{{- $changes := or (ne $before (toString .Values.servers)) (lt (int .Values.spares) (int $sparesBefore)) }}
+{{- if and $changes (ne (int .Values.resizedTo) (int .Values.servers)) }}
+{{- fail (printf "the release has %s servers and %s spares. Run `paramserver resize` first, with spares=N for any new servers. Once the cluster has %d, confirm that with resizedTo=%[3]d" $before $sparesBefore (int .Values.servers)) }}
 {{- end }}
 {{- if and .Values.checkpoints.url .Values.checkpoints.existingClaim }}
 {{- fail "give either checkpoints.url or checkpoints.existingClaim" }}
 {{- end }}
 {{- with .Values.checkpoints }}
-{{- if and (or .every .keep) (not (or .url .existingClaim)) (or $paired (gt (int $.Values.servers) 1)) }}
+{{- if and (or .every .keep) (not (or .url .existingClaim)) (or $paired (gt $ranks 1)) }}
 {{- fail "checkpoints.every and checkpoints.keep need checkpoints.url or checkpoints.existingClaim" }}
 {{- end }}
 {{- end }}
-{{- if and $paired (gt (len (printf "%s-%d" $name (sub (int .Values.servers) 1))) 52) }}
+{{- if and $paired (gt (len (printf "%s-%d" $name (sub $ranks 1))) 52) }}
 {{- fail (printf "with standbys, %s and a rank must fit in 52 characters; choose a shorter release name" $name) }}
 {{- end }}
 {{- /* A StatefulSet replaces one pod at a time, and waits until it is ready. So with one for each
 pair, an upgrade stops a copy only once the other is in step again. */}}
-{{- range $rank := until (ternary (int .Values.servers) 1 $paired) }}
+{{- range $rank := until (ternary $ranks 1 $paired) }}
 {{- with $ }}
+{{- $isSpare := ge $rank (int .Values.servers) }}
 ---
 apiVersion: apps/v1
 kind: StatefulSet
@@ -34,8 +38,9 @@ metadata:
   labels: {{- include "paramserver.labels" . | nindent 4 }}
   annotations:
     paramserver/servers: {{ .Values.servers | quote }}
+    paramserver/spares: {{ int .Values.spares | quote }}
 spec:
-  replicas: {{ ternary 2 .Values.servers $paired }}
+  replicas: {{ ternary 2 $ranks $paired }}
   serviceName: {{ $name }}-peers
   podManagementPolicy: Parallel
   selector:
@@ -79,7 +84,13 @@ spec:
           args: {{ prepend .Values.extraArgs "serve" | toJson }}
           env:
             - name: PARAMSERVER_PEERS
-              value: {{ include "paramserver.peers" . | quote }}
+              value: {{ include (ternary "paramserver.peersWithSpares" "paramserver.peers" $isSpare) . | quote }}
+            {{- if $isSpare }}
+            - {name: PARAMSERVER_SPARE, value: "true"}
+            {{- else if not $paired }}
+            # So spares need no other template, and adding them restarts no server.
+            - {name: PARAMSERVER_SPARE_IF_UNLISTED, value: "true"}
+            {{- end }}
             {{- if $paired }}
             - {name: PARAMSERVER_COORDINATOR, value: "kubernetes://{{ .Release.Namespace }}/{{ $name }}"}
             - {name: PARAMSERVER_RANK, value: {{ quote $rank }}}
@@ -105,7 +116,7 @@ spec:
             {{- with .Values.checkpoints.keep }}
             - {name: PARAMSERVER_KEEP_CHECKPOINTS, value: {{ int . | quote }}}
             {{- end }}
-            - {name: PARAMSERVER_RESTORE, value: {{ .Values.restore | quote }}}
+            - {name: PARAMSERVER_RESTORE, value: {{ ternary "" .Values.restore $isSpare | quote }}}
             {{- include "paramserver.tlsVariables" . | indent 12 }}
             # The root file system is read-only, and on the volume the cache outlasts a restart.
             - {name: NUMBA_CACHE_DIR, value: /data/numba}
