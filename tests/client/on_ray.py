@@ -87,6 +87,12 @@ def main(home):
         guarded = paired.client().sparse_table("rows", dim=1, optimizer=SUM, initializer=ZEROS)
         guarded.push(IDS, ONES)
 
+        paired.resize(2)
+        assert node_of(servers(copy=1)[1]) == order[0]
+        assert [len(both) for both in paired.client().info()["copies"]] == [2, 2]
+        paired.resize(1)
+        assert list(servers(copy=1)) == [0]
+
         hasty = cluster.client(timeout=2).table("rows")
         nodes.remove_node(second)
         until(lambda: not lost.is_running())
@@ -96,7 +102,14 @@ def main(home):
             guarded.push(IDS, ONES)
             assert paired.client().table("rows").pull(IDS).tolist() == [[2]] * 30
     with paramserver.ray.start(1, checkpoint_dir=shared, restore="last") as cluster:
-        assert cluster.client().table("rows").pull(IDS).tolist() == [[3]] * 30
+        table = cluster.client(direct=False).table("rows")
+        cluster.resize(2)
+        assert sorted(servers()) == [0, 1]
+        assert cluster.client().info()["peers"] == cluster.peers
+        assert all(each["rows"] for each in table.stats()["servers"])
+        cluster.resize(1)
+        assert (list(servers()), cluster.peers) == ([0], [cluster.url])
+        assert table.pull(IDS).tolist() == [[3]] * 30
     assert servers() == servers(copy=1) == {}
     ray.shutdown()
     nodes.shutdown()

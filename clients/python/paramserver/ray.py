@@ -15,10 +15,11 @@ import ray
 from ray.exceptions import RayError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-from . import _local
+from . import _local, _resizing
 from ._client import Client
 from ._old_pickles import restore_attributes
-from .protocol.errors import Error, InvalidInput
+from .protocol.errors import Conflict, Error, InvalidInput
+from .protocol.layout import Layout, copies_in
 from .transport.processes import free_port, server_folder, stop
 
 __all__ = ["Cluster", "start"]
@@ -39,6 +40,7 @@ class Cluster:
     """
 
     _standbys: Sequence[str] = ()  # Earlier pickles have none.
+    _launcher: "_Launcher | None" = None
 
     def __init__(
         self, peers: list[str], token: str, supervisors: list[Any], standbys: Sequence[str] = ()
@@ -60,16 +62,54 @@ class Cluster:
         urls = [self.url, self._standbys[0]] if self._standbys else self.url
         return Client(urls, token=self.token, **options)
 
+    def resize(
+        self, servers: int, *, nodes: Sequence[str] | None = None, timeout: float = 600
+    ) -> None:
+        """Add servers, or remove the last ones, while training goes on. It returns once done.
+
+        Call it on the object that `start` gave, since new servers end with the calling process.
+        After an error, the cluster still works, and it may be called again.
+
+        Args:
+            servers: The new number of servers. New ones get the flags and standbys of the others.
+            nodes: As for `start`: rank r goes to node r, counting round. The default is the nodes
+                used so far, and then any new ones, unless `start` was given `nodes`.
+            timeout: The most seconds for which a dead server may hold it up.
+
+        Raises:
+            InvalidInput: `servers` is less than 1, one of `nodes` is not alive, or the cluster
+                was stopped.
+            Conflict: It cannot work, as for lack of memory. Nothing has moved.
+            Error: A server did not start, or the move has stopped or is held up.
+        """
+        _check_count(servers)
+        if (launcher := self._launcher) is None or not self._supervisors:
+            raise InvalidInput("this cluster has been stopped; start a new one")
+        before = len(launcher.entries)
+        if servers > before:
+            launcher.choose_nodes(nodes)
+            self._supervisors += launcher.add(servers)
+        target, has_begun = launcher.entries[:servers], False
+        try:
+            for _ in _resizing.resize(copies_in(target[0]), self.token, target, timeout):
+                has_begun = True
+        except Conflict:
+            if not has_begun:
+                self._keep(launcher, before)
+            raise
+        self.peers = Layout(target).peers
+        self._keep(launcher, servers)
+
+    def _keep(self, launcher: "_Launcher", servers: int) -> None:
+        count = servers * launcher.copies
+        self._supervisors, others = self._supervisors[:count], self._supervisors[count:]
+        del launcher.entries[servers:]
+        _stop(others)
+
     def stop(self) -> None:
         """Stop the servers, and remove their data unless `data_dir` was given."""
         supervisors, self._supervisors = self._supervisors, []
-        # One's folder may hold the coordinator, which the others use until they have stopped.
-        for step in ("stop", "remove_temporary"):
-            for done in [getattr(supervisor, step).remote() for supervisor in supervisors]:
-                with suppress(RayError):  # Its node may be gone.
-                    ray.get(done, timeout=_STOP_SECONDS)
-        for supervisor in supervisors:
-            ray.kill(supervisor)
+        _stop(supervisors)
 
     def __enter__(self) -> Self:
         return self
@@ -116,55 +156,104 @@ def start(
             print(client.info()["peers"])
         ```
     """
-    if servers < 1:
-        raise InvalidInput(f"servers must be 1 or more, not {servers}")
+    _check_count(servers)
     if not ray.is_initialized():
         ray.init()
-    placed = _place(servers, standbys, _nodes(nodes))
-    if standbys and not flags.get("coordinator"):
-        machines = {node["NodeID"]: node["NodeManagerAddress"] for node in ray.nodes()}
-        if len({machines[node] for node in placed}) > 1:
-            raise InvalidInput(
-                "standbys on several machines need etcd to decide who is primary; "
-                'give coordinator="http://etcd:2379/my-job"'
-            )
-    # A restarted actor has the same address only if it must stay on its node.
-    strategies = [NodeAffinitySchedulingStrategy(node, False) for node in placed]
-    find = ray.remote(num_cpus=0)(_find_address)
-    addresses = ray.get(
-        [find.options(scheduling_strategy=on).remote(not data_dir) for on in strategies]
-    )
-    scheme = "https" if flags.get("tls_cert") else "http"
-    urls = [
-        f"{scheme}://[{ip}]:{port}" if ":" in ip else f"{scheme}://{ip}:{port}"
-        for ip, port, _ in addresses
-    ]
     token = token or secrets.token_urlsafe(24)
-    flags["peers"] = ",".join("+".join(urls[rank::servers]) for rank in range(servers))
-    if standbys:
-        flags["coordinator"] = _coordinator(flags.get("coordinator"), data_dir, addresses[0][2])
-
-    supervisor = ray.remote(num_cpus=0, max_restarts=-1, max_task_retries=3, max_concurrency=2)(
-        _Supervisor
-    )
-    supervisors = []
-    for number, (strategy, (host, port, temporary)) in enumerate(
-        zip(strategies, addresses, strict=True)
-    ):
-        copy, rank = divmod(number, servers)
-        own = {"host": host, "port": port, "rank": rank, "copy": copy if standbys else None}
-        own["data_dir"] = f"{temporary or data_dir}/{server_folder(rank, copy)}"
-        supervisors.append(
-            supervisor.options(scheduling_strategy=strategy).remote(token, flags | own, temporary)
-        )
-    cluster = Cluster(urls[:servers], token, supervisors, urls[servers:])
-    try:
-        ray.get([each.ready.remote() for each in supervisors])
-    except BaseException as error:
-        cluster.stop()
-        cause = getattr(error, "cause", None)
-        raise cause if isinstance(cause, Error) else error from None
+    launcher = _Launcher(token, 2 if standbys else 1, nodes, data_dir, flags)
+    supervisors = launcher.add(servers)
+    layout = Layout(launcher.entries)
+    cluster = Cluster(layout.peers, token, supervisors, layout.copies[0][1:])
+    cluster._launcher = launcher
     return cluster
+
+
+class _Launcher:
+    """Starts servers, and remembers how, so that later ones are like the first."""
+
+    def __init__(
+        self,
+        token: str,
+        copies: int,
+        nodes: Sequence[str] | None,
+        data_dir: str | Path | None,
+        flags: dict[str, object],
+    ) -> None:
+        self._token, self._data_dir, self._flags = token, data_dir, flags
+        self.copies, self._nodes, self._takes_any_node = copies, _nodes(nodes), nodes is None
+        self.entries: list[str] = []  # of --peers, for every rank that has processes
+
+    def choose_nodes(self, wanted: Sequence[str] | None) -> None:
+        if wanted is None and self._takes_any_node:
+            alive = _nodes(None)
+            wanted = [node for node in dict.fromkeys(self._nodes + alive) if node in alive]
+        self._nodes = _nodes(self._nodes if wanted is None else wanted)
+
+    def add(self, servers: int) -> list[Any]:
+        """Start the ranks that are lacking. Gives their supervisors, by rank and then by copy."""
+        flags, first, data_dir = dict(self._flags), len(self.entries), self._data_dir
+        wanted = [(rank, copy) for rank in range(first, servers) for copy in range(self.copies)]
+        placed = [_place(rank, copy, self._nodes) for rank, copy in wanted]
+        if self.copies > 1 and not flags.get("coordinator"):
+            machines = {node["NodeID"]: node["NodeManagerAddress"] for node in ray.nodes()}
+            if len({machines[node] for node in placed}) > 1:
+                raise InvalidInput(
+                    "standbys on several machines need etcd to decide who is primary; "
+                    'give coordinator="http://etcd:2379/my-job"'
+                )
+        # A restarted actor has the same address only if it must stay on its node.
+        strategies = [NodeAffinitySchedulingStrategy(node, False) for node in placed]
+        find = ray.remote(num_cpus=0)(_find_address)
+        addresses = ray.get(
+            [find.options(scheduling_strategy=on).remote(not data_dir) for on in strategies]
+        )
+        scheme = "https" if flags.get("tls_cert") else "http"
+        urls = [
+            f"{scheme}://[{ip}]:{port}" if ":" in ip else f"{scheme}://{ip}:{port}"
+            for ip, port, _ in addresses
+        ]
+        added = ["+".join(urls[n : n + self.copies]) for n in range(0, len(urls), self.copies)]
+        flags["peers"] = ",".join([*self.entries, *added])
+        if first:
+            flags |= {"spare": True, "restore": None}
+        if self.copies > 1:
+            flags["coordinator"] = _coordinator(flags.get("coordinator"), data_dir, addresses[0][2])
+
+        supervisor = ray.remote(num_cpus=0, max_restarts=-1, max_task_retries=3, max_concurrency=2)(
+            _Supervisor
+        )
+        supervisors = []
+        for (rank, copy), strategy, (host, port, temporary) in zip(
+            wanted, strategies, addresses, strict=True
+        ):
+            own = {"host": host, "port": port, "rank": rank}
+            own["copy"] = copy if self.copies > 1 else None
+            own["data_dir"] = f"{temporary or data_dir}/{server_folder(rank, copy)}"
+            on_its_node = supervisor.options(scheduling_strategy=strategy)
+            supervisors.append(on_its_node.remote(self._token, flags | own, temporary))
+        try:
+            ray.get([each.ready.remote() for each in supervisors])
+        except BaseException as error:
+            _stop(supervisors)
+            cause = getattr(error, "cause", None)
+            raise cause if isinstance(cause, Error) else error from None
+        self.entries += added
+        return supervisors
+
+
+def _stop(supervisors: list[Any]) -> None:
+    # One's folder may hold the coordinator, which the others use until they have stopped.
+    for step in ("stop", "remove_temporary"):
+        for done in [getattr(supervisor, step).remote() for supervisor in supervisors]:
+            with suppress(RayError):  # Its node may be gone.
+                ray.get(done, timeout=_STOP_SECONDS)
+    for supervisor in supervisors:
+        ray.kill(supervisor)
+
+
+def _check_count(servers: int) -> None:
+    if servers < 1:
+        raise InvalidInput(f"servers must be 1 or more, not {servers}")
 
 
 def _nodes(wanted: Sequence[str] | None) -> list[str]:
@@ -176,13 +265,12 @@ def _nodes(wanted: Sequence[str] | None) -> list[str]:
     return list(wanted)
 
 
-def _place(servers: int, standbys: bool, nodes: list[str]) -> list[str]:
-    """The node of each rank's copy 0, and then of each rank's copy 1."""
-    placed = [nodes[rank % len(nodes)] for rank in range(servers)]
-    for own in list(placed) if standbys else ():
-        others = [node for node in nodes if node != own] or [own]
-        placed.append(min(others, key=placed.count))
-    return placed
+def _place(rank: int, copy: int, nodes: list[str]) -> str:
+    """It does not depend on the number of servers, so a start after a resize finds the data."""
+    own = nodes[rank % len(nodes)]
+    opposite = (rank + len(nodes) // 2) % len(nodes)
+    others = [node for node in nodes[opposite:] + nodes[:opposite] if node != own]
+    return others[0] if copy and others else own
 
 
 def _coordinator(given: object, data_dir: str | Path | None, temporary: str | None) -> str:
