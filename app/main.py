@@ -72,7 +72,7 @@ def create_app(settings: Settings | None = None) -> FastAPI:
     cluster.add_routes(app, handler)
     resize.add_routes(app, handler)
     pair_routes.add_routes(app, handler, settings, pair)
-    copies.add_routes(app, settings)
+    copies.add_routes(app, handler, settings)
     service.add_routes(app, served, settings, metrics)
     keys.add_routes(app)
     pages.add_routes(app)

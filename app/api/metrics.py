@@ -6,6 +6,8 @@ from typing import Any
 from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessCollector
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 
+from ..cluster import ClusterService
+from ..engine.catalog import Catalog
 from ..standby import Pair
 from ..tables.base import Table
 from ..tables.refusals import Refusal
@@ -105,6 +107,8 @@ class Metrics:
                 yield GaugeMetricFamily(f"paramserver_{name}", about, value)
         if self._pair is not None:
             yield from _of_pair(self._pair)
+        if isinstance(service, ClusterService):
+            yield from _of_placement(engine.catalog)
         yield from self._of_tables()
 
     def _is_ready(self) -> bool:
@@ -132,6 +136,14 @@ def _figures(table: Table[Any]) -> dict[str, Any]:
     if isinstance(table, SparseTable) and table.config.is_on_disk:
         figures |= {"hits": table.hits.in_memory, "misses": table.hits.on_disk}
     return figures
+
+
+def _of_placement(catalog: Catalog) -> Iterator[Metric]:
+    placement = catalog.transactions.placement
+    is_resizing = placement is not None and placement.target is not None
+    yield GaugeMetricFamily("paramserver_resizing", "1 while a resize is unfinished.", is_resizing)
+    about = "Its share of the 65,536 slots of ids."
+    yield GaugeMetricFamily("paramserver_slots", about, catalog.share.slot_count())
 
 
 def _of_pair(pair: Pair) -> Iterator[Metric]:

@@ -2,6 +2,7 @@
 
 import os
 import queue
+import re
 import signal
 import subprocess
 import sys
@@ -14,6 +15,7 @@ from typing import Annotated, NamedTuple
 import typer
 
 from paramserver.transport.processes import SERVER, as_arguments, free_port, server_folder, stop
+from paramserver.transport.routes import urls_in
 
 from . import parent
 from .failure import Failure
@@ -98,7 +100,9 @@ def cluster(
         _supervise(planned, standbys, events)
 
 
-def _start(number: int, arguments: list[str], events: Events) -> "subprocess.Popen[bytes]":
+def _start(
+    number: int, arguments: list[str], events: Events, said: dict[int, str]
+) -> "subprocess.Popen[bytes]":
     process = subprocess.Popen(
         [*SERVER, "serve", *arguments],
         stdin=subprocess.PIPE,
@@ -108,7 +112,8 @@ def _start(number: int, arguments: list[str], events: Events) -> "subprocess.Pop
 
     def watch() -> None:
         assert process.stdout is not None
-        if process.stdout.readline():
+        if line := process.stdout.readline():
+            said[number] = line.decode(errors="replace")
             events.put((_READY, number))
         process.wait()
         events.put((_EXITED, number))
@@ -117,13 +122,35 @@ def _start(number: int, arguments: list[str], events: Events) -> "subprocess.Pop
     return process
 
 
+def _members(servers: list[_Server], said: dict[int, str]) -> list[str]:
+    """The URLs that take calls. After a resize, the data directories decide that."""
+    lead = " ".join(said[number] for number, server in enumerate(servers) if server.rank == 0)
+    if (resized := re.search(r"after a resize to (\S+)", lead)) is None:
+        return [server.url for server in servers]
+    listed = urls_in(resized[1])
+    spares = {server.rank for number, server in enumerate(servers) if "as a spare" in said[number]}
+    for server in servers:
+        if (server.url in listed) == (server.rank in spares):
+            state = "has left it" if server.rank in spares else "is not among those"
+            raise Failure(
+                f"this data's cluster was resized to {resized[1]}, and server {server.rank} "
+                f"({server.url}) {state}. Give the --port and --servers that it had before the "
+                "resize; or the present --servers, with rank N's data in the folder server-N"
+            )
+    members = [server.url for server in servers if server.rank not in spares]
+    for url in [url for url in listed if url not in members]:
+        print(f"a resize has added {url}, which you must start yourself", file=sys.stderr)
+    return members
+
+
 def _supervise(servers: list[_Server], standbys: bool, events: Events) -> None:
     processes: dict[int, subprocess.Popen[bytes]] = {}
     starting = set(range(len(servers)))
+    said: dict[int, str] = {}  # what each printed when it was ready
     is_announced = False
     try:
         for number, server in enumerate(servers):
-            processes[number] = _start(number, server.arguments, events)
+            processes[number] = _start(number, server.arguments, events, said)
         left = list(servers)
         while (event := events.get())[0] != _STOP:
             what, number = event
@@ -131,7 +158,7 @@ def _supervise(servers: list[_Server], standbys: bool, events: Events) -> None:
             name = f"server {server.rank} ({server.url})"
             if what == _RESTART:
                 starting.add(number)
-                processes[number] = _start(number, server.arguments, events)
+                processes[number] = _start(number, server.arguments, events, said)
             elif what == _READY:
                 starting.remove(number)
             else:
@@ -149,8 +176,8 @@ def _supervise(servers: list[_Server], standbys: bool, events: Events) -> None:
                     timer.start()
             if not starting and not is_announced:
                 is_announced = True
-                urls = " ".join(each.url for each in servers)
-                print(f"{len(servers)} servers are listening; call any: {urls}", flush=True)
+                urls = _members(servers, said)
+                print(f"{len(urls)} servers are listening; call any: {' '.join(urls)}", flush=True)
     finally:
         # SIGTERM would make each primary hand over to a standby that is stopping too.
         for number, process in processes.items():

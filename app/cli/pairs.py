@@ -29,6 +29,8 @@ class Pairs:
         self.urls: dict[int, list[str]] = {
             rank: copies for rank, copies in enumerate(info.get("copies", ())) if len(copies) > 1
         }
+        if self._own_rank is None and "placement" in info:  # which release 0.1.0 lacks
+            raise Failure(f"{url} is a spare; give the URL of a server of the cluster")
         if not self.urls:
             raise Failure(f"{url} has no standbys; they are started with --peers URL+URL")
 

@@ -2,6 +2,7 @@
 
 import signal
 import socket
+from collections.abc import Callable
 from functools import partial
 from types import FrameType
 from typing import Any, cast
@@ -11,6 +12,7 @@ import uvicorn
 from fastapi import FastAPI
 
 import paramserver as ps
+from paramserver.protocol.layout import SPARE
 from paramserver.transport import probing
 
 from ..api.http_protocol import ArrayProtocol
@@ -30,11 +32,13 @@ _DRAIN_SECONDS = 10
 
 
 class _Server(uvicorn.Server):
-    def __init__(self, config: uvicorn.Config, app: FastAPI, announcement: str) -> None:
+    def __init__(
+        self, config: uvicorn.Config, app: FastAPI, announcement: Callable[[], str]
+    ) -> None:
         super().__init__(config)
         self._app = app
         self._service: Service | Pair = app.state.service
-        self._announcement: str | None = announcement
+        self._announcement: Callable[[], str] | None = announcement
         self.failure: BaseException | None = None
 
     async def on_tick(self, counter: int) -> bool:
@@ -42,7 +46,7 @@ class _Server(uvicorn.Server):
             self.failure = self._app.state.running.exception()
             return True
         if self._announcement and self._service.started.is_set():
-            print(self._announcement, flush=True)
+            print(self._announcement(), flush=True)
             self._announcement = None
         # A request takes this list as it arrives. Change it in place, so that one which has waited
         # at a barrier is answered with the present date.
@@ -105,7 +109,9 @@ def run(settings: Settings, until_stdin_closes: bool) -> None:
         raise Failure(f"--tls-cert and --tls-key must be a matching pair in PEM: {error}") from None
     tuning.collect_less()
     with _listen(settings) as listener:
-        announcement = _announcement(settings, listener.getsockname()[1])
+        announcement = partial(
+            _announcement, settings, listener.getsockname()[1], app.state.service
+        )
         server = _Server(config, app, announcement)
         if until_stdin_closes:
             parent.when_it_ends(server.stop_with_parent)
@@ -131,15 +137,19 @@ def _listen(settings: Settings) -> socket.socket:
     return listener
 
 
-def _announcement(settings: Settings, port: int) -> str:
+def _announcement(settings: Settings, port: int, served: Service | Pair) -> str:
+    """`paramserver cluster` reads the place from it."""
     host = f"[{settings.host}]" if ":" in settings.host else settings.host
     kept = f"kept in {settings.data_dir}" if settings.data_dir else "in memory only"
     scheme = "https" if settings.tls_cert else "http"
-    rank, servers = settings.given_rank, len(settings.peers)
+    service = served.service if isinstance(served, Pair) else served
+    layout = service.layout()
+    rank, servers = service.engine.share.rank, layout.servers
     place = f" as rank {rank} of {servers}" if servers > 1 else ""
     if settings.is_paired:
         place = f" as copy {settings.copy_} of rank {rank} of {servers}"
-    place = " as a spare" if settings.spare else place
+    place += f" after a resize to {','.join(layout.entries)}" if layout.version else ""
+    place = " as a spare" if rank == SPARE else place
     place = f" as a replica of {settings.follow}" if settings.follow else place
     line = f"paramserver is listening on {scheme}://{host}:{port}{place} (state is {kept})"
     if settings.token is None and not is_loopback(settings.host):

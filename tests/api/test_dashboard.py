@@ -472,3 +472,33 @@ def test_a_table_on_disk_and_the_progress_of_its_save(page, tmp_path):
         finally:
             (tmp_path / "hold").unlink()
         assert 5000 * 256 * 4 < saving.result()["bytes"] < total < 1.5 * 5000 * 256 * 4
+
+
+def test_a_spare_and_a_resize_that_waits_for_it(page, tmp_path):
+    access = {"token": "full", "read_token": "reader"}
+    with (
+        Server(data_dir=tmp_path / "a", **access) as a,
+        Server(data_dir=tmp_path / "b", spare=True, **access) as b,
+        ps.Client(a.url, token="full", direct=False) as client,
+    ):
+        page.add_init_script("sessionStorage.token = 'reader'")
+        page.goto(b.url)
+        expect(page.locator("#spare")).to_contain_text("paramserver resize")
+        expect(page.locator(".notice")).to_have_count(0)
+        rows = client.sparse_table("rows", dim=2048, optimizer=SUM, initializer=ZEROS)
+        rows.push(range(8000), np.ones((8000, 2048), np.float32))
+
+        def ask(token):
+            headers = {"authorization": f"Bearer {token}"}
+            body = {"peers": [a.url, b.url]}
+            return httpx.post(f"{a.url}/v1/resize", json=body, headers=headers, timeout=60)
+
+        assert (ask("reader").status_code, ask("full").status_code) == (403, 200)
+        until(lambda: client.info()["placement"])
+        b.kill()
+        page.goto(a.url)
+        notice = page.locator(".notice", has_text="A resize to 2 servers is held up.")
+        expect(notice).to_contain_text(b.url, timeout=30_000)
+        b.start()
+        expect(page.locator(".notice")).to_have_count(0, timeout=30_000)
+        expect(page.locator("#servers")).to_contain_text(b.url)

@@ -4,8 +4,8 @@ import { api, Feed } from "./api.js";
 const SAMPLES_KEPT = 120;
 
 /**
- * Gives `info`, `isReplica`, and `tables`. Each table has `config`, `stats`, `lostOn`, and
- * `samples` ending in `now`.
+ * Gives `info`, `isReplica`, `isSpare`, and `tables`. Each table has `config`, `stats`, `lostOn`,
+ * and `samples` ending in `now`.
  */
 export const live = new Feed(readLive, { everyMs: 1500, patienceMs: 4000 });
 
@@ -27,9 +27,18 @@ export const copies = new Feed(async () => (await api("pair/copies")).ranks, {
   patienceMs: 4000,
 });
 
+// Also apart, since a resize waits just when a server is down.
+export const resize = new Feed(readResize, { everyMs: 1500, patienceMs: 4000 });
+
+async function readResize() {
+  const { placement, rank } = await api("info");
+  return placement && rank !== null ? api("resize") : undefined;
+}
+
 async function readLive(before) {
   const info = await api("info");
   const isReplica = info.role === "replica";
+  if (info.rank === null) return { info, isSpare: true, tables: [] };
   // Until it has caught up, a replica refuses every read, and its `info` says why.
   const listing = isReplica && info.lag_seconds === null ? { tables: [] } : await api("tables");
   const tables = listing.tables.map(({ config, stats }) => {

@@ -8,11 +8,11 @@ import { checkpointsPanel } from "./panels/checkpoints.js";
 import { copiesPanel } from "./panels/copies.js";
 import { hotIdsPanel, lookUpPanel } from "./panels/rows.js";
 import { serversPanel } from "./panels/servers.js";
-import { emptyReplicaPanel, firstStepPanel, signInPanel } from "./panels/start.js";
+import { emptyReplicaPanel, firstStepPanel, signInPanel, sparePanel } from "./panels/start.js";
 import { tablesPanel } from "./panels/tables.js";
 import { refresh, show, view } from "./view.js";
 
-const { live, checkpoints, checkpointing, copies } = feeds;
+const { live, checkpoints, checkpointing, copies, resize } = feeds;
 
 function page() {
   // The copies are apart from the panels, since they matter most when no tables can be read.
@@ -39,7 +39,8 @@ function about({ version, durable, role, follows, lag_seconds: lag }) {
 }
 
 function panels() {
-  const { tables, isReplica } = live.value;
+  const { tables, isReplica, isSpare } = live.value;
+  if (isSpare) return sparePanel();
   const chosen = chosenTable(tables);
   const ifPrimary = (panel) => (isReplica ? nothing : panel);
   return html`<main class=${live.failure ? "stale" : ""}>
@@ -70,6 +71,7 @@ function poll() {
   });
   checkpoints.poll(refresh);
   copies.poll(refresh);
+  resize.poll(refresh);
   let wasRunning = false;
   checkpointing.poll(() => {
     const isRunning = !!checkpointing.value?.running.length;

@@ -1,7 +1,7 @@
 // What needs someone's attention. To add a notice, add a function to one of the two lists.
 // It gets the feeds, and returns any number of { title, text, level }. The default level is "error".
 import { html } from "./elements.js";
-import { duration, list, plural, time, timeBefore, times, workers } from "./format.js";
+import { duration, list, percent, plural, time, timeBefore, times, workers } from "./format.js";
 import { droppedTogether, isStuck } from "./panels/barriers.js";
 import { progressBar, slowest } from "./panels/checkpoints.js";
 import { reasonOf, standing } from "./panels/copies.js";
@@ -21,7 +21,8 @@ const MOST_OF_A_KIND = 3;
 const LONG_LAG_SECONDS = 5;
 
 export const outages = (feeds) => notices("outages", OUTAGES, feeds);
-export const problems = (feeds) => notices("problems", feeds.live.value ? PROBLEMS : [], feeds);
+export const problems = (feeds) =>
+  notices("problems", [resizing, ...(feeds.live.value ? PROBLEMS : [])], feeds);
 
 function notices(id, finders, feeds) {
   const shown = finders.flatMap((find) => {
@@ -86,9 +87,20 @@ function missingStandbys({ copies }) {
 }
 
 function checkpointFailure({ live, checkpoints }) {
-  if (!checkpoints.failure || live.failure || !live.value || live.value.isReplica) return [];
+  if (!checkpoints.failure || live.failure || !live.value) return [];
+  if (live.value.isReplica || live.value.isSpare) return [];
   const text = `${checkpoints.failure} Saves may fail too. ${lastUpdate(checkpoints)}`;
   return [{ title: "The checkpoints cannot be listed.", text }];
+}
+
+function resizing({ resize }) {
+  if (!resize.value?.target || resize.failure) return [];
+  const { target, running, left, error } = resize.value;
+  const state = !running ? "has stopped" : error ? "is held up" : "is under way";
+  const reason = error ? ` The reason: ${error.replace(/\.$/, "")}.` : "";
+  const text = `${percent(left)} of the rows have yet to move.${reason}`;
+  const title = `A resize to ${plural(target.length, "server")} ${state}.`;
+  return [{ title, text, level: running && !error ? "warning" : "error" }];
 }
 
 function replicaLag({ live }) {

@@ -11,24 +11,21 @@ from paramserver.transport.sender import PreparedRequest, RetryingSender
 from paramserver.transport.tokens import credentials
 
 from ...settings import Settings
+from ..handler import OperationHandler
 
 _ANSWER_SECONDS = 1.0
 _FIELDS = ("version", "role", "lag_seconds", "pair")
 
 
-def add_routes(app: FastAPI, settings: Settings) -> None:
-    ranks = settings.layout.copies
-    sender = None
-    if any(len(copies) > 1 for copies in ranks):
-        token = settings.token.get_secret_value() if settings.token else ""
-        sender = RetryingSender(
-            Awaiting(None, settings.tls_ca), credentials(token), _ANSWER_SECONDS
-        )
+def add_routes(app: FastAPI, handler: OperationHandler, settings: Settings) -> None:
+    token = settings.token.get_secret_value() if settings.token else ""
+    sender = RetryingSender(Awaiting(None, settings.tls_ca), credentials(token), _ANSWER_SECONDS)
 
     @app.get("/v1/pair/copies", tags=["standbys"])
     async def copies() -> dict[str, Any]:
         """By rank, each copy's role and state, or why it is silent. Empty without standbys."""
-        if sender is None:
+        ranks = handler.service.layout().copies
+        if all(len(copies) == 1 for copies in ranks):
             return {"ranks": []}
         urls = [url for copies in ranks for url in copies]
         requests = [PreparedRequest(url, "GET", "/v1/info") for url in urls]

@@ -45,3 +45,10 @@ export function emptyReplicaPanel() {
     </p>
   </section>`;
 }
+
+export function sparePanel() {
+  return html`<section id="spare">
+    <h2>This server is a spare</h2>
+    <p>It holds no rows. Add it to a cluster with <code>paramserver resize</code>, or stop it.</p>
+  </section>`;
+}
