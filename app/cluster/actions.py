@@ -20,12 +20,6 @@ CONTROL = frozenset(
     {"follow", "ping", "identity", "prepare", "stage", "commit", "abort", "open_transaction"}
     | {"begin_save", "await_save", "end_save", "hand_over", "await_rewrites", "offer", "give"}
 )
-# During and after a resize, their senders may be a step ahead or behind.
-IN_ANY_LAYOUT = frozenset(
-    {"ping", "identity", "stage", "give", "commit", "abort", "checkpointing"}
-    | {"whole", "checkpoint", "description", "resize"}
-)
-FROM_OUTSIDE = frozenset({"admit", "open_transaction"})  # to or from a server that is joining
 
 
 class _Table(Model):

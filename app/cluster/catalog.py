@@ -13,7 +13,7 @@ from ..engine import Call, Engine, Execution
 from ..engine.calls import to_record
 from ..engine.catalog import Create, Drop, new_epoch
 from ..engine.changes import Change, Copy, Declare
-from ..engine.engine import resized
+from ..engine.placing import resized
 from ..tables.refusals import Refusal, mixed_state
 from . import handover
 from .coordinator import Coordinator

@@ -18,8 +18,9 @@ from ..engine import Call, Engine, Execution
 from ..engine.calls import tables_of, to_record, with_location
 from ..engine.catalog import Create, Drop
 from ..engine.changes import Change
-from ..engine.engine import SHUTTING_DOWN, Reserve, resized
+from ..engine.engine import SHUTTING_DOWN, Reserve
 from ..engine.idempotency import after_writes
+from ..engine.placing import resized
 from ..engine.validation import Checked
 from ..tables.barrier.operations import Barrier
 from ..tables.dense import DenseTable

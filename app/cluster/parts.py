@@ -7,7 +7,8 @@ from paramserver.protocol.wire import Message
 
 from ..engine import Call, Engine, Execution
 from ..engine.calls import from_record, tables_of
-from ..engine.engine import SPLIT_FOR, Reserve, resized
+from ..engine.engine import Reserve
+from ..engine.placing import SPLIT_FOR, resized
 from ..tables.barrier import BarrierTable
 from ..tables.barrier.operations import Barrier, EndRun, Join, Leave
 from ..tables.refusals import Refusal

@@ -7,14 +7,12 @@ import sys
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Sequence
 from contextlib import asynccontextmanager, closing
-from contextvars import ContextVar
 from functools import partial
 from typing import Any, NamedTuple
 
 from paramserver.protocol.keys import RetryKey
 from paramserver.protocol.layout import Share
 from paramserver.protocol.splitting import PART_VERSION
-from paramserver.protocol.wire import Message
 
 from ..settings import Settings
 from ..tables.base import Table
@@ -22,12 +20,13 @@ from ..tables.operation import CheckedCall
 from ..tables.plan import THREAD_COST, Plan, Result
 from ..tables.refusals import Refusal
 from ..tables.rewrite import Rewrite
-from .calls import Call, from_record, with_location
+from .calls import Call, with_location
 from .catalog import Catalog
 from .fetches import Fetches, Refuses
 from .idempotency import KeyRecord, after_writes, shape_of
 from .log_writer import LogWriter
 from .memory import Memory
+from .placing import SPLIT_FOR, resized
 from .remainders import Repeat, remainder
 from .replication import Replication
 from .rewrites import Rewrites
@@ -36,22 +35,9 @@ from .validation import Checked, Validator
 
 logger = logging.getLogger("paramserver")
 
-_TICK_SECONDS, _WARNING_SECONDS = 0.05, 60
+_WARNING_SECONDS = 60
 SHUTTING_DOWN = Refusal("shutting_down", "the server is stopping; send the request again")
 Reserve = Callable[[int], None]
-
-
-# The version of the placement that this request was split for. It is checked at the last moment,
-# since a part that ran in another would leave its key on record for data that it never had.
-SPLIT_FOR: ContextVar[int | None] = ContextVar("split_for", default=None)
-
-
-def resized() -> Refusal:
-    return Refusal(
-        "resized",
-        "the cluster was resized since this request was split among its servers; send it whole, "
-        "with the same key. With release 0.1.0's client, upgrade it, or give it direct=False",
-    )
 
 
 def still_loading() -> Refusal:
@@ -130,7 +116,7 @@ class Engine:
         `max_values` bounds what they may read for their replies. `reserve` is told how many values
         that will be, and may refuse.
         """
-        fetches = self._fetches("all")
+        fetches = self.fetches("all")
         try:
             execution = await self._execute(calls, key, max_values, reserve, fetches)
         finally:
@@ -157,7 +143,7 @@ class Engine:
         if all(call.operation.repeatable for call in writes):
             key = None
         if self.rewrites.running or (writes and self._pauses):
-            await self._wait_for_turn(calls, bool(writes))
+            await self.wait_for_turn(calls, bool(writes))
         checked = self._check(calls, key, max_values)
         if checked is None:
             return await self._repeat(calls, key, max_values, reserve)
@@ -197,7 +183,7 @@ class Engine:
 
     async def check_rows(self, calls: Sequence[Call]) -> None:
         """Refuse what `execute` would for the sake of rows on disk, and change nothing."""
-        if (fetches := self._fetches("all")) is not None:
+        if (fetches := self.fetches("all")) is not None:
             with closing(fetches):
                 await fetches.had_to_wait(self.validator.check(calls, sys.maxsize).calls)
 
@@ -231,38 +217,6 @@ class Engine:
     async def commit_directly(self, calls: Sequence[Call], key: RetryKey | None = None) -> Commit:
         """For the server's own writes, which no pause or memory limit holds up."""
         return await self.commit(self.validator.check(calls, sys.maxsize), key)
-
-    async def replay(self, record: Message, log: Callable[[], None] | None = None) -> Commit:
-        """Commit a log's record. A standby gives `log`, which logs it when its turn has come."""
-        calls, key = from_record(record["ops"]), record["key"] and RetryKey(*record["key"])
-        fetches = self._fetches("nothing" if log is None else "damage")
-        try:
-            while True:
-                if log is not None:
-                    await self._wait_for_turn(calls, writes=True)
-                checked = self.validator.check(calls, sys.maxsize)
-                if fetches is None or not await fetches.had_to_wait(checked.calls):
-                    break
-            if log is not None:
-                log()
-            commit = await self.commit(checked, key, fetches)
-        except BaseException:
-            if fetches is not None:
-                fetches.close()
-            raise
-        if fetches is not None and commit.done.done():
-            fetches.close()
-        elif fetches is not None:
-            commit.done.add_done_callback(lambda _: fetches.close())
-        if key:
-            self.idempotency.set_time(key.client, record["time"])
-        return commit
-
-    def end_replay(self) -> None:
-        self.catalog.is_replaying = False
-        self.memory.forget()
-        for table in self.catalog.tables.values():
-            table.interrupt(SHUTTING_DOWN)  # Those callers are gone, and timeouts start afresh.
 
     def beside_tables(self) -> dict[str, Any]:
         """The rest of what a snapshot holds."""
@@ -308,24 +262,30 @@ class Engine:
                 if extend_deadlines:
                     self.extend_deadlines(time.monotonic() - start)
 
-    async def run_timers(self) -> None:
-        """Run the writes that tables ask for as time passes: timeouts, and expiry."""
-        while True:
-            due = time.monotonic() + _TICK_SECONDS
-            await asyncio.sleep(_TICK_SECONDS)
-            # If this process stood still, workers that came in time have not been heard yet.
-            if (late := time.monotonic() - due) > _TICK_SECONDS:
-                self.extend_deadlines(late)
-            self.memory.watch()
-            async with self._write_lock:  # in line, like any write
-                if self.ready:
-                    await self._run_timed_operations()
+    @asynccontextmanager
+    async def between_pauses(self) -> AsyncIterator[None]:
+        """Wait in line, like any write. No pause begins until the block ends."""
+        async with self._write_lock:
+            yield
 
     def release_waiters(self) -> None:
         """Refuse the callers that wait at barriers, now and later, so that the server can stop."""
         self._stopping = True
         for table in self.catalog.tables.values():
             table.interrupt(SHUTTING_DOWN)
+
+    def fetches(self, refuses: Refuses) -> Fetches | None:
+        disk = self.catalog.context.disk
+        return None if disk is None else Fetches(disk, refuses)
+
+    async def wait_for_turn(self, calls: Sequence[Call], writes: bool) -> None:
+        while True:
+            if writes and self._pauses:
+                async with self._write_lock:  # Waiting in line keeps pauses from starving writes.
+                    pass
+            if not (rewrites := self.rewrites.in_way_of(calls)):
+                return
+            await asyncio.wait(rewrites)
 
     @asynccontextmanager
     async def _pause(self, beside_rewrites: bool) -> AsyncIterator[None]:
@@ -341,19 +301,6 @@ class Engine:
                         return
             finally:
                 self._pauses -= 1
-
-    def _fetches(self, refuses: Refuses) -> Fetches | None:
-        disk = self.catalog.context.disk
-        return None if disk is None else Fetches(disk, refuses)
-
-    async def _wait_for_turn(self, calls: Sequence[Call], writes: bool) -> None:
-        while True:
-            if writes and self._pauses:
-                async with self._write_lock:  # Waiting in line keeps pauses from starving writes.
-                    pass
-            if not (rewrites := self.rewrites.in_way_of(calls)):
-                return
-            await asyncio.wait(rewrites)
 
     def _check(
         self, calls: Sequence[Call], key: RetryKey | None, max_values: int
@@ -391,16 +338,6 @@ class Engine:
             logger.warning("refusing writes: %s", refusal.detail)
         largest = max(writes, key=lambda call: call.needs.growth)
         return with_location(refusal, largest.table, largest.operation.op)
-
-    async def _run_timed_operations(self) -> None:
-        for table in self.catalog.tables.values():
-            if self.rewrites.running and self.rewrites.holding_up([table.name]):
-                continue
-            if (operation := table.timed_operation(time.monotonic())) is not None:
-                try:
-                    await self.commit_directly([Call(table.name, operation)])
-                except Refusal as refusal:
-                    table.interrupt(refusal)
 
     async def _released(self, release: asyncio.Future[Result | Refusal]) -> Result:
         outcome: Result | Refusal = SHUTTING_DOWN

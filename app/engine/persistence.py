@@ -17,10 +17,10 @@ from ..storage.log import Log
 from ..storage.snapshots import Tables
 from ..tables.refusals import Refusal
 from ..tables.views import Abandoned
-from . import placing  # noqa: F401 (replay needs its operation)
 from .catalog import RecordTransaction
 from .engine import Engine
 from .pacing import pause_for_cut, write_paced
+from .replay import end_replay, replay
 from .storage_calls import in_thread
 from .transactions import Transactions
 
@@ -75,7 +75,7 @@ class Persistence:
         engine.idempotency.restore(snapshot.manifest.retries, made)
         catalog.is_replaying = True
         await self._replay(self._directory.records(snapshot, log, next_log))
-        engine.end_replay()
+        end_replay(engine)
         self.is_recovering = False
         if catalog.transactions.placement is None:
             self._directory.check_share(engine.limits.share)
@@ -266,7 +266,7 @@ class Persistence:
             if record["key"] and "time" not in record:  # format 1
                 record["time"] = modified(log)
             try:
-                commit = await self._engine.replay(record)
+                commit = await replay(self._engine, record)
             except (Refusal, KeyError) as error:
                 place = f"{log.path}, record {log.records}"
                 raise Damaged(f"{place}: this server cannot replay it: {error}") from None

@@ -1,6 +1,7 @@
-"""The operation that commits one step of a resize on one server."""
+"""Committing a step of a resize on one server, and refusing parts from before it."""
 
 from collections.abc import Iterator
+from contextvars import ContextVar
 from typing import Any
 
 from paramserver.protocol.layout import LEAD, SPARE, Share, overlaps
@@ -11,6 +12,18 @@ from ..tables.plan import Plan, Result
 from ..tables.refusals import Refusal
 from .catalog import Catalog, parse_config
 from .transactions import Placement
+
+# The version of the placement that this request was split for. It is checked at the last moment,
+# since a part that ran in another would leave its key on record for data that it never had.
+SPLIT_FOR: ContextVar[int | None] = ContextVar("split_for", default=None)
+
+
+def resized() -> Refusal:
+    return Refusal(
+        "resized",
+        "the cluster was resized since this request was split among its servers; send it whole, "
+        "with the same key. With release 0.1.0's client, upgrade it, or give it direct=False",
+    )
 
 
 def moved(catalog: Catalog, giver: Share, taker: Share) -> Iterator[tuple[Table[Any], list[range]]]:

@@ -26,6 +26,7 @@ from .persistence import Persistence
 from .purging import purge
 from .save_requests import LoadOptions, Save
 from .saving import CheckpointManager
+from .timeouts import run_timers
 from .timer import CheckpointTimer
 
 logger = logging.getLogger("paramserver")
@@ -195,7 +196,7 @@ class Service:
         await self.checkpoint_manager.load(name, LoadOptions(), None)
 
     def _background(self) -> list[Awaitable[None]]:
-        work: list[Awaitable[None]] = [self.engine.run_timers(), self.checkpoint_manager.start()]
+        work: list[Awaitable[None]] = [run_timers(self.engine), self.checkpoint_manager.start()]
         if self._location_is_untried:
             work.append(self.checkpoint_manager.try_location(must_work=False))
         if self.timer:

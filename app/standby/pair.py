@@ -11,6 +11,7 @@ from contextlib import suppress
 from paramserver.protocol.wire import Message
 
 from ..engine import Service
+from ..engine.replay import end_replay
 from ..engine.service import Standing
 from ..settings import Settings
 from ..storage import Damaged, data_dir
@@ -308,7 +309,7 @@ class Pair:
         service, engine = self.service, self.service.engine
         was_standby, self._standby = self._standby is not None, None
         primary = engine.log_writer.replication = Primary(engine, self._register, claim)
-        engine.end_replay()
+        end_replay(engine)
         serving = self._serving = asyncio.create_task(
             service.serve() if was_standby else service.open()
         )

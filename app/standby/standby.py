@@ -16,6 +16,7 @@ from paramserver.protocol.wire import Buffer, Message
 
 from ..engine import Service
 from ..engine.pacing import pause_for_cut
+from ..engine.replay import replay
 from ..storage import manifest
 from ..storage.folder import Folder
 from ..tables.barrier import BarrierTable
@@ -106,8 +107,8 @@ class Standby:
 
     async def _apply(self, kind: Frame, number: int, payload: Buffer) -> None:
         if kind is Frame.RECORD:
-            commit = await self._engine.replay(
-                wire.decode(payload), partial(self._log, number, payload)
+            commit = await replay(
+                self._engine, wire.decode(payload), partial(self._log, number, payload)
             )
             if not commit.done.done():
                 await self._limit_queue(commit.done, len(payload))

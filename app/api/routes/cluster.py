@@ -7,15 +7,15 @@ from functools import partial
 from fastapi import FastAPI, Request, Response
 
 from paramserver.protocol.keys import RetryKey
-from paramserver.protocol.layout import SPARE
 from paramserver.protocol.wire import SAFETENSORS, Message
 
-from ...cluster import ClusterService, actions, identity
+from ...cluster import ClusterService, actions, addressing
+from ...cluster.addressing import Address
 from ...cluster.parts import DRY_RUN
 from ...cluster.peers import IDENTITY_HEADER
 from ...engine import Call, Execution, Service
 from ...engine.calls import parse_parts
-from ...engine.engine import Reserve, resized
+from ...engine.engine import Reserve
 from ...settings import Limits
 from ...tables.model import Count, Model
 from ...tables.refusals import Refusal, quoted
@@ -49,11 +49,13 @@ def find_endpoint(served: Service, request: RequestContext, path: re.Match[str])
     async def execute(
         calls: Sequence[Call], key: RetryKey | None, max_values: int, reserve: Reserve
     ) -> Execution:
-        version = await _in_layout(service, path)
+        version = await addressing.version_for(service, _address(path))
         try:
             return await run(calls, key, max_values, reserve, version)
         except Refusal as refusal:
-            raise _resized(service) if refusal.code == "resized" else refusal from None
+            raise (
+                addressing.with_placement(service) if refusal.code == "resized" else refusal
+            ) from None
 
     return Endpoint(partial(parse_parts, limits=limits), True, execute, size)
 
@@ -67,8 +69,8 @@ def add_routes(app: FastAPI, handler: OperationHandler) -> None:
         service, action = _addressed(handler.service, context, path), actions.find(path[3])
         size = largest_body(service.engine.limits, context.is_control)
         message = await handler.read_message(context, size)
-        if not _takes_any_layout(service, path[3]):
-            await _in_layout(service, path, waits=not context.is_control)
+        if addressing.needs_layout(service, path[3]):
+            await addressing.version_for(service, _address(path), waits=not context.is_control)
         reply = await action(service, message, retry_key(context))
         return encoding.PiecesResponse(encoding.encode(reply, SAFETENSORS), SAFETENSORS)
 
@@ -97,55 +99,15 @@ def largest_body(limits: Limits, is_control: bool) -> int:
     return 2 * part + _DECISIONS_SIZE if is_control else part
 
 
+def _address(path: re.Match[str]) -> Address:
+    return Address(path[1], int(path[2]), path[3])
+
+
 def _addressed(service: Service, request: RequestContext, path: re.Match[str]) -> ClusterService:
-    """Refuses a request that is meant for another server, or comes from another cluster."""
     request.route = "parts" if path[3] == "parts" else "peer"
-    if isinstance(service, ClusterService):
-        service.check_recovered()
-    is_alone = not isinstance(service, ClusterService) or not (
-        service.peers.layout.servers
-        or service.peers.membership.has_changed
-        or path[3] in actions.FROM_OUTSIDE
-    )
-    if is_alone or not isinstance(service, ClusterService):
-        detail = "this server was started alone, without --peers"
-        raise Refusal("wrong_server", detail, rank=0, peers=[])
-    layout, rank = service.peers.layout, service.peers.rank
-    may_differ = service.peers.membership.has_changed or path[3] in actions.FROM_OUTSIDE
-    if not may_differ and (path[1], int(path[2])) != (layout.digest, rank):
-        raise _wrong_server(service)
-    theirs, own = request.headers.get(IDENTITY_HEADER), service.peers.identity()
-    is_free = rank == SPARE or path[3] == "identity" or path[3] == "admit"
-    if theirs and own and theirs != own and not is_free:
-        here = f"{layout.name(rank) if layout.servers else 'this server'} is of cluster {own}"
-        raise identity.foreign_data(here, f"its caller of {quoted(theirs)}")
+    if not isinstance(service, ClusterService):
+        raise addressing.started_alone()
+    addressing.check(service, _address(path), request.headers.get(IDENTITY_HEADER))
     if encoding.request_type(request) != SAFETENSORS:
         raise Refusal("unsupported_media_type", f"this route takes only {SAFETENSORS}")
     return service
-
-
-def _takes_any_layout(service: ClusterService, action: str) -> bool:
-    is_joining = service.peers.rank == SPARE and action == "prepare"
-    return is_joining or action in actions.IN_ANY_LAYOUT or action in actions.FROM_OUTSIDE
-
-
-async def _in_layout(service: ClusterService, path: re.Match[str], waits: bool = True) -> int:
-    """The placement's version, if the request was made for it. Its sender may be a step ahead."""
-    if waits and service.peers.membership.coming is not None:
-        await service.participant.until_placed()
-    layout = service.peers.layout
-    if (path[1], int(path[2])) != (layout.digest, service.peers.rank):
-        raise _resized(service) if layout.version else _wrong_server(service)
-    return layout.version
-
-
-def _wrong_server(service: ClusterService) -> Refusal:
-    peers, rank = service.peers.layout.peers, service.peers.rank
-    place = "a spare" if rank == SPARE else f"rank {rank} of {', '.join(peers)}"
-    return Refusal("wrong_server", f"this server was started as {place}", rank=rank, peers=peers)
-
-
-def _resized(service: ClusterService) -> Refusal:
-    layout = service.peers.layout
-    facts = {"copies": layout.copies, "placement": layout.share.placement}
-    return Refusal("resized", resized().detail, **facts)

@@ -5,7 +5,7 @@ from functools import partial
 
 import numpy as np
 
-from paramserver.protocol.layout import Share, slots_of
+from paramserver.protocol.layout import SLOTS, Share, slots_of
 
 from ..arrays import I64
 from ..plan import THREAD_COST, Plan, Result, ShardTask
@@ -92,6 +92,14 @@ def leave(shard: SparseShard, share: Share, parts: Sequence[Result]) -> None:
         for pushed in pushes:
             if len(staying := np.flatnonzero(share.owns(pushed.ids))):
                 shard.hold(pushed.apart(staying), worker)
+
+
+def apportion(shards: Sequence[SparseShard], share: Share) -> None:
+    """After a resize, a bound on the table is shared out by slots, and not by servers."""
+    before = sum(share.of(rank).slot_count() for rank in range(share.rank)) if share.runs else 0
+    own, count = share.slot_count(), len(shards)
+    for n, shard in enumerate(shards if share.version else ()):
+        shard.portion = before * count + own * n, before * count + own * (n + 1), SLOTS * count
 
 
 def _owned(store: RowStore, chunks: Iterator[I64], share: Share) -> I64:

@@ -8,7 +8,7 @@ from typing import Any, Self
 
 import numpy as np
 
-from paramserver.protocol.layout import SLOTS, Share, overlaps
+from paramserver.protocol.layout import Share, overlaps
 from paramserver.protocol.text_keys import Keys
 
 from ..activity import mean_square
@@ -77,7 +77,7 @@ class SparseTable(Trainable[SparseConfig]):
             SparseShard(config, rank * count + n, servers * count, count, self.disk)
             for n in range(count)
         ]
-        _apportion(self.shards, self.share)
+        moving.apportion(self.shards, self.share)
 
     @classmethod
     def bytes_to_load(
@@ -259,7 +259,7 @@ class SparseTable(Trainable[SparseConfig]):
         )
 
         def move() -> None:
-            _apportion(shards, share)
+            moving.apportion(shards, share)
             for shard in shards:
                 shard.deletions.forget_until(version)
                 shard.writes.floor = version
@@ -420,14 +420,6 @@ def group_of(tables: Sequence[SparseTable]) -> ShardGroup:
     shards = [shard for table in tables for shard in table.shards]
     stamps = [table.version for table in tables for _ in table.shards]
     return ShardGroup(shards, tables[0].config, stamps)
-
-
-def _apportion(shards: Sequence[SparseShard], share: Share) -> None:
-    """After a resize, a bound on the table is shared out by slots, and not by servers."""
-    before = sum(share.of(rank).slot_count() for rank in range(share.rank)) if share.runs else 0
-    own, count = share.slot_count(), len(shards)
-    for n, shard in enumerate(shards if share.version else ()):
-        shard.portion = before * count + own * n, before * count + own * (n + 1), SLOTS * count
 
 
 def _longest_tick(ttl: float) -> float:
