@@ -4,7 +4,7 @@ from typing import Annotated
 
 import typer
 
-from paramserver import _resizing
+from paramserver.transport import resizing
 from paramserver.transport.routes import urls_in
 
 from ..settings import checked_peers
@@ -38,7 +38,7 @@ def resize(
     most, shown, said = 0.0, 0, None
     with progress() as bars:
         bar = bars.add_task("Moving rows", total=1)
-        for now in _resizing.resize(urls_in(url), token, target, timeout):
+        for now in resizing.resize(urls_in(url), token, target, timeout):
             seen |= dict.fromkeys(now.peers)
             most = max(most, now.left)
             bars.update(bar, completed=(done := 1 - now.left / most if most else 0))

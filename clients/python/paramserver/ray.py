@@ -15,11 +15,12 @@ import ray
 from ray.exceptions import RayError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-from . import _local, _resizing
+from . import _local
 from ._client import Client
 from ._old_pickles import restore_attributes
 from .protocol.errors import Conflict, Error, InvalidInput
 from .protocol.layout import Layout, copies_in
+from .transport import resizing
 from .transport.processes import free_port, server_folder, stop
 
 __all__ = ["Cluster", "start"]
@@ -91,7 +92,7 @@ class Cluster:
             self._supervisors += launcher.add(servers)
         target, has_begun = launcher.entries[:servers], False
         try:
-            for _ in _resizing.resize(copies_in(target[0]), self.token, target, timeout):
+            for _ in resizing.resize(copies_in(target[0]), self.token, target, timeout):
                 has_begun = True
         except Conflict:
             if not has_begun:

@@ -5,13 +5,13 @@ import time
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from .protocol.errors import Error, Unavailable
-from .protocol.layout import copies_in
-from .protocol.wire import Message
-from .transport.io import Blocking
-from .transport.routes import check_url
-from .transport.sender import PreparedRequest, RetryingSender, encoded
-from .transport.tokens import credentials
+from ..protocol.errors import Error, Unavailable
+from ..protocol.layout import copies_in
+from ..protocol.wire import Message
+from .io import Blocking
+from .routes import check_url
+from .sender import PreparedRequest, RetryingSender, encoded
+from .tokens import credentials
 
 _PATH = "/v1/resize"
 _POLL_SECONDS, _ANSWER_SECONDS = 0.1, 2.0
