@@ -41,9 +41,11 @@ class Side:
     peak_size: int = 0
     times: list[float] = field(default_factory=list)
     cpu: float = 0.0
+    bytes_read: int = 0  # from the disk itself, which shows how warm the pages were
 
     def run(self, draw: Draw, steps: int, pages: str = _WARM) -> None:
         before, between = sum(self.process.cpu_times()[:2]), 0.0
+        self.bytes_read -= self.process.io_counters().read_bytes
         for _ in range(steps):
             start = time.thread_time()
             step = self.training.next_step(draw())
@@ -54,13 +56,14 @@ class Side:
             start = time.perf_counter()
             self.training.contender.step(*step)
             self.times.append(time.perf_counter() - start)
+        self.bytes_read += self.process.io_counters().read_bytes
         is_here = self.process.pid == os.getpid()
         self.cpu += sum(self.process.cpu_times()[:2]) - before - between * is_here
 
     def take_figures(self) -> list[float]:
         """Of the steps since the last call, in ms: the median, the mean, and the CPU time."""
         figures = np.median(self.times), np.mean(self.times), self.cpu / len(self.times)
-        self.times, self.cpu = [], 0.0
+        self.times, self.cpu, self.bytes_read = [], 0.0, 0
         return [1e3 * float(each) for each in figures]
 
     def warm_pages(self) -> None:
@@ -127,8 +130,10 @@ def _resident_when_warm(url: str, process: psutil.Process) -> int:
 
 
 def _line(*cells: str, ours: Side, other: Side, is_faster: bool) -> list[str]:
+    read = " / ".join(f"{side.bytes_read / len(side.times) / 1e6:.1f}" for side in (ours, other))
     pairs = list(zip(ours.take_figures(), other.take_figures(), strict=True))
     line = [*cells, *(f"{a:.3g} / {b:.3g} ({b / a if is_faster else a / b:.2f})" for a, b in pairs)]
+    line.append(read)
     print(*line, sep=" | ", flush=True)
     return line
 
@@ -164,8 +169,8 @@ def _beside_rocksdb(
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rows", type=int, default=4_000_000)
-    parser.add_argument("--steps", type=int, default=400, help="for each figure with warm pages")
+    parser.add_argument("--rows", type=int, default=2_000_000)
+    parser.add_argument("--steps", type=int, default=300, help="for each figure with warm pages")
     parser.add_argument("--under", default=gettempdir(), help="a folder on the disk to measure")
     options = parser.parse_args()
     rows, steps, size = options.rows, options.steps, options.rows * ROW_BYTES
@@ -207,7 +212,7 @@ def main() -> None:
         figures["A start after SIGKILL, in s"] = time.monotonic() - start
         ours.training.verify()
 
-    headings = ["Ids", "Pages", "Median", "Mean", "CPU time"]
+    headings = ["Ids", "Pages", "Median", "Mean", "CPU time", "MB read from disk"]
     print(f"\n{rows:,} rows, on {report.machine()}")
     print(
         "\nms a step on disk / in memory (times as long)\n", report.table(headings, zipf), sep="\n"

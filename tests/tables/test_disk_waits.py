@@ -133,3 +133,16 @@ def test_sums_are_exact_beside_readers_snapshots_checkpoints_and_rewrites(tmp_pa
         sums = sum(job.result() for job in jobs)
     server.restart()
     assert_array_equal(table.pull(np.arange(count)), ones(sums) * sums[:, None])
+
+
+def test_more_large_misses_than_threads_all_end(server, client):
+    """Each shares its shards out among the threads that run the others."""
+    table, ids = filled(client, "items", 6000, shards=4), np.arange(4000)
+    with ThreadPoolExecutor(16) as pool:
+        for pulled in pool.map(table.pull, [ids] * 16):
+            assert_array_equal(pulled, rows_for(ids))
+    for id_ in range(100, 108):  # Some are in a shard that another thread reads.
+        row_files.make_cold(table)
+        path = row_files.damage(server, id_)
+        with pytest.raises(ps.Error, match=f"{path.name} is damaged .* id {id_};"):
+            table.pull(ids[ids >= id_])
