@@ -146,12 +146,13 @@ class Resizer:
             return "list a pair as URL+URL, and a server without a standby as one URL"
         if self._engine.limits.data_dir and not answer["is_durable"]:
             return "it has no --data-dir, so a restart would lose its share"
-        limits = self._engine.limits
-        if limits.checkpoint_dir or limits.checkpoint_every:
-            own = {each["name"] for each in await self._checkpoints.listing()}
-            theirs = answer["checkpoints"]
-            if theirs is None or (own and own.isdisjoint(theirs)):
-                return "it does not share rank 0's --checkpoint-dir, so saves would fail"
+        limits, theirs = self._engine.limits, answer["checkpoints"]
+        own = {each["name"] for each in await self._checkpoints.listing()}
+        saves = own or limits.checkpoint_dir or limits.checkpoint_every
+        if saves and (theirs is None or (own and own.isdisjoint(theirs))):
+            return (
+                "saves would fail, since it does not see rank 0's; give both one --checkpoint-dir"
+            )
         return None
 
     async def _step(self, target: list[str]) -> bool:

@@ -176,3 +176,13 @@ def test_a_server_that_recovers_does_not_answer_from_its_earlier_place(servers, 
         refused(httpx.post(parts, content=body, headers=BINARY), 503, "not_ready")
         for path in ("resize", "tables", "tables/rows"):
             refused(httpx.get(f"{server.url}/v1/{path}"), 503, "not_ready")
+
+
+def test_a_lone_server_that_saves_in_its_data_directory_must_share_that(tmp_path):
+    with Server(data_dir=tmp_path / "a") as a, Server(data_dir=tmp_path / "b", spare=True) as b:
+        httpx.post(f"{a.url}/v1/checkpoints", json={"name": "one"}).raise_for_status()
+        refused(ask(a, a, b), 409, "cannot_resize", "--checkpoint-dir")
+        b.flags["checkpoint_dir"] = tmp_path / "a" / "checkpoints"
+        b.restart()
+        resize(a, b)
+        httpx.post(f"{a.url}/v1/checkpoints", json={"name": "two"}).raise_for_status()
