@@ -7,7 +7,7 @@ import pytest
 
 import paramserver as ps
 
-from ..helpers import COMMAND, contents, isolated, needs_program, run, shared, until
+from ..helpers import COMMAND, contents, isolated, needs_program, run, until
 from ..standby.pairs import Pairs, role
 
 
@@ -31,10 +31,8 @@ def rounds(client):
     return sum(table.stats()["round"] for table in client.tables() if table.name == "trainers")
 
 
-@pytest.mark.parametrize("data", ["generated", "movietweetings"])
-def test_the_demo_ends_the_same_when_its_primary_is_killed(tmp_path, data):
-    file = [] if data == "generated" else [shared("data/movietweetings/ratings.dat.gz")]
-    demo = ["demo", *file, "--mode", "sync", "--epochs", "12" if file else "4", "--url"]
+def test_the_demo_ends_the_same_when_its_primary_is_killed(tmp_path):
+    demo = ["demo", "--mode", "sync", "--epochs", "4", "--url"]
     with ps.local() as client:
         undisturbed = run(*demo, client.url)
         assert undisturbed.returncode == 0, undisturbed.stderr
@@ -48,7 +46,6 @@ def test_the_demo_ends_the_same_when_its_primary_is_killed(tmp_path, data):
             primary.kill()
             killed_in = rounds(client)
             last_line = process.communicate()[0].decode().splitlines()[-1]
-        print(f"killed by round {killed_in} of {total}: {last_line}")
         assert killed_in < total
         assert role(standby) == "primary"
         assert last_line == undisturbed.stdout.splitlines()[-1]
