@@ -247,7 +247,7 @@ def main():
     parser.add_argument("--kills", type=int, default=24)
     parser.add_argument("--seed", type=int, default=1)
     options = parser.parse_args()
-    forking.preload(__spec__.name)
+    forking.preload(traps.__name__, Trainer.__module__)
     folder, began = Path(tempfile.mkdtemp(prefix="everything-")), time.monotonic()
     try:
         report = through(folder, options.kills, options.seed)

@@ -161,7 +161,9 @@ class Run:
         self._report["checkpoints"] += len(self._operator.saved)
         self._report["loads"] += self._operator.loads
         self._report["sync rounds with Adam"] += self._jobs[1][0].steps.value
-        with Server(token=TOKEN, log_level="warning") as plain:
+        plain = Server(token=TOKEN, log_level="warning")
+        plain.forks = True
+        with plain:
             self._trainers = [
                 Trainer(each.train, plain.url, *each.arguments[1:], limit=each.steps.value)
                 for each in (*self._jobs[1], self._undivided)
@@ -254,13 +256,12 @@ class Run:
 def _drawn(waiting, count, chance):
     """So many of each kind of step. Those that have not fired yet come first."""
     shuffled = sorted(chance.sample(traps.ALL, len(traps.ALL)), key=lambda t: t not in waiting)
-    kinds = dict.fromkeys(trap.kind for trap in traps.ALL)
-    chosen = {kind: [trap for trap in shuffled if trap.kind == kind] for kind in kinds}
-    return [
-        trap
-        for own in chosen.values()
-        for trap in own[: count if own[0] in waiting else int(chance.random() < 0.2)]
-    ]
+    drawn = []
+    for kind in dict.fromkeys(trap.kind for trap in traps.ALL):
+        own = [trap for trap in shuffled if trap.kind == kind]
+        most = count * (3 if kind == "dense" else 1)  # Few resizes have such a step.
+        drawn += [trap for trap in own[:most] if trap in waiting or chance.random() < 0.1]
+    return drawn
 
 
 def run(folder, resizes, seed, traps_a_kind=2, without_take_over=False):
@@ -292,7 +293,7 @@ def main():
         "--without-take-over", action="store_true", help="Leave retry records behind: it must fail."
     )
     options = parser.parse_args()
-    forking.preload(__spec__.name)
+    forking.preload(traps.__name__, trainers.__name__)
     shared.PAUSE = 0.25  # There are ten trainers, and servers need the cores to start again.
     folder, began = Path(tempfile.mkdtemp(prefix="resize-")), time.monotonic()
     try:
