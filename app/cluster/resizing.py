@@ -111,9 +111,10 @@ class Resizer:
         if self._engine.limits.is_paired and layout.servers == 1 and "+" not in target[0]:
             raise Refusal("cannot_resize", "rank 0 has a standby, so list it as URL+URL")
         try:
-            tables = await self._catalog.listing()
-            for table in tables:
-                await self._catalog.describe(table["config"]["name"])
+            async with self._coordinator.in_order(None):  # A load or a change ends first.
+                tables = await self._catalog.listing()
+                for table in tables:
+                    await self._catalog.describe(table["config"]["name"])
         except Refusal as refusal:
             raise Refusal("cannot_resize", refusal.detail) from None
         after = steps.outcome(layout, target)

@@ -1,7 +1,7 @@
 """Adding and removing servers, seen over plain HTTP."""
 
 import threading
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import ExitStack
 
 import httpx
@@ -186,3 +186,20 @@ def test_a_lone_server_that_saves_in_its_data_directory_must_share_that(tmp_path
         b.restart()
         resize(a, b)
         httpx.post(f"{a.url}/v1/checkpoints", json={"name": "two"}).raise_for_status()
+
+
+def test_a_resize_waits_for_a_load_that_is_under_way(servers, tmp_path):
+    a, b, c, _ = servers
+    resize(a, b)
+    with ps.Client(a.url) as client, ThreadPoolExecutor(2) as threads:
+        client.sparse_table("rows", dim=1, **COUNTER).push(IDS, np.ones((len(IDS), 1)))
+        client.save_checkpoint("saved")
+        files = (tmp_path / "checkpoints/saved").rglob("*.safetensors")
+        with held_back(max(files, key=lambda path: path.stat().st_size)):
+            loading = threads.submit(client.load_checkpoint, "saved")
+            until(lambda: client.checkpointing()["running"])
+            resizing = threads.submit(resize, a, b, c)
+            wait([resizing], 1.5)  # which is longer than a call waits for a locked table
+        loading.result()
+        resizing.result()
+        assert (client.table("rows").pull(IDS) == 1).all()
