@@ -35,11 +35,10 @@ class ClusterService(Service):
 
     def __init__(self, settings: Settings) -> None:
         super().__init__(settings)
-        token = settings.token.get_secret_value() if settings.token else ""
         engine = self.engine
         self.peers = peers = Peers(
             Membership(settings, engine.catalog),
-            token,
+            settings.token_text,
             settings.tls_ca,
             lambda: engine.catalog.transactions.cluster,
             lambda: engine.replication.confirm(),

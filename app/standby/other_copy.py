@@ -36,7 +36,7 @@ class OtherCopy:
         other = 0 if settings.copy_ else 1
         self.url = settings.layout.copies[settings.given_rank][other]
         self._base, self._path = httpx.URL(self.url), path_to(settings, other)
-        self._credentials = credentials(settings.token.get_secret_value() if settings.token else "")
+        self._credentials = credentials(settings.token_text)
         self._addresses = Addresses(settings.tls_ca)
         self._io = Awaiting(None, settings.tls_ca)
 

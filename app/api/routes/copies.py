@@ -18,8 +18,8 @@ _FIELDS = ("version", "role", "lag_seconds", "pair")
 
 
 def add_routes(app: FastAPI, handler: OperationHandler, settings: Settings) -> None:
-    token = settings.token.get_secret_value() if settings.token else ""
-    sender = RetryingSender(Awaiting(None, settings.tls_ca), credentials(token), _ANSWER_SECONDS)
+    io = Awaiting(None, settings.tls_ca)
+    sender = RetryingSender(io, credentials(settings.token_text), _ANSWER_SECONDS)
 
     @app.get("/v1/pair/copies", tags=["standbys"])
     async def copies() -> dict[str, Any]:

@@ -17,7 +17,6 @@ from .certificates import certificate_error
 from .io import Awaiting, Blocking
 from .messages import Headers, HttpRequest, HttpResponse
 from .routes import INFO_PATH, Route, Routes
-from .routes import check_url as check_url
 
 Answers = list[Message | Error]  # for each request, its reply or its error
 # Given the answers so far and the addresses that fail, whether a resize has outdated the requests.
