@@ -42,10 +42,8 @@ class Authenticator:
             return True
         scheme, _, text = headers.get("authorization", "").partition(" ")
         # Digests have one length, so the time taken tells nothing of a token's either.
-        set_so_far = sha256(text.strip().encode("latin-1")).digest()
-        is_full, is_read = (
-            hmac.compare_digest(set_so_far, t) for t in (self._token, self._read_token)
-        )
+        given = sha256(text.strip().encode("latin-1")).digest()
+        is_full, is_read = (hmac.compare_digest(given, t) for t in (self._token, self._read_token))
         if scheme.lower() != "bearer" or not (is_full or is_read):
             raise Refusal(
                 "unauthorized",

@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 from starlette.responses import Response
 
-from paramserver.protocol.keys import RetryKey
 from paramserver.protocol.precision import narrowed
+from paramserver.protocol.retry_keys import RetryKey
 from paramserver.protocol.text_keys import COLUMNS, Keys
 from paramserver.protocol.wire import JSON, Message
 
@@ -62,7 +62,7 @@ class OperationHandler:
         cost = len(body) * _JSON_COST if sent == JSON else len(body) // _BINARY_BYTES_PER_COST
         calls = await compute(lambda: endpoint.parse(limiter.decode(body, sent)), cost)
         if not request.may_write:
-            authentication.check_only_reads(calls, service.engine.limits.follow)
+            authentication.check_only_reads(calls, service.engine.settings.follow)
 
         value_size = _JSON_VALUE_SIZE if wanted == JSON else 4
         execute = endpoint.execute or service.executor.execute

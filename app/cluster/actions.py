@@ -3,8 +3,8 @@
 from collections.abc import Awaitable, Callable
 from typing import Any, Literal
 
-from paramserver.protocol.keys import RetryKey
 from paramserver.protocol.layout import SPARE, Share
+from paramserver.protocol.retry_keys import RetryKey
 from paramserver.protocol.wire import Message
 
 from ..engine.calls import parse_decisions
@@ -226,9 +226,9 @@ async def _admit(service: ClusterService, message: Message, key: RetryKey | None
     return {
         "process": service.resizer.process,
         "is_spare": engine.share.rank == SPARE,
-        "is_durable": engine.limits.data_dir is not None,
-        "copies": 1 + engine.limits.is_paired,
-        "checkpoints": [each["name"] for each in saved] if engine.limits.checkpoint_dir else None,
+        "is_durable": engine.settings.data_dir is not None,
+        "copies": 1 + engine.settings.is_paired,
+        "checkpoints": [each["name"] for each in saved] if engine.settings.checkpoint_dir else None,
     }
 
 

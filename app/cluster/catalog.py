@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Collection
 from contextlib import ExitStack
 
-from paramserver.protocol.keys import RetryKey
+from paramserver.protocol.retry_keys import RetryKey
 from paramserver.protocol.splitting import PART_VERSION
 from paramserver.protocol.wire import Message
 

@@ -18,7 +18,7 @@ from collections.abc import AsyncIterator, Collection, Iterator, Mapping
 from contextlib import asynccontextmanager, contextmanager, suppress
 from typing import Any
 
-from paramserver.protocol.keys import RetryKey
+from paramserver.protocol.retry_keys import RetryKey
 from paramserver.protocol.wire import Message
 from paramserver.transport.sender import CHECKPOINT_SECONDS
 

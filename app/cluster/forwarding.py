@@ -7,8 +7,8 @@ from functools import partial
 from typing import Any, TypeVar
 
 from paramserver.protocol.errors import Error, from_problem
-from paramserver.protocol.keys import RetryKey
 from paramserver.protocol.layout import LEAD, SPARE, Share
+from paramserver.protocol.retry_keys import RetryKey
 from paramserver.protocol.splitting import Split, SplitRequest, TableLayout, is_outdated, split
 from paramserver.protocol.wire import Message
 from paramserver.transport.key_pool import KeyPool

@@ -48,11 +48,11 @@ class Mover:
                 more = max(0, rows - (here.stats()["rows"] if here else 0))
                 on_disk += config.is_on_disk * more * SparseShard(config, 0, 1).rows.row_size
             config.check_storage(engine.catalog.context.disk, on_disk)
-        if needed > max(engine.limits.max_memory, engine.memory.used()):
+        if needed > max(engine.settings.max_memory, engine.memory.used()):
             raise Refusal(
                 "out_of_memory",
                 f"its share needs about {needed:,} bytes of memory, and its --max-memory is "
-                f"{engine.limits.max_memory:,}",
+                f"{engine.settings.max_memory:,}",
             )
 
     async def offer(self, most: int) -> Message:

@@ -10,8 +10,8 @@ from contextlib import AsyncExitStack, asynccontextmanager
 from typing import Any
 
 from paramserver.protocol import wire
-from paramserver.protocol.keys import RetryKey
 from paramserver.protocol.layout import SPARE
+from paramserver.protocol.retry_keys import RetryKey
 from paramserver.protocol.wire import Message
 
 from ..engine import Call, Engine

@@ -7,8 +7,8 @@ from contextvars import ContextVar
 from pathlib import Path
 
 from paramserver.protocol.errors import Error, from_problem
-from paramserver.protocol.keys import RetryKey
 from paramserver.protocol.layout import LEAD, Layout
+from paramserver.protocol.retry_keys import RetryKey
 from paramserver.protocol.splitting import accepted
 from paramserver.protocol.wire import Message
 from paramserver.transport.io import Awaiting
@@ -24,7 +24,7 @@ Local = Callable[[], Awaitable[Message]]
 
 IDENTITY_HEADER = "paramserver-cluster"
 # How long this request's caller will wait for a server that has accepted its part.
-WAIT_SECONDS: ContextVar[float] = ContextVar("patience", default=60.0)
+WAIT_SECONDS: ContextVar[float] = ContextVar("wait_seconds", default=60.0)
 # Longer retries are the caller's, who knows its own deadline.
 _RETRY_SECONDS = 1.0
 _FAILOVER_SECONDS = 5.0  # for a rank with a standby, if the caller will wait so long

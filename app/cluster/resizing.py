@@ -32,11 +32,11 @@ class Resizer:
         engine: Engine,
         peers: Peers,
         coordinator: Coordinator,
-        catalog: Forwarder,
+        forwarder: Forwarder,
         checkpoints: ClusterCheckpointManager,
     ) -> None:
         self._engine, self._peers, self._coordinator = engine, peers, coordinator
-        self._catalog, self._checkpoints = catalog, checkpoints
+        self._forwarder, self._checkpoints = forwarder, checkpoints
         self.process = secrets.token_hex(8)  # by which two URLs are seen to be one server
         self._target: list[str] | None = None  # while it is working on one
         self._error: str | None = None  # why it waits, or why it has stopped
@@ -108,13 +108,13 @@ class Resizer:
         peers, layout = self._peers, self._with_own_url(target)
         if target[0] != layout.entries[0]:
             raise Refusal("cannot_resize", f"rank 0 stays, so list {layout.entries[0]} first")
-        if self._engine.limits.is_paired and layout.servers == 1 and "+" not in target[0]:
+        if self._engine.settings.is_paired and layout.servers == 1 and "+" not in target[0]:
             raise Refusal("cannot_resize", "rank 0 has a standby, so list it as URL+URL")
         try:
             async with self._coordinator.in_order(None):  # A load or a change ends first.
-                tables = await self._catalog.listing()
+                tables = await self._forwarder.listing()
                 for table in tables:
-                    await self._catalog.describe(table["config"]["name"])
+                    await self._forwarder.describe(table["config"]["name"])
         except Refusal as refusal:
             raise Refusal("cannot_resize", refusal.detail) from None
         after = steps.outcome(layout, target)
@@ -145,9 +145,9 @@ class Resizer:
             return "it is in a cluster, or has tables; start a new one with --spare"
         if answer["copies"] != entry.count("+http") + 1:
             return "list a pair as URL+URL, and a server without a standby as one URL"
-        if self._engine.limits.data_dir and not answer["is_durable"]:
+        if self._engine.settings.data_dir and not answer["is_durable"]:
             return "it has no --data-dir, so a restart would lose its share"
-        limits, theirs = self._engine.limits, answer["checkpoints"]
+        limits, theirs = self._engine.settings, answer["checkpoints"]
         own = {each["name"] for each in await self._checkpoints.listing()}
         saves = own or limits.checkpoint_dir or limits.checkpoint_every
         if saves and (theirs is None or (own and own.isdisjoint(theirs))):

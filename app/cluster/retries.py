@@ -6,7 +6,7 @@ its key would skip their new parts, and the rest would apply theirs.
 
 from collections.abc import Sequence
 
-from paramserver.protocol.keys import RetryKey
+from paramserver.protocol.retry_keys import RetryKey
 from paramserver.protocol.splitting import cut_short
 from paramserver.protocol.wire import Message
 

@@ -3,7 +3,7 @@
 import asyncio
 from typing import Any
 
-from paramserver.protocol.keys import RetryKey
+from paramserver.protocol.retry_keys import RetryKey
 from paramserver.protocol.wire import Message
 from paramserver.transport.sender import CHECKPOINT_SECONDS
 

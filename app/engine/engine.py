@@ -10,8 +10,8 @@ from contextlib import asynccontextmanager, closing
 from functools import partial
 from typing import Any, NamedTuple
 
-from paramserver.protocol.keys import RetryKey
 from paramserver.protocol.layout import Share
+from paramserver.protocol.retry_keys import RetryKey
 from paramserver.protocol.splitting import PART_VERSION
 
 from ..settings import Settings
@@ -64,7 +64,7 @@ class Engine:
     purge: Callable[[Collection[str]], Awaitable[dict[str, list[str]]]]  # set by its service
 
     def __init__(self, settings: Settings) -> None:
-        self.limits = settings
+        self.settings = settings
         self.catalog = Catalog(settings, settings.share)
         self.validator = Validator(self.catalog)
         self.idempotency = self.catalog.idempotency

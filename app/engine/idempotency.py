@@ -11,7 +11,7 @@ from typing import Any
 
 import xxhash
 
-from paramserver.protocol.keys import RetryKey
+from paramserver.protocol.retry_keys import RetryKey
 from paramserver.protocol.splitting import is_outdated
 
 from ..settings import Limits

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import orjson
 
-from paramserver.protocol.keys import RetryKey
+from paramserver.protocol.retry_keys import RetryKey
 
 from ..tables.plan import Result
 from .idempotency import IdempotencyCache

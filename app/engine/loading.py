@@ -5,7 +5,7 @@ from typing import Any
 
 import xxhash
 
-from paramserver.protocol.keys import RetryKey
+from paramserver.protocol.retry_keys import RetryKey
 
 from ..storage import snapshots
 from ..storage.checkpoints import summary

@@ -10,7 +10,7 @@ from contextlib import suppress
 from typing import Any
 
 from paramserver.protocol import wire
-from paramserver.protocol.keys import RetryKey
+from paramserver.protocol.retry_keys import RetryKey
 from paramserver.protocol.splitting import ByRank, Split, TableLayout, first
 
 from ..storage.log import Log

@@ -78,7 +78,7 @@ class Persistence:
         end_replay(engine)
         self.is_recovering = False
         if catalog.transactions.placement is None:
-            self._directory.check_share(engine.limits.share)
+            self._directory.check_share(engine.settings.share)
         if catalog.tables:
             logger.info(
                 "recovered %d tables, and %d logged writes", len(catalog.tables), self._replayed

@@ -7,7 +7,7 @@ from contextlib import AsyncExitStack, asynccontextmanager, nullcontext, suppres
 from datetime import UTC, datetime
 from typing import Any
 
-from paramserver.protocol.keys import RetryKey
+from paramserver.protocol.retry_keys import RetryKey
 
 from ..storage import snapshots
 from ..storage.checkpoints import CheckpointStore, Destination, summary
@@ -52,7 +52,7 @@ class CheckpointManager:
     @property
     def store(self) -> CheckpointStore:
         if self._optional_store is None:
-            alone = not self._engine.limits.has_peers and self._engine.share.servers == 1
+            alone = not self._engine.settings.has_peers and self._engine.share.servers == 1
             raise Refusal(
                 "no_checkpoint_dir",
                 "this server has nowhere to keep checkpoints; start it with --checkpoint-dir "

@@ -8,8 +8,8 @@ from functools import partial
 from pathlib import Path
 from typing import Literal, NamedTuple, Protocol
 
-from paramserver.protocol.keys import RetryKey
 from paramserver.protocol.layout import LEAD, SPARE, Layout
+from paramserver.protocol.retry_keys import RetryKey
 
 from ..resources import usable_cpus
 from ..settings import Settings
@@ -21,13 +21,13 @@ from ..tables.refusals import Refusal
 from ..threads import started_pool
 from . import address_space
 from .calls import Call
+from .checkpoint_timer import CheckpointTimer
 from .engine import Engine, Execution, Reserve
 from .persistence import Persistence
 from .purging import purge
 from .save_requests import LoadOptions, Save
 from .saving import CheckpointManager
 from .timeouts import run_timers
-from .timer import CheckpointTimer
 
 logger = logging.getLogger("paramserver")
 
@@ -137,7 +137,7 @@ class Service:
         return Standing("spare" if self.engine.share.rank == SPARE else "primary")
 
     def layout(self) -> Layout:
-        return self.engine.limits.layout
+        return self.engine.settings.layout
 
     async def checkpointing(self) -> Result:
         """The saves and loads that are under way, and how the timer is doing."""

@@ -25,7 +25,7 @@ class Store:
     def __init__(self, engine: Engine) -> None:
         self._engine = engine
         self._served = engine.catalog
-        self._building = Catalog(engine.limits, engine.share)
+        self._building = Catalog(engine.settings, engine.share)
         engine.memory.unserved = self._building.tables
         self._lock = asyncio.Lock()
 

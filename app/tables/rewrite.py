@@ -61,7 +61,7 @@ class Rewrite:
         else:
             table.created_with, table.activity = source.created_with, source.activity
             table.held_cost = source.held_cost
-        table.succeed(source, state)
+        table.inherit(source, state)
         self._received = source.received
         replaced = source.nbytes() + source.bytes_held() + source.bytes_promised()
         # All the memory that this takes, until it ends.

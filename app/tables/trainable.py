@@ -62,7 +62,7 @@ class TrainableConfig(TableConfig):
             )
 
 
-class Pour(NamedTuple):
+class PourStep(NamedTuple):
     """One step with what these workers have pushed."""
 
     workers: Sequence[int]
@@ -122,7 +122,7 @@ class Trainable(Table[ConfigT]):
 
     @classmethod
     @abstractmethod
-    def apply_held(cls, pours: Sequence[tuple[Self, Pour]]) -> list[ShardTask]:
+    def apply_held(cls, pours: Sequence[tuple[Self, PourStep]]) -> list[ShardTask]:
         """Step each of these tables once, with its held sum."""
 
     def optimizer_at(self, lr: float | None) -> Optimizer:
@@ -165,13 +165,13 @@ class Trainable(Table[ConfigT]):
         pour = self._take_pour(workers, mean_over, factor)
         return Plan(self.apply_held([(self, pour)]), cost=pour.cost)
 
-    def _take_pour(self, workers: Sequence[int], mean_over: int, factor: float) -> Pour:
+    def _take_pour(self, workers: Sequence[int], mean_over: int, factor: float) -> PourStep:
         divisor = {"mean": max(1, mean_over), "sum": 1, "mean_per_id": None}[self.config.reduce]
         cost, self.held_cost = self.held_cost, 0
         rates, self.held_rates = self.held_rates, {}
         lr = next((rates[w] for w in workers if w in rates), None) if rates else None
         self.held_pushes.clear()
-        return Pour(workers, divisor, self.optimizer_at(lr), factor, cost)
+        return PourStep(workers, divisor, self.optimizer_at(lr), factor, cost)
 
     def discard_pushes(self, worker: int) -> Plan:
         self.held_rates.pop(worker, None)
@@ -223,7 +223,7 @@ class Trainable(Table[ConfigT]):
         """What it has of that share of a table with this config, as parts for `fill`."""
 
     @abstractmethod
-    def succeed(self, source: Self, state: Result) -> None:
+    def inherit(self, source: Self, state: Result) -> None:
         """Before a `fill`: take this state, which is the source's, as far as it applies."""
 
     def fill(self, *parts: Iterable[Result]) -> None:

@@ -12,7 +12,7 @@ from paramserver.app.engine.calls import parse_call
 from paramserver.app.engine.catalog import Create, Drop
 from paramserver.app.engine.changes import Patch
 from paramserver.app.settings import Settings
-from paramserver.protocol.keys import RetryKey
+from paramserver.protocol.retry_keys import RetryKey
 
 from ..helpers import SUM
 

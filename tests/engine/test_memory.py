@@ -18,7 +18,7 @@ from paramserver.app.engine.calls import parse_call
 from paramserver.app.engine.catalog import Create
 from paramserver.app.settings import Settings
 from paramserver.app.tables.refusals import Refusal
-from paramserver.protocol.keys import RetryKey
+from paramserver.protocol.retry_keys import RetryKey
 
 from ..helpers import COMMAND, SUM, ZEROS, Cluster, Server
 

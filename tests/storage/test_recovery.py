@@ -25,7 +25,7 @@ from paramserver.app.storage.data_dir import DataDir
 from paramserver.app.storage.folder import Folder
 from paramserver.app.storage.log import Log
 from paramserver.app.tables.refusals import Refusal
-from paramserver.protocol.keys import RetryKey
+from paramserver.protocol.retry_keys import RetryKey
 
 from .. import scenario
 from ..faults import crash

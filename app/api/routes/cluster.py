@@ -6,7 +6,7 @@ from functools import partial
 
 from fastapi import FastAPI, Request, Response
 
-from paramserver.protocol.keys import RetryKey
+from paramserver.protocol.retry_keys import RetryKey
 from paramserver.protocol.wire import SAFETENSORS, Message
 
 from ...cluster import ClusterService, actions, addressing
@@ -41,7 +41,7 @@ def find_endpoint(served: Service, request: RequestContext, path: re.Match[str])
     if (action := path[3]) not in ("parts", DRY_RUN, "whole"):
         return None
     service = _addressed(served, request, path)
-    limits, size = service.engine.limits, largest_body(service.engine.limits, is_control=False)
+    limits, size = service.engine.settings, largest_body(service.engine.settings, is_control=False)
     if action == "whole":
         return _relayed(service, size)
     run = service.parts.run_here if action == "parts" else service.parts.dry_run_here
@@ -67,7 +67,7 @@ def add_routes(app: FastAPI, handler: OperationHandler) -> None:
         if path is None:
             raise Refusal("not_found", f"there is no route {quoted(request.scope['path'])}")
         service, action = _addressed(handler.service, context, path), actions.find(path[3])
-        size = largest_body(service.engine.limits, context.is_control)
+        size = largest_body(service.engine.settings, context.is_control)
         message = await handler.read_message(context, size)
         if addressing.needs_layout(service, path[3]):
             await addressing.version_for(service, _address(path), waits=not context.is_control)
@@ -82,7 +82,7 @@ def _relayed(service: ClusterService, max_body_size: int) -> Endpoint:
     def parse(message: Message) -> list[Call]:
         nonlocal callers_limit
         callers_limit = _Relayed.parse({"room": message.pop("room", None)}).room
-        return parse_parts(message, service.engine.limits)
+        return parse_parts(message, service.engine.settings)
 
     async def execute(
         calls: Sequence[Call], key: RetryKey | None, max_values: int, reserve: Reserve

@@ -20,7 +20,9 @@ def find_endpoint(service: Service, request: RequestContext, path: str) -> Endpo
     """For a POST, if `path` is one of these routes or a cluster's."""
     if path == "/v1/batch":
         request.route = "batch"
-        return Endpoint(lambda message: parse_batch(message, service.engine.limits), is_batch=True)
+        return Endpoint(
+            lambda message: parse_batch(message, service.engine.settings), is_batch=True
+        )
     match = _OPERATION_PATH.fullmatch(path)
     if match and match[2] not in ("copy", "declare"):  # Those are FastAPI's.
         request.route = match[2] if match[2] in OPERATIONS else "other"

@@ -15,7 +15,7 @@ from ..activity import mean_square
 from ..base import TableContext, kind
 from ..plan import Plan, Result, ShardTask
 from ..refusals import invalid, quoted
-from ..trainable import Pour, Trainable
+from ..trainable import PourStep, Trainable
 from ..views import View
 from . import conversion
 from .config import SMALLEST_SHARD, DenseConfig, Entry
@@ -111,7 +111,7 @@ class DenseTable(Trainable[DenseConfig]):
         self.unset = kept | {name: 0 for name in self.entries if name in self._added}
 
     @classmethod
-    def apply_held(cls, pours: Sequence[tuple[Self, Pour]]) -> list[ShardTask]:
+    def apply_held(cls, pours: Sequence[tuple[Self, PourStep]]) -> list[ShardTask]:
         return [
             ShardTask([shard], partial(shard.pour, workers, divisor, optimizer, factor))
             for table, (workers, divisor, optimizer, factor, _) in pours
@@ -201,7 +201,7 @@ class DenseTable(Trainable[DenseConfig]):
 
         return Plan([ShardTask([*old, *new], fill)], cost=len(section))
 
-    def succeed(self, source: Self, state: Result) -> None:
+    def inherit(self, source: Self, state: Result) -> None:
         self._added = self.entries.keys() - source.entries.keys() if source.entries else set()
         self.start_like(state)
         if source.name != self.name:

@@ -20,7 +20,7 @@ from ..plan import THREAD_COST, Plan, Result, ShardTask
 from ..refusals import invalid
 from ..rows.recency import SCRATCH_A_ROW
 from ..rows.segments import Mask, distinct, partition
-from ..trainable import HELD_OVERHEAD, PUSHER_OVERHEAD, Pour, Trainable
+from ..trainable import HELD_OVERHEAD, PUSHER_OVERHEAD, PourStep, Trainable
 from ..views import View
 from . import conversion, moving, serialization
 from .config import SparseConfig
@@ -125,8 +125,8 @@ class SparseTable(Trainable[SparseConfig]):
         return self._likeness[1]
 
     @classmethod
-    def apply_held(cls, pours: Sequence[tuple[Self, Pour]]) -> list[ShardTask]:
-        alike: dict[object, list[tuple[Self, Pour]]] = {}
+    def apply_held(cls, pours: Sequence[tuple[Self, PourStep]]) -> list[ShardTask]:
+        alike: dict[object, list[tuple[Self, PourStep]]] = {}
         for table, pour in pours:
             key = table.likeness, pour.divisor, pour.optimizer.lr, pour.factor
             alike.setdefault(key, []).append((table, pour))
@@ -140,7 +140,7 @@ class SparseTable(Trainable[SparseConfig]):
                 tasks.append(ShardTask(part.shards, partial(part.pour, workers, divisor, write)))
         return tasks
 
-    def _take_pour(self, workers: Sequence[int], mean_over: int, factor: float) -> Pour:
+    def _take_pour(self, workers: Sequence[int], mean_over: int, factor: float) -> PourStep:
         pour = super()._take_pour(workers, mean_over, factor)
         return pour._replace(cost=self.cost_of_reading(pour.cost))
 
@@ -213,7 +213,7 @@ class SparseTable(Trainable[SparseConfig]):
             yield conversion.deleted(self.shards, config, self.version)
         yield from conversion.parts(self.shards, self.write_context(), config, with_open_round)
 
-    def succeed(self, source: Self, state: Result) -> None:
+    def inherit(self, source: Self, state: Result) -> None:
         saved, is_copy = state["shards"], source.name != self.name
         floor = state["version"] if is_copy else max(shard["floor"] for shard in saved)
         shards = [{"evicted": 0, "forgotten": 0, "floor": floor} for _ in self.shards]

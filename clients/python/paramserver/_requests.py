@@ -5,9 +5,9 @@ from copy import deepcopy
 from typing import NamedTuple, Protocol
 
 from .protocol.errors import Error
-from .protocol.keys import RetryKey
 from .protocol.layout import LEAD, Layout
 from .protocol.precision import Precision, with_narrow_gradients
+from .protocol.retry_keys import RetryKey
 from .protocol.splitting import SplitRequest, Splitter, TableLayout, split
 from .protocol.wire import Message
 from .transport.sender import Answers, PreparedRequest, RetryingSender, requests_to

@@ -13,9 +13,9 @@ from ._old_pickles import restore_attributes
 from ._requests import Call, Divisible, Parts, Whole
 from ._writes import Write, WriteTracker
 from .protocol.errors import Error, InvalidInput, TooLarge, Unavailable
-from .protocol.keys import RetryKey
 from .protocol.layout import LEAD, Layout
 from .protocol.precision import HALVES, Precision, widen, with_narrow_gradients
+from .protocol.retry_keys import RetryKey
 from .protocol.wire import SAFETENSORS, Message
 from .transport.messages import Headers
 from .transport.routes import INFO_PATH, address_of

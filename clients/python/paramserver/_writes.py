@@ -7,7 +7,7 @@ from typing import Any
 
 from ._requests import Call, Destination
 from .protocol.errors import Error, Unavailable
-from .protocol.keys import RetryKey
+from .protocol.retry_keys import RetryKey
 from .protocol.wire import Message
 from .transport.key_pool import KeyPool
 

@@ -30,11 +30,12 @@ _earlier = weakref.WeakKeyDictionary()
 
 class Dense:
     def __init__(self, model: nn.Module, server: Server, name: str, config: Message) -> None:
-        relay = server.relay
-        self._model, self._relay, self._name = model, relay, name
-        self._shares_rounds = _rounds.has_other_workers(relay)
+        communicator = server.communicator
+        self._model, self._communicator, self._name = model, communicator, name
+        self._session = communicator._session
+        self._shares_rounds = _rounds.has_other_workers(communicator)
         self._holds_edits = self._shares_rounds and "held_sets" in server._features
-        self._opener = Opener(relay, name, config, self._holds_edits)
+        self._opener = Opener(communicator, name, config, self._holds_edits)
         self._lock = threading.Lock()  # Threads may share a model. A load must not seem an edit.
         self._is_prefetched = False
         self._times_edited = 0
@@ -48,11 +49,11 @@ class Dense:
         tables = self._describe()
         self.trained = [self._opener.first(tables, self._waiting)]
         self._epoch = self.trained[0].table._epoch  # of the values that the model has
-        _layout.open_record(relay._session, name)
+        _layout.open_record(communicator._session, name)
         self.is_first = self.trained[0].offer()
         if self.is_first:  # Any tables beside it are left from a job that was dropped or cleared.
             for description in beside(tables, name, "thawed") + beside(tables, name, "buffers"):
-                DenseTable(relay._session, description).clear()
+                DenseTable(communicator._session, description).clear()
             tables = self._describe()
         self._adopt(tables, self._waiting)
         self._untrained = self._open_untrained(tables)
@@ -63,7 +64,7 @@ class Dense:
         self.load_latest()
         restore(edits)
         self.is_same_model = synced is not None
-        self.was_trained_here = _jobs.was_trained(relay._session, name, self._epoch)
+        self.was_trained_here = _jobs.was_trained(communicator._session, name, self._epoch)
         self.has_replaced_a_load = any(
             was_loaded and not torch.equal(before, parameter.cpu())
             for was_loaded, before, parameter in zip(loaded, own, self.parameters, strict=True)
@@ -76,17 +77,17 @@ class Dense:
         return [*self.trained, *self._untrained]
 
     def before_flush(self, owner: object) -> None:
-        is_own = owner is self._relay or owner is self._relay._session
-        if is_own and self._is_idle() and self._queue_edits() and owner is not self._relay:
+        is_own = owner is self._communicator or owner is self._session
+        if is_own and self._is_idle() and self._queue_edits() and owner is not self._communicator:
             self._flush()
 
     def before_save(self, url: str) -> None:
-        if url != self._relay._session.url or not self._is_idle():
+        if url != self._session.url or not self._is_idle():
             return
         if self._queue_edits():
             self._flush()
         held = [name for mirror in self._mirrors for name in mirror.held]
-        if held and not self._relay._closed:
+        if held and not self._communicator._closed:
             warnings.warn(
                 f"this checkpoint lacks the edit of {held[0]}, which the server holds until the "
                 "round closes. Save after the next step, or after closing the communicator",
@@ -96,21 +97,21 @@ class Dense:
 
     def before_read(self, url: str, name: str, targets: Iterable[object]) -> None:
         """A read into this very model is meant to undo its edits."""
-        if (url, name) == (self._relay._session.url, self._name) and self._is_idle():
+        if (url, name) == (self._session.url, self._name) and self._is_idle():
             is_other = set(self.parameters).isdisjoint(targets)
             if is_other and self._queue_edits():
                 self._flush()
 
     def after_read(self, url: str, name: str, targets: Iterable[object]) -> None:
         """Such values are no edits. Sent back, they would undo other workers' steps."""
-        if (url, name) == (self._relay._session.url, self._name):
+        if (url, name) == (self._session.url, self._name):
             read = set(targets)
             with self._lock:
                 for each in self._mirrors:
                     each.note_sent([n for n, get in each.tensors.items() if get() in read])
 
     def after_load(self, url: str) -> None:
-        if url == self._relay._session.url and self._is_idle():
+        if url == self._session.url and self._is_idle():
             self.follow_rollback(keep_edits=False)
 
     def follow_rollback(self, keep_edits: bool = True) -> bool:
@@ -127,7 +128,7 @@ class Dense:
             mirror.held.clear()
             if mirror.table.name in tables:
                 mirror.table._epoch = tables[mirror.table.name]["stats"]["epoch"]
-        if self._relay._closed:
+        if self._communicator._closed:
             _copies.discard(self)  # It will not step again, and its values are of no use now.
             return False
         # The checkpoint has layers that were thawed after it among the frozen ones.
@@ -135,7 +136,7 @@ class Dense:
         thawed = {name: get for each in newer for name, get in each.tensors.items()}
         for description in beside(tables, self._name, "buffers"):
             if found := claim(description["config"], thawed, Untrained):
-                Untrained(DenseTable(self._relay._session, description), found).load_latest()
+                Untrained(DenseTable(self._session, description), found).load_latest()
         for mirror in newer:
             old, shapes = mirror.table, shapes_of(mirror.tensors, Mirror)
             kept = [each["config"] for each in beside(tables, self._name, "thawed")]
@@ -147,8 +148,8 @@ class Dense:
             if self.on_new_table is not None:
                 self.on_new_table(None, mirror.table)
         self._untrained = self._open_untrained(tables)
-        if not is_sync(self._relay):  # This drops what was prefetched.
-            Blocking.drive(self._relay._flush())
+        if not is_sync(self._communicator):  # This drops what was prefetched.
+            Blocking.drive(self._communicator._flush())
         self.load_latest()
         restore(edits if keep_edits else [])
         self._remember()
@@ -158,7 +159,7 @@ class Dense:
         self._thread = threading.current_thread()
         if self.trained[0].table._epoch != self._epoch:
             self.follow_rollback()
-            if self.has_sent_buffers and not is_sync(self._relay):
+            if self.has_sent_buffers and not is_sync(self._communicator):
                 warnings.warn(
                     f"table {self._name!r} was loaded during this step, whose buffers may have "
                     "replaced the checkpoint's. Load it again, then call optimizer.refresh()",
@@ -167,7 +168,7 @@ class Dense:
                 )
         if self._noted_epoch != self._epoch:
             self._noted_epoch = self._epoch
-            _jobs.note_trained(self._relay._session, self._name, self._epoch)
+            _jobs.note_trained(self._session, self._name, self._epoch)
 
     def _is_idle(self) -> bool:
         """Another thread may be in the middle of a step, which sends the edits anyway."""
@@ -180,12 +181,12 @@ class Dense:
         return True
 
     def _flush(self) -> None:
-        if not self._relay._closed:
-            self._relay.flush()
+        if not self._communicator._closed:
+            self._communicator.flush()
 
     def _take_over(self) -> dict[str, Tensor] | None:
         """If an earlier Optimizer had this model, give what it last loaded or sent."""
-        key = self._relay._session.url, self._name
+        key = self._session.url, self._name
         for copy in _copies.alive():  # What this one loads would seem an edit to that one.
             if isinstance(copy, Dense) and not set(copy.parameters).isdisjoint(self.parameters):
                 _copies.discard(copy)
@@ -200,7 +201,7 @@ class Dense:
         )
 
     def _remember(self) -> None:
-        record = (self._relay._session.url, self._name), [each._synced for each in self._mirrors]
+        record = (self._session.url, self._name), [each._synced for each in self._mirrors]
         for each in self._modules():
             _earlier[each] = record
 
@@ -208,7 +209,7 @@ class Dense:
         return [each for each in self._model.modules() if any(p.numel() for p in each.parameters())]
 
     def _describe(self) -> dict[str, Message]:
-        return _layout.describe(self._relay._session, self._name)
+        return _layout.describe(self._session, self._name)
 
     def thaw(self) -> list[Trained]:
         """Open tables for the parameters that have begun to train, and return those."""
@@ -251,19 +252,19 @@ class Dense:
                         "number, so the step was dropped. Set it to another"
                     )
             for table, op in assigns:
-                if self._relay._closed:
+                if self._communicator._closed:
                     Blocking.drive(table._run(op))
                 elif self._holds_edits:
-                    _rounds.queue_for_round(self._relay, table, op)
+                    _rounds.queue_for_round(self._communicator, table, op)
                 else:
-                    Blocking.drive(self._relay._push(table, op))
+                    Blocking.drive(self._communicator._push(table, op))
             for mirror, names in edits:
                 mirror.note_sent(names)
                 mirror.held.update(names if self._holds_edits else ())
             self.has_sent_buffers = any(names for _, names in edits[len(self.trained) :])
         edited = [name for _, names in edits[: len(self.trained)] for name in names]
         self._times_edited += bool(edited)
-        if edited and self._times_edited == 2 and isinstance(self._relay, Background):
+        if edited and self._times_edited == 2 and isinstance(self._communicator, Background):
             warnings.warn(
                 f"{edited[0]} is edited between steps again. In async mode each edit overwrites "
                 "what other workers have added meanwhile. Use sync mode, or to clamp weights, the "
@@ -288,7 +289,7 @@ class Dense:
 
     def prefetch(self) -> None:
         for mirror in self.trained:
-            Blocking.drive(self._relay._prefetch(mirror.table, mirror.table._pull()))
+            Blocking.drive(self._communicator._prefetch(mirror.table, mirror.table._pull()))
         self._is_prefetched = True
 
     def load_prefetched(self, or_pull: bool = False) -> None:
@@ -312,7 +313,8 @@ class Dense:
 
     def _load(self, mirrors: Sequence[Trained]) -> None:
         for mirror in mirrors:
-            values: Floats = Blocking.drive(self._relay._pull(mirror.table, mirror.table._pull()))
+            op = mirror.table._pull()
+            values: Floats = Blocking.drive(self._communicator._pull(mirror.table, op))
             with self._lock:
                 mirror.load(values)
 

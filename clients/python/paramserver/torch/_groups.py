@@ -21,23 +21,23 @@ _TORCH_OPTIONS |= {"alpha", "centered", "rho", "momentum_decay", "lambd", "etas"
 class Server:
     """The communicator, and the fields that a push may have there."""
 
-    def __init__(self, relay: Communicator[Any]) -> None:
-        self.relay = relay
+    def __init__(self, communicator: Communicator[Any]) -> None:
+        self.communicator = communicator
         self._has_warned = False
 
     @cached_property
     def _features(self) -> frozenset[str]:
-        if isinstance(self.relay, Geo):
+        if isinstance(self.communicator, Geo):
             return frozenset()
-        return Blocking.drive(self.relay._session.features())
+        return Blocking.drive(self.communicator._session.features())
 
     def new_group(self, table: Handle) -> dict[str, Any]:
         """`lr` over `table_lr` is what the table's present rate is multiplied by."""
-        lr = self.relay._rate(table)
+        lr = self.communicator._rate(table)
         return {"lr": lr, "table": table.name, "table_lr": lr, **self.options(table)}
 
     def options(self, table: Handle) -> dict[str, Any]:
-        rule = {} if isinstance(self.relay, Geo) else table.config["optimizer"]
+        rule = {} if isinstance(self.communicator, Geo) else table.config["optimizer"]
         return {name: _plain(value) for name, value in rule.items() if name not in ("type", "lr")}
 
     def rate_fields(self, group: dict[str, Any]) -> Message:
@@ -105,8 +105,8 @@ class Group:
         remedy = "Set it in the table's own optimizer, or give the scheduler cycle_momentum=False"
         if unknown := sorted(changes.keys() - self._options.keys()):
             raise InvalidInput(f"table {tables[0].name!r} cannot be given {unknown[0]}. {remedy}")
-        if isinstance(self._server.relay, Background):
-            self._server.relay.flush()  # Earlier steps are for the earlier options.
+        if isinstance(self._server.communicator, Background):
+            self._server.communicator.flush()  # Earlier steps are for the earlier options.
         for table in tables:
             try:
                 table.update(optimizer=changes)

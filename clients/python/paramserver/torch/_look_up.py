@@ -69,7 +69,7 @@ def groups_of(features: Sequence[Feature]) -> list[Group]:
         reading.numbers.append(number)
         if (output := module._output(*arguments)) is not None:
             reading.outputs.append(output)
-    room = _room(features[0][0]._rows.relay) if len(readings) > 1 else Room(0, 0)
+    room = _room(features[0][0]._rows.communicator) if len(readings) > 1 else Room(0, 0)
     groups: list[Group] = []
     open_groups: dict[object, tuple[Group, int]] = {}  # with its bytes
     for (rows, is_training, is_trained), reading in readings.items():
@@ -98,12 +98,12 @@ def look_up(features: Sequence[Feature], shows: Any = None, clicks: Any = None) 
     if _is_traced(features[0][1][0]):
         raise InvalidInput(NO_TRACING)
     features, keys = _hashed(features)
-    groups, relay = groups_of(features), features[0][0]._rows.relay
+    groups, communicator = groups_of(features), features[0][0]._rows.communicator
     feedback = {n: each for n, each in [("shows", shows), ("clicks", clicks)] if each is not None}
-    if feedback and (isinstance(relay, Geo) or not any(m._rows.takes_clicks for m, _ in features)):
+    if feedback and not _takes_feedback(features, communicator):
         raise InvalidInput('shows and clicks need a table with accessor="ctr", outside geo mode')
     distinct = [group.distinct() for group in groups]
-    pulled = Blocking.drive(relay._pull_all([*map(Group.pull, groups, distinct)]))
+    pulled = Blocking.drive(communicator._pull_all([*map(Group.pull, groups, distinct)]))
     outputs: dict[int, Tensor] = {}
     for group, each, rows in zip(groups, distinct, pulled, strict=True):
         numbers = [number for reading in group.readings for number in reading.numbers]
@@ -118,7 +118,12 @@ def announce(features: Sequence[Feature]) -> None:
     for group in groups_of(_hashed(features)[0]) if features else ():
         rows = group.readings[0].rows
         rows.announced = group.distinct()
-        Blocking.drive(rows.relay._prefetch(*group.pull(rows.announced)))
+        Blocking.drive(rows.communicator._prefetch(*group.pull(rows.announced)))
+
+
+def _takes_feedback(features: Sequence[Feature], communicator: Communicator[Any]) -> bool:
+    is_geo = isinstance(communicator, Geo)
+    return not is_geo and any(module._rows.takes_clicks for module, _ in features)
 
 
 def _hashed(features: Sequence[Feature]) -> tuple[list[Feature], dict[int, Keys]]:
@@ -138,10 +143,11 @@ class Room(NamedTuple):
     size: int
 
 
-def _room(relay: Communicator[Any]) -> Room:
-    if isinstance(relay, Geo) or "groups" not in Blocking.drive(relay._session.features()):
+def _room(communicator: Communicator[Any]) -> Room:
+    session = communicator._session
+    if isinstance(communicator, Geo) or "groups" not in Blocking.drive(session.features()):
         return Room(0, 0)
-    limits = Blocking.drive(relay._session.limits())
+    limits = Blocking.drive(session.limits())
     size = min(limits["max_body_size"], limits["max_reply_size"])
     return Room(limits["max_batch_ops"] - 1, size // 2)  # A barrier call may come with it.
 

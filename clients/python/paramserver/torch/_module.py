@@ -16,7 +16,7 @@ from ..protocol.text_keys import Keys
 from . import _placeholder, _stepping
 from ._ids import ids_of, per_id
 from ._placeholder import Weight
-from ._rows import Rows, Source, share_relay
+from ._rows import Rows, Source, share_communicator
 from ._spread import Output
 from ._text import Input, hashed, is_text
 
@@ -263,12 +263,14 @@ class Lookup(nn.Module):
         return int(found[0]) if len(found) else None
 
 
-def join(modules: Iterable[Lookup], relay: Communicator[Any] | None = None) -> list[Rows]:
+def join(modules: Iterable[Lookup], communicator: Communicator[Any] | None = None) -> list[Rows]:
     """Give these modules one communicator and one gradient a table, and list those."""
     by_table: dict[str, list[Lookup]] = {}
     for module in modules:
         by_table.setdefault(module.table.name, []).append(module)
-    share_relay([module._rows for each in by_table.values() for module in each], relay)
+    share_communicator(
+        [module._rows for each in by_table.values() for module in each], communicator
+    )
     for sharers in by_table.values():
         kept = max((module._rows for module in sharers), key=lambda rows: rows.has_optimizer)
         for module in (module for module in sharers if module._rows is not kept):

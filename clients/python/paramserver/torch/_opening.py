@@ -21,9 +21,10 @@ _MAX_UNTRAINED = 2**24
 
 class Opener:
     def __init__(
-        self, relay: Communicator[Any], name: str, config: Message, holds_edits: bool
+        self, communicator: Communicator[Any], name: str, config: Message, holds_edits: bool
     ) -> None:
-        self._relay, self._name, self._config, self._holds_edits = relay, name, config, holds_edits
+        self._communicator, self._name = communicator, name
+        self._config, self._holds_edits = config, holds_edits
 
     def first(self, tables: Tables, waiting: Tensors) -> Trained:
         """Open the main table, and take its parameters out of `waiting`.
@@ -98,9 +99,9 @@ class Opener:
     def _trained(self, name: str, shapes: list[Message], tensors: Tensors) -> Trained:
         config = {"shapes": shapes, **self._config}
         if self._holds_edits:
-            table = _rounds.open_table(self._relay, name, config)
+            table = _rounds.open_table(self._communicator, name, config)
         else:
-            table = self._relay.dense_table(name, **config).table
+            table = self._communicator.dense_table(name, **config).table
         if table.config.get("frozen"):
             for get in tensors.values():
                 get().requires_grad_(False)
@@ -108,9 +109,10 @@ class Opener:
         return Trained(table, tensors)
 
     def _buffers(self, name: str, shapes: list[Message]) -> DenseTable[Any]:
-        session, config = self._relay._session, {"shapes": shapes, "optimizer": {"type": "sum"}}
+        session = self._communicator._session
+        config = {"shapes": shapes, "optimizer": {"type": "sum"}}
         if self._holds_edits:
-            return _rounds.open_table(self._relay, name, config)
+            return _rounds.open_table(self._communicator, name, config)
         return DenseTable(session, Blocking.drive(open_in_mode(session, name, "dense", config)))
 
     def _offer(self, mirror: Mirror) -> None:

@@ -94,10 +94,12 @@ class Optimizer(torch.optim.Optimizer):
         """
         if not isinstance(model, nn.Module):
             raise InvalidInput("give Optimizer the model itself, not its parameters")
-        relay = server if isinstance(server, Communicator) else server.communicator("half-async")
+        communicator = (
+            server if isinstance(server, Communicator) else server.communicator("half-async")
+        )
         modules = [module for module in model.modules() if isinstance(module, Lookup)]
-        self._model, self._relay, self._server = model, relay, Server(relay)
-        self._rows = tuple(join(modules, relay))
+        self._model, self._communicator, self._server = model, communicator, Server(communicator)
+        self._rows = tuple(join(modules, communicator))
         parts: list[tuple[list[Handle], list[Tensor]]] = []
         self._dense = None
         if dense is not None:
@@ -107,7 +109,7 @@ class Optimizer(torch.optim.Optimizer):
             parts.append(([each.table for each in self._dense.trained], [*self._dense.parameters]))
             if name == DEFAULT_NAME:
                 names = [rows.table.name for rows in self._rows]
-                check_job(relay._session, names, self._dense.is_first)
+                check_job(communicator._session, names, self._dense.is_first)
             if self._dense.has_replaced_a_load:
                 warnings.warn(
                     f"the weights of table {name!r} replace those that the model has loaded. To "
@@ -143,7 +145,7 @@ class Optimizer(torch.optim.Optimizer):
             rows.has_optimizer, rows.gradient.is_public = True, self._has_all
         # GradScaler then calls `step` after an overflow too, which lets it end the round, and drop
         # rows that no `zero_grad` may reach. Lightning will not clip for such an optimizer.
-        is_awaited = is_sync(relay) or getattr(relay, "_threads", 1) > 1
+        is_awaited = is_sync(communicator) or getattr(communicator, "_threads", 1) > 1
         self._step_supports_amp_scaling = is_awaited or dense is None
 
     @property
@@ -177,7 +179,7 @@ class Optimizer(torch.optim.Optimizer):
         if self._groups is None:
             raise InvalidInput("a copy of an Optimizer cannot step; make one for the copied model")
         loss = None if closure is None else torch.enable_grad()(closure)()
-        self._relay._check()
+        self._communicator._check()
         if self._expects_no_state or self.state is not self._own_state:
             self._warn_of_kept_state(self._groups)
         # The look-ups may have met a rollback. Then the buffers here must not be sent.
@@ -235,7 +237,7 @@ class Optimizer(torch.optim.Optimizer):
         if self._dense is not None:
             self._dense.follow_rollback()
             self._dense.send_edits()
-        self._relay.flush()
+        self._communicator.flush()
         if self._dense is not None:
             self._dense.load_latest()
 
@@ -245,8 +247,8 @@ class Optimizer(torch.optim.Optimizer):
         It takes the arguments of `Communicator.checkpoint`. The checkpoint has the model's tables,
         dense weights and buffers. Rates that a scheduler has set are in `state_dict`.
         """
-        self._relay._session.own_tables.update(rows.table.name for rows in self._rows)
-        saved: CheckpointInfo = self._relay.checkpoint(name, meta=meta, **options)
+        self._communicator._session.own_tables.update(rows.table.name for rows in self._rows)
+        saved: CheckpointInfo = self._communicator.checkpoint(name, meta=meta, **options)
         return saved
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
@@ -392,18 +394,18 @@ class Optimizer(torch.optim.Optimizer):
 
     def _exchange(self, pushes: _stepping.Pushes) -> None:
         if (dense := self._dense) is None:
-            _stepping.send(self._relay, pushes)
+            _stepping.send(self._communicator, pushes)
             return
         is_edited, dense.replaced = dense.send_edits(), None
-        if not isinstance(self._relay, Background):
+        if not isinstance(self._communicator, Background):
             dense.prefetch()
-            _stepping.send(self._relay, pushes)
+            _stepping.send(self._communicator, pushes)
             dense.note_round_closed()
             dense.load_prefetched()
             return
-        _stepping.send(self._relay, pushes)
+        _stepping.send(self._communicator, pushes)
         if is_edited:  # What was prefetched is from before the edit, and a flush drops it.
-            self._relay.flush()
+            self._communicator.flush()
         dense.load_prefetched(or_pull=is_edited)
         dense.prefetch()
 

@@ -14,16 +14,19 @@ from ..protocol.wire import Message
 from ..transport.io import Blocking
 
 
-def has_other_workers(relay: Communicator[Any]) -> bool:
-    config = relay._barrier_config if isinstance(relay, Stepwise) else None
+def has_other_workers(communicator: Communicator[Any]) -> bool:
+    config = communicator._barrier_config if isinstance(communicator, Stepwise) else None
     return config is not None and config.get("workers") != 1
 
 
-def open_table(relay: Communicator[Any], name: str, config: Message) -> DenseTable[Any]:
-    relay._check()
-    return cast(DenseTable[Any], Blocking.drive(relay._open(DenseTable, name, "dense", config)))
+def open_table(communicator: Communicator[Any], name: str, config: Message) -> DenseTable[Any]:
+    communicator._check()
+    table = Blocking.drive(communicator._open(DenseTable, name, "dense", config))
+    return cast(DenseTable[Any], table)
 
 
-def queue_for_round(relay: Communicator[Any], table: DenseTable[Any], op: Operation[Any]) -> None:
+def queue_for_round(
+    communicator: Communicator[Any], table: DenseTable[Any], op: Operation[Any]
+) -> None:
     op.fields["round"] = None  # It is known when the edit is sent.
-    Blocking.drive(relay._push(table, op))
+    Blocking.drive(communicator._push(table, op))

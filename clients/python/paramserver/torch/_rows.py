@@ -46,7 +46,7 @@ class Rows:
         self.takes_clicks = table.config["accessor"]["type"] != "default"
         self.has_optimizer = False
         self.has_left_run = False  # It was pickled without its sync communicator.
-        self._relay = chosen
+        self._communicator = chosen
         self.announced: Distinct | None = None
         self._passes = 0
         self._gathered_since_pull = False
@@ -81,10 +81,10 @@ class Rows:
             self._warn_not_restored()
 
     @property
-    def relay(self) -> Communicator[Any]:
+    def communicator(self) -> Communicator[Any]:
         """The communicator that the table came from, or else one that waits for the server."""
-        self._relay = self._relay or Stepwise(self.table._session, Team(), 1, None)
-        return self._relay
+        self._communicator = self._communicator or Stepwise(self.table._session, Team(), 1, None)
+        return self._communicator
 
     def stamp(self) -> dict[str, Any]:
         """What a state dict records in place of the rows."""
@@ -134,7 +134,7 @@ class Rows:
         is_counted = config["accessor"]["type"] != "default" or config["admission"]
         if not (is_counted or config["reduce"] == "mean_per_id"):
             tallies = {}
-        elif isinstance(self.relay, Geo):
+        elif isinstance(self.communicator, Geo):
             tallies = {"counts": tallies["counts"]}
         if scale != 1 or grads.dtype is not torch.float32 or not grads.is_cpu:
             grads = (grads / scale).float().cpu()
@@ -171,21 +171,23 @@ class Rows:
         )
 
 
-def share_relay(everyone: Sequence[Rows], relay: Communicator[Any] | None = None) -> Any:
+def share_communicator(
+    everyone: Sequence[Rows], communicator: Communicator[Any] | None = None
+) -> Any:
     """Have these travel together, and return the communicator that carries them."""
     chosen = [rows.chosen for rows in everyone if rows.chosen is not None]
-    relay = relay or (chosen[0] if chosen else everyone[0].relay)
-    is_plain = isinstance(relay, Stepwise) and not is_sync(relay)
+    communicator = communicator or (chosen[0] if chosen else everyone[0].communicator)
+    is_plain = isinstance(communicator, Stepwise) and not is_sync(communicator)
     for rows in everyone:
-        is_own = rows.chosen is relay or (rows.chosen is None and is_plain)
-        if not is_own or rows.table._session.url != relay._session.url:
+        is_own = rows.chosen is communicator or (rows.chosen is None and is_plain)
+        if not is_own or rows.table._session.url != communicator._session.url:
             raise InvalidInput(
                 f"table {rows.table.name!r} is reached another way than the rest; "
                 "open them all from one communicator, or all from one client"
             )
-        rows._relay = relay
-    return relay
+        rows._communicator = communicator
+    return communicator
 
 
-def is_sync(relay: Communicator[Any] | None) -> bool:
-    return isinstance(relay, Stepwise) and relay._barrier_config is not None
+def is_sync(communicator: Communicator[Any] | None) -> bool:
+    return isinstance(communicator, Stepwise) and communicator._barrier_config is not None

@@ -32,27 +32,26 @@ def _owner(op: Operation[None], row: int) -> str:
     return f"id {op.fields['ids'][row]}" if "ids" in op.fields else f"weight {row}"
 
 
-def send(relay: Communicator[Any], pushes: Pushes) -> None:
-    relay._check()
-    _check_sizes(relay, pushes)
+def send(communicator: Communicator[Any], pushes: Pushes) -> None:
+    communicator._check()
+    _check_sizes(communicator, pushes)
 
     async def push_all() -> None:
         for table, op in pushes:
             if op is not None:
-                await relay._push(table, op)
+                await communicator._push(table, op)
 
     Blocking.drive(push_all())
-    relay.step()
+    communicator.step()
 
 
-def _check_sizes(relay: Communicator[Any], pushes: Pushes) -> None:
+def _check_sizes(communicator: Communicator[Any], pushes: Pushes) -> None:
     """A push that no request can hold would be refused after the others were applied."""
-    session = relay._session
+    session = communicator._session
     limit = Blocking.drive(session.limits())["max_body_size"]
-    limit *= (session.layout.servers if session.layout else 1) * (
-        2 if session._half_precision else 1
-    )
-    for table, op in () if isinstance(relay, Geo) else pushes:
+    limit *= session.layout.servers if session.layout else 1
+    limit *= 2 if session._half_precision else 1
+    for table, op in () if isinstance(communicator, Geo) else pushes:
         if op is not None and _size(op) > limit:
             raise TooLarge(
                 f"table {table.name!r}: its gradient is too large for one request. The step was "
@@ -74,5 +73,5 @@ def step(everyone: Sequence[Rows], scale: float | None) -> bool:
     if fault is not None and scale is None:
         raise fault
     # A skipped step still ends its round, so that the other workers go on.
-    send(everyone[0].relay, [] if fault else pushes)
+    send(everyone[0].communicator, [] if fault else pushes)
     return fault is None

@@ -2,7 +2,7 @@
 
 import secrets
 
-from ..protocol.keys import RetryKey
+from ..protocol.retry_keys import RetryKey
 
 
 class KeyPool:

@@ -4,8 +4,8 @@ from collections.abc import Awaitable, Callable, Collection, Mapping, Sequence
 
 from ..errors import CertificateError, Error, Unavailable, from_problem
 from ..groups import epochs_of, restricted, with_epochs
-from ..keys import RetryKey
 from ..layout import Layout
+from ..retry_keys import RetryKey
 from ..wire import Message
 from .base import ByRank, Split
 

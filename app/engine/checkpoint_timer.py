@@ -5,7 +5,7 @@ import logging
 from datetime import UTC, datetime
 from typing import Protocol
 
-from paramserver.protocol.keys import RetryKey
+from paramserver.protocol.retry_keys import RetryKey
 
 from ..storage.checkpoints import chain_length
 from ..tables.plan import Result
