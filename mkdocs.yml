@@ -17,11 +17,14 @@ nav:
   - Guides:
       - Training:
           - torch.md
+          - torch-idioms.md
           - python.md
           - tables.md
+          - optimizers.md
           - changing-tables.md
           - disk.md
           - training.md
+          - rounds.md
           - typescript.md
           - Examples: repository/examples/README.md
       - Saving and moving a model:
@@ -37,9 +40,14 @@ nav:
           - cluster.md
           - resizing.md
           - standbys.md
-          - deploy.md
           - coordinators.md
+      - In production:
           - operations.md
+          - docker.md
+          - kubernetes.md
+          - ray.md
+          - security.md
+          - monitoring.md
           - dashboard.md
           - sizing.md
   - Reference:

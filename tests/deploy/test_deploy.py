@@ -373,7 +373,8 @@ def test_the_image_has_what_the_manuals_bucket_needs():
         "optional-dependencies"
     ]
     installed = {re.match(r"[\w-]+", each)[0] for extra in extras for each in offered[extra]}
-    (protocol,) = re.findall(r"checkpoints.url=(\w+)://", (ROOT / "docs" / "deploy.md").read_text())
+    manual = (ROOT / "docs" / "kubernetes.md").read_text()
+    (protocol,) = set(re.findall(r"checkpoints.url=(\w+)://", manual))
     assert known_implementations[protocol]["class"].partition(".")[0] in installed
 
 

@@ -22,7 +22,7 @@ BLOCK = re.compile(r"^```(python|sh|js)\n(.*?)^```", re.MULTILINE | re.DOTALL)
 PLAIN_COMMANDS = re.compile(r"(paramserver( +([\w./:=,-]+|'[^'\n]*'))*( +#.*)?\n)+")
 TYPESCRIPT = ROOT / "clients" / "typescript"
 # These pages go on from a table that the reader already has.
-WITH_ITEMS = {"checkpoints.md", "formats.md", "operations.md"}
+WITH_ITEMS = {"checkpoints.md", "formats.md", "monitoring.md"}
 # The tutorial starts servers of its own, and has its own test.
 WITH_CODE = [page for page in PAGES if BLOCK.search(page.read_text()) and page.stem != "tutorial"]
 
