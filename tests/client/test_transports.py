@@ -220,3 +220,23 @@ def test_an_async_client_goes_on_after_a_refusal_that_came_before_its_body_had_l
     with ps.local(token="full", read_token="read") as client:
         client.dense_table("w", size=4_000_000, optimizer=SUM).assign(np.arange(4_000_000))
         assert (asyncio.run(main(client.url)) == np.arange(4_000_000)).all()
+
+
+def test_https_does_not_go_over_a_plain_connection_to_the_same_port(url):
+    extensions = {"timeout": {"connect": 20, "read": 20}}
+    plain, secure = (
+        httpx.Request("GET", f"{each}/healthz", extensions=extensions)
+        for each in (url, url.replace("http", "https"))
+    )
+
+    async def ask():
+        async with AsyncArrayTransport() as transport:
+            await transport.handle_async_request(plain)
+            with pytest.raises(httpx.ConnectError):
+                await transport.handle_async_request(secure)
+
+    asyncio.run(ask())
+    with ArrayTransport() as transport:
+        transport.handle_request(plain)
+        with pytest.raises(httpx.ConnectError):
+            transport.handle_request(secure)

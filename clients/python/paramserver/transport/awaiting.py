@@ -19,14 +19,14 @@ class AsyncArrayTransport(httpx.AsyncBaseTransport):
     """Connections are not limited, or calls waiting at a barrier could block the last arrival."""
 
     def __init__(self, ca: str | Path | None = None) -> None:
-        self._idle: dict[bytes, list[_Connection]] = {}
+        self._idle: dict[tuple[str, bytes], list[_Connection]] = {}
         self._addresses = Addresses(ca)
 
     async def handle_async_request(self, request: httpx.Request) -> httpx.Response:
         return (await self.exchange(HttpRequest.from_httpx(request))).to_httpx()
 
     async def exchange(self, request: HttpRequest) -> HttpResponse:
-        idle = self._idle.setdefault(request.host, [])
+        idle = self._idle.setdefault(request.origin, [])
         connection = _take_reusable(idle) or await self._connect(request)
         try:
             async with asyncio.timeout(request.read_timeout):

@@ -26,7 +26,7 @@ class ArrayTransport(httpx.BaseTransport):
 
     def __init__(self, ca: str | Path | None = None) -> None:
         # Appending and popping are atomic, so threads share these lists without a lock.
-        self._idle: dict[bytes, list[tuple[float, socket.socket]]] = {}
+        self._idle: dict[tuple[str, bytes], list[tuple[float, socket.socket]]] = {}
         self._addresses = Addresses(ca)
 
     def handle_request(self, request: httpx.Request) -> httpx.Response:
@@ -36,7 +36,7 @@ class ArrayTransport(httpx.BaseTransport):
 
     def exchange(self, request: HttpRequest) -> Iterator[HttpResponse | None]:
         """Yields None once the request is sent, so that others can be, then the response."""
-        idle, watch = self._idle.setdefault(request.host, []), watch_of(request)
+        idle, watch = self._idle.setdefault(request.origin, []), watch_of(request)
         connection = _take_reusable(idle) or in_thread(
             partial(self._connect, request), watch, socket.socket.close
         )

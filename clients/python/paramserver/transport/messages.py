@@ -41,8 +41,9 @@ class HttpRequest:
     should_abandon: Callable[[], Coroutine[Any, Any, bool]] | None = None
 
     @property
-    def host(self) -> bytes:
-        return self.headers[0][1]
+    def origin(self) -> tuple[str, bytes]:
+        """Requests may share a connection only if this is the same."""
+        return self.url.scheme, self.headers[0][1]
 
     def serialize(self) -> list[Buffer]:
         """The request line and headers, followed by the body's buffers."""
