@@ -94,7 +94,7 @@ class Peers:
         with as_refusals():
             requests = {n: requests_to(layouts[n], action, {n: remote[n]})[0] for n in remote}
         paired = {rank for rank, own in layouts.items() if len(own.copies[rank]) > 1}
-        if paired:
+        if layouts:  # Even with no pairs, so that those of another layout are forgotten.
             self._sender.routes.learn(layouts[max(layouts)].copies)
         delivery = self._deliver(requests, paired, headers, wait_seconds)
         if own_rank not in messages:

@@ -3,6 +3,7 @@
 import threading
 from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import ExitStack
+from types import SimpleNamespace
 
 import httpx
 import numpy as np
@@ -153,6 +154,9 @@ def test_what_cannot_work_is_refused_before_anything_moves(servers, tmp_path):
     with Server() as alone, Server(**small) as full, Server(spare=True) as forgetful:
         refused(ask(a, a, b, alone), 409, "cannot_resize", alone.url, "--spare")
         refused(ask(a, a, full), 409, "cannot_resize", full.url, "--max-memory")
+        # The lead must forget this pair, or it would call b in place of the other.
+        no_pair = SimpleNamespace(url=f"{b.url}+{forgetful.url}")
+        refused(ask(a, a, no_pair), 409, "cannot_resize", "URL+URL")
         refused(ask(a, a, forgetful), 409, "cannot_resize", "--data-dir")
     refused(ask(a, a, alone), 409, "cannot_resize", alone.url, "no answer")
     refused(ask(a, b, a), 409, "cannot_resize", "rank 0 stays")
