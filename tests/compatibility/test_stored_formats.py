@@ -2,6 +2,8 @@
 
 A new format adds its own, in `fixtures/formatN` beside this file:
 python -m tests.compatibility.test_stored_formats FOLDER
+
+Those for the features that came with format 2 are opened in `test_format2.py`.
 """
 
 import json
