@@ -43,6 +43,7 @@ nav:
           - coordinators.md
       - In production:
           - operations.md
+          - upgrading.md
           - docker.md
           - kubernetes.md
           - ray.md
