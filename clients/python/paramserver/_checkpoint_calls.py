@@ -6,7 +6,7 @@ from typing import Any, cast
 from . import _copies
 from ._modes import Closing, Mode, call
 from ._session import Session
-from ._tables.base import path_of
+from ._tables.catalog import path_of
 from ._types import CheckpointInfo, Checkpointing, DamagedCheckpoint
 from .protocol.errors import InvalidInput
 from .protocol.wire import Message

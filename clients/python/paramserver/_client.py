@@ -12,8 +12,9 @@ from ._communicators import Background, Communicator, Geo, Stepwise, Team
 from ._modes import Mode, call
 from ._session import Session
 from ._tables.barrier import Barrier, open_barrier
-from ._tables.base import OnChange, Table, create, path_of
+from ._tables.base import Table
 from ._tables.batch import Batch
+from ._tables.catalog import OnChange, create, path_of
 from ._tables.dense import DenseTable
 from ._tables.global_step import GlobalStep
 from ._tables.sparse import SparseTable

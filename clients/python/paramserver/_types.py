@@ -29,9 +29,10 @@ class ServerInfo(TypedDict):
     """What `Client.info` returns.
 
     `peers` has every server's URL, and is empty outside a cluster. `rank` is this server's place in
-    it. `durable` says whether there is a data directory. `kinds`, `optimizers` and `features` list
-    what this version can do. `role` is "primary", "standby" or "replica". A replica `follows` a
-    URL, is at most `lag_seconds` behind it, and has a `follow_error` while it cannot follow.
+    it, or None for a spare. `durable` says whether there is a data directory. `kinds`, `optimizers`
+    and `features` list what this version can do. `role` is "primary", "standby", "replica" or
+    "spare". A replica `follows` a URL, is at most `lag_seconds` behind it, and has a `follow_error`
+    while it cannot follow.
     `copies` has each rank's one or two URLs. In a pair, `copy` says which of the two this server
     is, and `pair` has the `term`, which copy is `primary`, and whether the standby is `in_sync`.
     """
@@ -39,7 +40,7 @@ class ServerInfo(TypedDict):
     version: str
     limits: Limits
     peers: list[str]
-    rank: int
+    rank: int | None
     layout: str
     durable: bool
     kinds: list[str]

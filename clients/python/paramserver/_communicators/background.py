@@ -7,7 +7,7 @@ from typing import Any
 
 from .._modes import Mode
 from .._session import Session
-from .._tables.base import Operation
+from .._tables.operation import Operation
 from ..protocol.arrays import Floats
 from ..protocol.errors import Unavailable
 from .merging import Merging

@@ -12,8 +12,8 @@ from numpy.typing import ArrayLike
 from .. import _copies
 from .._modes import Closing, Mode, call
 from .._session import Session
-from .._tables.base import Operation
 from .._tables.dense import DenseTable
+from .._tables.operation import Operation
 from .._tables.options import DensePushOptions, SparsePullOptions, SparsePushOptions
 from .._tables.sparse import SparseTable
 from .._types import CheckpointInfo

@@ -6,8 +6,9 @@ import numpy as np
 
 from .._modes import Mode
 from .._session import Session
-from .._tables.base import Operation, create
+from .._tables.catalog import create
 from .._tables.dense import DenseTable
+from .._tables.operation import Operation
 from .._tables.sparse import SparseTable
 from ..protocol.arrays import Floats, Ids
 from ..protocol.bags import Bags, check_bags, not_padding

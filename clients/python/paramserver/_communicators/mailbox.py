@@ -8,7 +8,7 @@ import orjson
 import xxhash
 
 from .._session import Session
-from .._tables.base import path_of
+from .._tables.catalog import path_of
 from ..protocol.errors import NotFound
 from ..protocol.wire import Message
 

@@ -10,7 +10,7 @@ from dataclasses import replace
 import numpy as np
 
 from .._modes import Mode
-from .._tables.base import Operation
+from .._tables.operation import Operation
 from ..protocol.arrays import Floats, first_unfit
 from ..protocol.text_keys import with_nulls
 from ..protocol.wire import Message

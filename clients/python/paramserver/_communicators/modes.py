@@ -3,7 +3,7 @@
 from typing import Any
 
 from .._session import Session
-from .._tables.base import create, path_of
+from .._tables.catalog import create, path_of
 from ..protocol.errors import Conflict
 from ..protocol.wire import Message
 

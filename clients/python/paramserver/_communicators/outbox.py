@@ -6,8 +6,9 @@ from concurrent.futures import Future
 from typing import Any, NamedTuple
 
 from .._session import Session
-from .._tables.base import Operation, send_batch
 from .._tables.dense import DenseTable
+from .._tables.operation import Operation
+from .._tables.sending import send_batch
 from .._tables.sparse import SparseTable
 from ..protocol.arrays import Floats
 from ..protocol.errors import Error, InvalidInput, Unavailable

@@ -5,7 +5,7 @@ from typing import Any, Generic
 from .._modes import Mode
 from .._session import Session
 from .._tables.barrier import Barrier, open_barrier
-from .._tables.base import create, join, path_of
+from .._tables.catalog import create, join, path_of
 from ..protocol.errors import Conflict
 from ..protocol.wire import Message
 from .modes import open_in_mode

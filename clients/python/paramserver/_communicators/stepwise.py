@@ -7,7 +7,7 @@ from typing import Any, cast
 
 from .._modes import Mode
 from .._session import Session
-from .._tables.base import Operation
+from .._tables.operation import Operation
 from .._tables.sparse import SparseTable
 from ..protocol.arrays import Floats
 from ..protocol.errors import (

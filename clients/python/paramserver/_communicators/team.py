@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any, Self
 
 from .._tables.barrier import Barrier
-from .._tables.base import Operation, no_result
+from .._tables.operation import Operation, no_result
 from ..protocol.splitting import to_every_server
 
 

@@ -9,7 +9,9 @@ from .._types import BarrierConfig, BarrierStats
 from ..protocol.errors import Conflict, Error
 from ..protocol.splitting import to_every_server
 from ..protocol.wire import Message
-from .base import Operation, Table, create, join, no_result, without_none
+from .base import Table
+from .catalog import create, join, joined
+from .operation import Operation, no_result, without_none
 
 
 class Round(NamedTuple):
@@ -93,9 +95,7 @@ class Barrier(Table[Mode], Closing[Mode]):
 
     async def _arrival(self, brief: bool) -> Operation[Round]:
         """With `brief`, the reply may leave out the workers, who can be thousands."""
-        membership = self._session.memberships.get(self.name) or await join(
-            self._session, self.name
-        )
+        membership = await joined(self._session, self.name)
         # No retry key: the server counts a repeated arrival once.
         fields = membership.fields(self._session.worker) | without_none(run=membership.run)
         if brief and membership.join is not None:  # The two fields came with the same release.
@@ -137,7 +137,7 @@ async def open_barrier(session: Session[Mode], name: str, config: Message) -> Ba
     barrier = Barrier(session, await create(session, name, "barrier", config))
     membership = session.memberships.get(name)
     # Joining again would discard what this worker has pushed in the round.
-    joined = membership is not None and not membership.left and membership.epoch == barrier._epoch
-    if session.worker is not None and not joined:
+    is_member = membership and not membership.left and membership.epoch == barrier._epoch
+    if session.worker is not None and not is_member:
         await join(session, name)
     return barrier

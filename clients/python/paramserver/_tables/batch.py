@@ -9,10 +9,12 @@ from .._modes import Closing, Mode
 from .._session import Session
 from ..protocol.arrays import Floats
 from ..protocol.errors import Error, InvalidInput
-from .base import Operation, Table, send_batch
+from .base import Table
 from .dense import DenseTable
 from .global_step import GlobalStep, Progress
+from .operation import Operation
 from .options import DensePushOptions, SparsePullOptions, SparsePushOptions
+from .sending import send_batch
 from .sparse import Deleted, SparseTable
 
 T = TypeVar("T")

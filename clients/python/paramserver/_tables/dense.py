@@ -16,8 +16,9 @@ from .._types import DenseConfig, DenseStats
 from ..protocol.arrays import Floats
 from ..protocol.errors import Conflict, InvalidInput
 from ..protocol.splitting.dense import split_pull_dense, split_push_dense, split_push_dense_param
-from .base import Operation, TrainableTable, lr_field, no_result, without_none
+from .operation import Operation, lr_field, no_result, without_none
 from .staleness import STALE_CODES
+from .trainable import TrainableTable
 
 T = TypeVar("T")
 

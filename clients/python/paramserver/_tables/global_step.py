@@ -5,7 +5,8 @@ from typing import NamedTuple
 from .._modes import Mode, call
 from .._types import GlobalStepConfig, GlobalStepStats
 from ..protocol.splitting import to_every_server
-from .base import Operation, Table
+from .base import Table
+from .operation import Operation
 
 
 class Progress(NamedTuple):

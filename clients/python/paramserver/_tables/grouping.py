@@ -10,10 +10,8 @@ from ..protocol.errors import Error
 from ..protocol.groups import joined
 from ..protocol.text_keys import COLUMNS
 from ..protocol.wire import Message
-from .operation import Operation
+from .operation import Call, Operation
 from .splitting import arrays_agree
-
-Call = tuple[Any, Operation[Any]]  # with the table's handle
 
 _GROUPED = ("pull_sparse", "push_sparse", "prefetch")
 # These touch only their own table. Any other may change what a push does, as a global step would.

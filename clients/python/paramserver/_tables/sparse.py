@@ -25,13 +25,14 @@ from ..protocol.splitting.sparse import (
 from ..protocol.text_keys import COLUMNS
 from ..protocol.wire import Message
 from ..transport.sender import CHECKPOINT_SECONDS
-from .base import Operation, TrainableTable, lr_field, no_result, without_none
 from .naming import row_fields
+from .operation import Operation, lr_field, no_result, without_none
 from .options import Combiner
 from .results import Changes as Changes
 from .results import Deleted as Deleted
 from .results import Page as Page
 from .results import read_deleted, read_page
+from .trainable import TrainableTable
 
 
 class SparseTable(TrainableTable[Mode]):

@@ -10,10 +10,10 @@ from typing import Any, TypeVar
 
 from ..protocol.bags import not_padding
 from ..protocol.errors import Conflict, Error
-from .operation import Operation
+from .operation import Calls, Operation
 
 T = TypeVar("T")
-Calls = Sequence[tuple[Any, Operation[Any]]]  # with the table's handle
+
 
 # A server that no longer holds any of the table gives the second.
 STALE_CODES = ("stale_layout", "wrong_server")

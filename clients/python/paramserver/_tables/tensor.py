@@ -10,7 +10,8 @@ from .._arrays import as_array, as_integers
 from .._modes import Mode, call
 from .._types import TensorStats
 from ..protocol.errors import InvalidInput
-from .base import Operation, Table, no_result, without_none
+from .base import Table
+from .operation import Operation, no_result, without_none
 
 _DTYPES = ("float32", "float64", "int32", "int64", "bool")
 

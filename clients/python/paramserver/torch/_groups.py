@@ -7,7 +7,7 @@ from typing import Any
 
 from .._communicators import Background, Communicator, Geo
 from .._communicators.base import Handle
-from ..protocol.arrays import MAX_MAGNITUDE
+from .._tables.operation import lr_field
 from ..protocol.errors import InvalidInput
 from ..protocol.wire import Message
 from ..transport.io import Blocking
@@ -44,9 +44,8 @@ class Server:
         lr, base = float(group["lr"]), group["table_lr"]
         if lr == base:
             return {}
-        if not 0 <= lr <= MAX_MAGNITUDE:
-            raise InvalidInput(f"lr must be a finite number from 0 up, not {lr}")
-        return {"lr_scale": lr / base} if base and "lr_scale" in self._features else {"lr": lr}
+        fields = lr_field(lr)
+        return {"lr_scale": lr / base} if base and "lr_scale" in self._features else fields
 
     def skip_fields(self, table: Handle, idle: list[str]) -> Message:
         """A parameter without a gradient stays as it is. To many rules, zeros would do as well."""

@@ -20,7 +20,7 @@ from torch import Tensor, nn
 from .. import _copies
 from .._client import Client
 from .._session import Session
-from .._tables.base import create, path_of
+from .._tables.catalog import create, path_of
 from .._tables.dense import DenseTable
 from .._tables.tensor import TensorTable
 from ..protocol.errors import InvalidInput, NotFound

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from .._communicators import Communicator, Geo
 from .._communicators.base import Handle
-from .._tables.base import Operation
+from .._tables.operation import Operation
 from ..protocol.arrays import Floats, Ids
 from ..protocol.bags import not_padding_in_group
 from ..protocol.errors import InvalidInput

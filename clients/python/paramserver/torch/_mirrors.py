@@ -10,8 +10,8 @@ import torch
 import xxhash
 from torch import Tensor
 
-from .._tables.base import Operation, without_none
 from .._tables.dense import DenseTable
+from .._tables.operation import Operation, without_none
 from ..protocol.arrays import MAX_MAGNITUDE, Floats
 from ..protocol.errors import Conflict
 from ..protocol.splitting.dense import split_push_dense_param

@@ -13,7 +13,8 @@ from torch import Tensor, nn
 from .._client import Client
 from .._communicators import Background, Communicator
 from .._communicators.base import Handle
-from .._tables.base import OnChange, Operation
+from .._tables.catalog import OnChange
+from .._tables.operation import Operation
 from .._types import CheckpointInfo
 from ..protocol.errors import InvalidInput
 from . import _ddp, _loads, _stepping

@@ -8,8 +8,8 @@ from typing import Any, cast
 
 from .._communicators import Communicator
 from .._communicators.stepwise import Stepwise
-from .._tables.base import Operation
 from .._tables.dense import DenseTable
+from .._tables.operation import Operation
 from ..protocol.wire import Message
 from ..transport.io import Blocking
 

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from .._communicators import Communicator, Geo, Parameters, Stepwise, Team
-from .._tables.base import Operation, no_result
+from .._tables.operation import Operation, no_result
 from .._tables.sparse import SparseTable
 from ..protocol.arrays import Ids
 from ..protocol.errors import InvalidInput

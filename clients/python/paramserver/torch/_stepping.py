@@ -5,7 +5,7 @@ from typing import Any
 
 from .._communicators import Communicator, Geo
 from .._communicators.base import Handle
-from .._tables.base import Operation
+from .._tables.operation import Operation
 from ..protocol.arrays import MAX_MAGNITUDE, first_unfit
 from ..protocol.errors import InvalidInput, TooLarge
 from ..transport.io import Blocking
