@@ -73,7 +73,7 @@ def create_app(settings: Settings | None = None) -> FastAPI:
     resize.add_routes(app, handler)
     pair_routes.add_routes(app, handler, settings, pair)
     copies.add_routes(app, handler, settings)
-    service.add_routes(app, served, settings, metrics)
+    service.add_routes(app, handler, served, settings, metrics)
     keys.add_routes(app)
     pages.add_routes(app)
     _add_head_routes(app)

@@ -62,10 +62,8 @@ class Metrics:
     def observe_refusal(self, refusal: Refusal) -> None:
         self._refusals.labels(refusal.code).inc()
         table = self._handler.service.engine.catalog.tables.get(refusal.facts.get("table", ""))
-        if isinstance(table, Trainable) and refusal.facts.get("op") in (
-            "push_dense",
-            "push_sparse",
-        ):
+        is_push = refusal.facts.get("op") in ("push_dense", "push_sparse")
+        if is_push and isinstance(table, Trainable):
             table.activity.counts["refused"] += 1
 
     def collect(self) -> Iterator[Metric]:

@@ -1,4 +1,4 @@
-"""Several servers as one. This is the only part of the server that calls other servers."""
+"""Several servers as one: every call from one rank to another."""
 
 from .service import ClusterService
 

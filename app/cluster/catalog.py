@@ -54,11 +54,12 @@ class ClusterCatalog:
             shares, earlier = await self._shares(name), _epochs(shares)
         if not shares:
             raise self._engine.catalog.not_found(name)
-        for rank in set(self._peers.everyone) - shares.keys():
+        if missing := set(self._peers.everyone) - shares.keys():
+            lost = self._peers.layout.name(min(missing))
             raise Refusal(
                 "table_not_found",
-                f"table {name!r} is missing on {self._peers.layout.name(rank)}, which has lost "
-                "its data; repeat the create, or load a checkpoint",
+                f"table {name!r} is missing on {lost}, which has lost its data; "
+                "repeat the create, or load a checkpoint",
             )
         if not self._agree(shares):
             raise mixed_state(name)
@@ -157,10 +158,8 @@ class ClusterCatalog:
         return (await self._all_shares(name))[name]
 
     async def _all_shares(self, name: str | None) -> dict[str, Shares]:
-        messages, layout = (
-            {rank: {"name": name} for rank in self._peers.everyone},
-            self._peers.layout,
-        )
+        layout = self._peers.layout
+        messages = {rank: {"name": name} for rank in self._peers.everyone}
         answers = await self._peers.send("describe", messages, lambda: self.describe_here(name))
         if self._peers.layout.version != layout.version:
             raise resized()

@@ -4,6 +4,7 @@
 2. Stage, for a checkpoint: each server reads its share, or makes its cut and starts to write.
    For a change that moves dense elements: each fetches its own, in `handover.py`.
    For a rewrite of rows on disk: each reads its own, and refuses damage.
+   For a step of a resize: each fetches what it is to hold, in `moving.py`.
 3. The lead logs its decision, and resends the commit until all have it. It commits last.
 
 Until the decision, any failure aborts, and so does a restart of the lead. A save has no third

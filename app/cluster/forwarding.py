@@ -97,10 +97,8 @@ class Forwarder:
         return await self._in_one_placement(partial(self._description, name))
 
     async def listing(self) -> list[Message]:
-        tables: list[Message] = (await self._in_one_placement(partial(self._description, None)))[
-            "tables"
-        ]
-        return tables
+        reply = await self._in_one_placement(partial(self._description, None))
+        return list(reply["tables"])
 
     async def _description(self, name: str | None) -> Message:
         if self._peers.rank == SPARE:
@@ -121,11 +119,10 @@ class Forwarder:
                     raise
                 await self._participant.until_placed()
                 if self._engine.share.version == version:
-                    detail = (
-                        "another server has been through a resize that this one knows nothing of"
-                    )
                     raise Refusal(
-                        "server_unavailable", f"{detail}; check its --peers and --data-dir"
+                        "server_unavailable",
+                        "another server has been through a resize that this one knows nothing of; "
+                        "check its --peers and --data-dir",
                     ) from None
 
     async def _route(
@@ -207,9 +204,8 @@ class Forwarder:
         if calls and isinstance(calls[0].operation, Barrier):
             answers = await self._wait_at_barrier(calls[0], partial(run, request.messages, None))
         elif key and clears and not self._engine.idempotency.knows(key):
-            answers = await self._in_transaction(calls, request, key) or await run(
-                request.messages, key
-            )
+            committed = await self._in_transaction(calls, request, key)
+            answers = committed or await run(request.messages, key)
         else:
             answers = await run(request.messages, key)
 

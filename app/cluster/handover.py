@@ -7,9 +7,6 @@ commit, and any replay of that, needs no other server.
 from collections.abc import Sequence
 from itertools import count, islice
 
-import numpy as np
-
-from paramserver.protocol import wire
 from paramserver.protocol.wire import Message
 
 from ..engine import Call, Engine
@@ -34,7 +31,7 @@ async def give(engine: Engine, conversion: Conversion, rank: int, number: int) -
     def encoded() -> Message:
         parts = conversion.source.converted(conversion.config, share, conversion.keeps_round)
         for part in islice(parts, number, None):
-            return {"part": np.frombuffer(b"".join(wire.encode(part)), np.uint8)}
+            return {"part": Receive.packed(part)}
         return {}
 
     return await engine.scheduler.compute(encoded, THREAD_COST)

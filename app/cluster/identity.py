@@ -43,10 +43,8 @@ async def learn_placement(engine: Engine, peers: Peers) -> None:
         replies = [answer for answer in answers.values() if not isinstance(answer, Error)]
         known = [Placement.parse(reply["placement"]) for reply in replies if reply.get("placement")]
         if known and state.transactions.placement is None and not state.tables:
-            latest, own = (
-                max(known, key=lambda each: each.version),
-                peers.layout.entries[peers.rank],
-            )
+            latest = max(known, key=lambda each: each.version)
+            own = peers.layout.entries[peers.rank]
             rank = latest.peers.index(own) if own in latest.peers else SPARE
             place = Place(placement=latest.model_copy(update={"rank": rank}))
             await engine.commit_directly([Call("", place)])
@@ -75,11 +73,10 @@ async def _identities(peers: Peers, all_must_answer: bool) -> dict[int, str]:
 
 
 def _check(peers: Peers, known: dict[int, str]) -> None:
+    def described(rank: int) -> str:
+        return f"{peers.layout.name(rank)} is of cluster {known[rank]}"
+
     ranks = list(known)
-    for other in [rank for rank in ranks if known[rank] != known[ranks[0]]]:
-        raise foreign_data(
-            *(
-                f"{peers.layout.name(rank)} is of cluster {known[rank]}"
-                for rank in (ranks[0], other)
-            )
-        )
+    for other in ranks[1:]:
+        if known[other] != known[ranks[0]]:
+            raise foreign_data(described(ranks[0]), described(other))

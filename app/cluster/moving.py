@@ -7,9 +7,6 @@ and any replay of that, needs no other server. `resizing.py` has the lead's side
 import asyncio
 from collections.abc import Iterable
 
-import numpy as np
-
-from paramserver.protocol import wire
 from paramserver.protocol.layout import LEAD, SLOTS, SPARE, Share
 from paramserver.protocol.wire import Message
 
@@ -130,7 +127,4 @@ class Mover:
 
 
 def _encoded(parts: Parts) -> list[Message]:
-    return [
-        {"source": name, "part": np.frombuffer(b"".join(wire.encode(part)), np.uint8)}
-        for name, part in parts
-    ]
+    return [{"source": name, "part": Receive.packed(part)} for name, part in parts]

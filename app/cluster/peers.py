@@ -30,10 +30,6 @@ _RETRY_SECONDS = 1.0
 _FAILOVER_SECONDS = 5.0  # for a rank with a standby, if the caller will wait so long
 
 
-async def _always() -> None:
-    pass
-
-
 class Peers:
     def __init__(
         self,
@@ -41,7 +37,7 @@ class Peers:
         token: str,
         ca: Path | None,
         identity: Callable[[], str | None],
-        confirm: Callable[[], Awaitable[None]] = _always,
+        confirm: Callable[[], Awaitable[None]],
     ) -> None:
         """`confirm` is awaited before anything is sent. It refuses if this copy may not send."""
         self.identity = identity

@@ -147,9 +147,9 @@ class Resizer:
             return "list a pair as URL+URL, and a server without a standby as one URL"
         if self._engine.settings.data_dir and not answer["is_durable"]:
             return "it has no --data-dir, so a restart would lose its share"
-        limits, theirs = self._engine.settings, answer["checkpoints"]
+        settings, theirs = self._engine.settings, answer["checkpoints"]
         own = {each["name"] for each in await self._checkpoints.listing()}
-        saves = own or limits.checkpoint_dir or limits.checkpoint_every
+        saves = own or settings.checkpoint_dir or settings.checkpoint_every
         if saves and (theirs is None or (own and own.isdisjoint(theirs))):
             return (
                 "saves would fail, since it does not see rank 0's; give both one --checkpoint-dir"

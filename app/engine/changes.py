@@ -6,6 +6,7 @@ from dataclasses import replace
 from typing import Annotated, Any, Self
 
 import numpy as np
+from numpy.typing import NDArray
 from pydantic import Field, InstanceOf, SerializeAsAny
 
 from paramserver.protocol import wire
@@ -175,7 +176,7 @@ class Copy(Change):
 
 @internal
 class Receive(Operation[Catalog]):
-    """Keep a part that another server has converted, until the open transaction ends."""
+    """Keep a part from another server, of a rewrite or a resize, until the transaction ends."""
 
     op = "receive"
     target = Catalog
@@ -184,6 +185,10 @@ class Receive(Operation[Catalog]):
 
     source: str
     part: InstanceOf[np.ndarray]  # a message, as bytes
+
+    @staticmethod
+    def packed(part: Result) -> NDArray[np.uint8]:
+        return np.frombuffer(b"".join(wire.encode(part)), np.uint8)
 
     def plan(self, catalog: Catalog) -> Plan:
         catalog[self.source].received.append(wire.decode(self.part.tobytes()))

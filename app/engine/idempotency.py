@@ -44,9 +44,8 @@ class KeyRecord:
     shape: str  # empty if only other servers have had the request
     # Of its writes alone, since reads are run again. A future until it has finished.
     results: list[Result] | asyncio.Future[list[Result]]
-    made: float = field(
-        default_factory=lambda: time.time()
-    )  # The wall clock goes on across restarts.
+    # By the wall clock, which goes on across restarts.
+    made: float = field(default_factory=lambda: time.time())
     # None unless it is from before a step of a resize. Then, for each space in which that has
     # brought in places that fared otherwise than this server's own: those that have had the write.
     applied: dict[str, list[int]] | None = None

@@ -7,17 +7,13 @@ import time
 from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
-from typing import Any
 
 from paramserver.protocol import wire
 from paramserver.protocol.retry_keys import RetryKey
-from paramserver.protocol.splitting import ByRank, Split, TableLayout, first
 
 from ..storage.log import Log
 from ..tables import optimizers
-from ..tables.base import Table
-from ..tables.operation import CheckedCall, Operation, public
-from ..tables.plan import Plan, Result
+from ..tables.operation import CheckedCall
 from ..tables.pushes import Push
 from ..tables.refusals import Refusal
 from ..tables.trainable import Trainable
@@ -193,25 +189,3 @@ def _may_overlap(call: CheckedCall) -> bool:
         and isinstance(table, Trainable)
         and type(table.config.optimizer).__module__.startswith(f"{optimizers.__name__}.")
     )
-
-
-def _split_flush(fields: Result, table: TableLayout) -> Split:
-    def join(replies: ByRank) -> Result:
-        return first(replies) | {"durable": all(reply["durable"] for reply in replies.values())}
-
-    return Split(table.everywhere(fields), join)
-
-
-@public
-class Flush(Operation[Table[Any]]):
-    """Force earlier writes to disk. `durable` is false on a server without a data directory."""
-
-    op = "flush"
-    splitter = _split_flush
-    target = Table
-    syncs_log = True
-    for_every_copy = True
-    reply = {"durable": bool}
-
-    def plan(self, table: Table[Any]) -> Plan:
-        return Plan()

@@ -32,7 +32,7 @@ async def write_paced(
     pause: AsyncExitStack,
     cut: Cut,
     write: Callable[[], T],
-    is_urgent: Callable[[], bool] = bool,
+    is_urgent: Callable[[], bool] = lambda: False,
 ) -> T:
     """End the `pause` in which `cut` was made, and run `write` in a thread.
 

@@ -7,6 +7,7 @@ from contextlib import AsyncExitStack, asynccontextmanager, nullcontext, suppres
 from datetime import UTC, datetime
 from typing import Any
 
+from paramserver.protocol.layout import LEAD
 from paramserver.protocol.retry_keys import RetryKey
 
 from ..storage import snapshots
@@ -92,7 +93,7 @@ class CheckpointManager:
         begun = [each["name"] for each in self.under_way.describe() if each["action"] == "save"]
         begun += self._engine.catalog.transactions.saves
         found = await in_thread(self.store.holding, table)
-        seen = self.store.last_seen_with(table) if self._engine.share.rank == 0 else []
+        seen = self.store.last_seen_with(table) if self._engine.share.rank == LEAD else []
         return sorted({*begun, *found, *seen})
 
     async def pin(self, name: str, pinned: bool) -> Result:

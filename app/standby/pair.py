@@ -205,9 +205,8 @@ class Pair:
             return False
         if record.ids[register.other] is None:
             return True
-        return waited > (
-            _GRACE_AS_PRIMARY if record.primary == register.copy else _GRACE_AS_STANDBY
-        )
+        grace = _GRACE_AS_PRIMARY if record.primary == register.copy else _GRACE_AS_STANDBY
+        return waited > grace
 
     async def _claim_from_disk(self, reading: Reading) -> Reading | None:
         """It recovers first, so that a damaged copy does not shut out a sound one."""
@@ -275,9 +274,8 @@ class Pair:
             if applying is not None:
                 await asyncio.wait([applying])
         # Each attempt costs the primary a snapshot.
-        self._backoff = (
-            0 if standby.is_listed else min(2 * self._backoff + _POLL_SECONDS, _LONGEST_BACKOFF)
-        )
+        longer = min(2 * self._backoff + _POLL_SECONDS, _LONGEST_BACKOFF)
+        self._backoff = 0 if standby.is_listed else longer
         return claim
 
     async def _watch(self, standby: Standby, applying: asyncio.Task[None]) -> Reading | None:

@@ -240,9 +240,7 @@ class Primary(Replication):
             # Without a lease, another copy may have been primary before the record was lost.
             if time.monotonic() >= self._lease_until():
                 return False
-        elif (found.job, found.term) != (self._record.job, self.term) or not register.is_listed(
-            found
-        ):
+        elif not self._is_own_term(found):
             return False
         shipper = self._shipper
         id = shipper.id if shipper and shipper.is_in_step and not shipper.is_lost else None
@@ -260,6 +258,10 @@ class Primary(Replication):
         if is_dropping:
             self._drop_standby()
         return True
+
+    def _is_own_term(self, record: Record) -> bool:
+        is_same = (record.job, record.term) == (self._record.job, self.term)
+        return is_same and self._register.is_listed(record)
 
     def _note_change(self, record: Record) -> None:
         if record.ids != self._record.ids and all(record.ids):

@@ -45,7 +45,7 @@ class Shipper:
         self._stuck = 0.0
         self._numbers = itertools.count()
         self._asked: dict[int, asyncio.Future[Message]] = {}
-        self._catching_up: asyncio.Task[None] | None = None
+        self._catching_up: asyncio.Task[None] | None = None  # asyncio keeps no reference to it.
 
     @property
     def is_in_step(self) -> bool:

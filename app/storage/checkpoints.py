@@ -42,9 +42,7 @@ class CheckpointStore:
         self._seen: dict[str, frozenset[str]] = {}
 
     def find(self, name: str) -> Snapshot | None:
-        snapshot = (
-            None if data_dir.is_reserved(name) and self._is_data_dir() else _find(self._root / name)
-        )
+        snapshot = None if self._is_reserved(name) else _find(self._root / name)
         if snapshot is not None:
             self._summaries[name] = summary(name, snapshot.manifest)
             self.note(name, snapshot.manifest)
@@ -61,7 +59,7 @@ class CheckpointStore:
         self._root.probe()
 
     def check_name(self, name: str) -> None:
-        if data_dir.is_reserved(name) and self._is_data_dir():
+        if self._is_reserved(name):
             raise invalid(f"name: checkpoints are in the data directory, which needs {name!r}")
 
     def chain(self, name: str) -> list[Snapshot]:
@@ -230,9 +228,9 @@ class CheckpointStore:
         is_shared = data_dir.CURRENT in names
         return [name for name in names if not (is_shared and data_dir.is_reserved(name))]
 
-    def _is_data_dir(self) -> bool:
+    def _is_reserved(self, name: str) -> bool:
         """The data directory's own snapshot must never be listed, deleted or pruned."""
-        return data_dir.CURRENT in self._root.names()
+        return data_dir.is_reserved(name) and data_dir.CURRENT in self._root.names()
 
     def _remove(self, name: str) -> None:
         self._summaries.pop(name, None)

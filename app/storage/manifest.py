@@ -59,9 +59,8 @@ class Manifest(BaseModel):
     log_start: int = 0  # the bytes of its log that the snapshot holds already
     placement: dict[str, Any] | None = None  # of a checkpoint, once its cluster has been resized
     tables: dict[str, SavedTable]
-    shares: list[
-        SavedShare
-    ] = []  # of a cluster, by rank: each is a snapshot in a folder of its own
+    # Of a cluster, by rank. Each is a snapshot in a folder of its own.
+    shares: list[SavedShare] = []
 
     @classmethod
     def new(cls, **fields: Any) -> Self:

@@ -128,7 +128,7 @@ class Table(Generic[ConfigT]):
         self.tables, self.share, self.disk = context
         # For each epoch that this one was loaded from, the last version that they share.
         self.ancestry: dict[str, int] = {}
-        # In a cluster: the parts that other servers have sent for the open transaction's rewrite.
+        # In a cluster: the parts that other servers have sent, for a rewrite or a step of a resize.
         self.received: list[Result] = []
 
     @classmethod

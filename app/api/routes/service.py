@@ -14,16 +14,19 @@ from ...standby import Pair
 from ...tables.base import KINDS
 from ...tables.optimizers import OPTIMIZERS
 from ...tables.refusals import Refusal
+from ..handler import OperationHandler
 from ..metrics import Metrics
 
 _SPARE = Query(description="With `false`, a spare is not ready, as a load balancer needs.")
 
 
-def _service(served: Service | Pair) -> Service:
-    return served.service if isinstance(served, Pair) else served
-
-
-def add_routes(app: FastAPI, served: Service | Pair, settings: Settings, metrics: Metrics) -> None:
+def add_routes(
+    app: FastAPI,
+    handler: OperationHandler,
+    served: Service | Pair,
+    settings: Settings,
+    metrics: Metrics,
+) -> None:
     @app.get("/healthz", tags=["service"])
     async def alive() -> dict[str, str]:
         """The process answers."""
@@ -33,14 +36,14 @@ def add_routes(app: FastAPI, served: Service | Pair, settings: Settings, metrics
     async def ready(spare: Annotated[str, _SPARE] = "true") -> dict[str, str]:
         """The server has its tables, recovered or copied from its source, and takes requests."""
         served.check_ready()
-        if spare == "false" and _service(served).engine.share.rank == SPARE:
+        if spare == "false" and handler.service.engine.share.rank == SPARE:
             raise Refusal("not_ready", "this server is a spare; `paramserver resize` adds it")
         return {"status": "ready"}
 
     @app.get("/v1/info", tags=["service"])
     async def info() -> dict[str, Any]:
         """The version, the role, the limits, and what tables can be made of."""
-        service = _service(served)
+        service = handler.service
         layout, rank = service.layout(), service.engine.share.rank
         return {
             "version": app.version,

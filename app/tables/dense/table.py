@@ -186,10 +186,8 @@ class DenseTable(Trainable[DenseConfig]):
         self._divide()
         if not self.is_here:
             self.held_pushes, self.held_rates = Counter(), {}
-        new, received = (
-            self.shards,
-            [part for part in self.received if part["part"] != "attributes"],
-        )
+        new = self.shards
+        received = [part for part in self.received if part["part"] != "attributes"]
         for part in self.received:
             if part["part"] == "attributes":
                 self.load(part, share)

@@ -80,5 +80,9 @@ class SparseConfig(TrainableConfig):
         """What is added up and stored for each id."""
         return (*(["count"] if self.admission else []), *self.accessor.tallies)
 
+    def pushed_tallies(self) -> tuple[str, ...]:
+        """What a push carries for each id, beside its gradient."""
+        return self.tallies() + (("count",) if self.reduce == "mean_per_id" else ())
+
     def overhead(self) -> int:
         return super().overhead() + _SHARD_OVERHEAD * self.shards

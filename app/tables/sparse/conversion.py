@@ -89,7 +89,7 @@ def _usage(part: Result, old: WriteContext, config: SparseConfig) -> Result:
 
 def _held(part: Result, config: SparseConfig) -> Result:
     """Where occurrences were not being counted, each held gradient stands for one."""
-    names = config.tallies() + (("count",) if config.reduce == "mean_per_id" else ())
+    names = config.pushed_tallies()
     occurrences = part.get("count", np.ones((len(part["ids"]), 1)))
     tallies = {name: part.get(name, occurrences * (name != "clicks")) for name in names}
     kept = ("part", "worker", "ids", "grads", "keys")

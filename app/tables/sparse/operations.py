@@ -214,7 +214,7 @@ class PushSparse(Push, OnTables, _OnIds):
     ) -> Callable[[ShardGroup, Segments], None]:
         """For this table, and those like it."""
         config, write, given = table.config, table.write_context(self.rate(table)), self._tallies()
-        names = config.tallies() + (("count",) if config.reduce == "mean_per_id" else ())
+        names = config.pushed_tallies()
         # Unless told otherwise, each occurrence is one show and no click.
         tallies = {name: given.get(name, self._occurrences(name)) for name in names}
 

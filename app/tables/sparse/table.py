@@ -97,7 +97,7 @@ class SparseTable(Trainable[SparseConfig]):
         """The most memory that a held push takes for each id."""
         if (config := self.config).mode != "sync":
             return 0
-        return 8 * (1 + len(config.tallies()) + (config.reduce == "mean_per_id")) + 4 * config.dim
+        return 8 * (1 + len(config.pushed_tallies())) + 4 * config.dim
 
     @property
     def held_overhead(self) -> int:
@@ -177,18 +177,7 @@ class SparseTable(Trainable[SparseConfig]):
         return Tick(seconds=min(seconds, _longest_tick(ttl)))
 
     def must_rewrite(self, config: SparseConfig) -> bool:
-        old, new = (
-            (
-                Usage(each).columns,
-                each.accessor.retention(),
-                each.padding_id,
-                each.dtype,
-                each.is_on_disk,
-            )
-            for each in (self.config, config)
-        )
-        is_alike = old == new and config.keep_keys == self.config.keep_keys
-        return not is_alike or super().must_rewrite(config)
+        return _row_format(self.config) != _row_format(config) or super().must_rewrite(config)
 
     def check_conversion(self, config: SparseConfig) -> None:
         if config.namespace != self.config.namespace and config.keep_keys and self.config.keep_keys:
@@ -216,7 +205,7 @@ class SparseTable(Trainable[SparseConfig]):
     def inherit(self, source: Self, state: Result) -> None:
         saved, is_copy = state["shards"], source.name != self.name
         floor = state["version"] if is_copy else max(shard["floor"] for shard in saved)
-        shards = [{"evicted": 0, "forgotten": 0, "floor": floor} for _ in self.shards]
+        shards = [_new_shard_state(floor) for _ in self.shards]
         for number, shard in enumerate(() if is_copy else saved):
             for count in ("evicted", "forgotten"):
                 shards[number % len(shards)][count] += shard[count]
@@ -230,9 +219,7 @@ class SparseTable(Trainable[SparseConfig]):
         self._rows_coming = 0
 
     def start_like(self, state: Result) -> None:
-        shards = [
-            {"evicted": 0, "forgotten": 0, "floor": state["version"]} for _ in state["shards"]
-        ]
+        shards = [_new_shard_state(state["version"]) for _ in state["shards"]]
         self.prepare_load(state)
         self.restore(state | {"shards": shards, "rewritten": state["version"]})
 
@@ -251,12 +238,8 @@ class SparseTable(Trainable[SparseConfig]):
         self.version = max([self.version, *stamps])
         super().move(share)
         self._rewritten = version = self.version
-        self.row_order, self.survey, shards, clock = (
-            secrets.token_hex(4),
-            None,
-            self.shards,
-            self.clock,
-        )
+        self.row_order, self.survey = secrets.token_hex(4), None
+        shards, clock = self.shards, self.clock
 
         def move() -> None:
             moving.apportion(shards, share)
@@ -298,7 +281,7 @@ class SparseTable(Trainable[SparseConfig]):
             store.end_reopening()
 
     def restore_resharded(self, states: Sequence[Result]) -> None:
-        fresh = {"evicted": 0, "forgotten": 0, "floor": max(state["version"] for state in states)}
+        fresh = _new_shard_state(max(state["version"] for state in states))
         # Servers' clocks differ a little, and the earliest expires no row before its time.
         own = {
             "clock": min(state["clock"] for state in states),
@@ -420,6 +403,16 @@ def group_of(tables: Sequence[SparseTable]) -> ShardGroup:
     shards = [shard for table in tables for shard in table.shards]
     stamps = [table.version for table in tables for _ in table.shards]
     return ShardGroup(shards, tables[0].config, stamps)
+
+
+def _row_format(config: SparseConfig) -> tuple[object, ...]:
+    """What decides how rows are stored, besides the optimizer."""
+    usage = Usage(config).columns, config.accessor.retention()
+    return usage, config.padding_id, config.dtype, config.is_on_disk, config.keep_keys
+
+
+def _new_shard_state(floor: int) -> dict[str, int]:
+    return {"evicted": 0, "forgotten": 0, "floor": floor}
 
 
 def _longest_tick(ttl: float) -> float:
