@@ -44,6 +44,7 @@ class Peers:
         self._confirm = confirm
         self.membership = membership
         self._sender = RetryingSender(Awaiting(None, ca), credentials(token), _RETRY_SECONDS)
+        self._paths_version = 0  # of the placement whose paths the sender has kept
 
     @property
     def layout(self) -> Layout:
@@ -78,6 +79,9 @@ class Peers:
 
         With `layout`, the ranks are that one's.
         """
+        if (version := self.layout.version) != self._paths_version:
+            self._sender.forget_paths()
+            self._paths_version = version
         own_rank = self.rank
         remote = {rank: message for rank, message in messages.items() if rank != own_rank}
         wait_seconds = WAIT_SECONDS.get() if wait_seconds is None else wait_seconds
