@@ -96,6 +96,7 @@ class Mover:
         givers = [LEAD] if old.rank == SPARE else givers
         asked = {rank: {"id": step.id, "rank": new.rank} for rank in givers}
         replies = self._peers.accepted(await self._peers.send("give", asked))
+        self._check_has_its_data(step, replies)
         ops = [op for reply in replies.values() for op in reply["ops"]]
         for rank in takers:
             parts = await self._departure(step.id, new.of(rank))
@@ -106,6 +107,20 @@ class Mover:
             writes = [*map(Receive.parse, ops), RecordTransaction(changes=given)]
             await engine.commit_directly([Call("", write) for write in writes])
             await engine.log_writer.sync()
+
+    def _check_has_its_data(self, step: Transaction, replies: dict[int, Message]) -> None:
+        """Otherwise it could take no rows, and would leave without anyone missing its own."""
+        assert step.placement is not None
+        if step.placement.rank == SPARE:  # It has given everything away.
+            return
+        if self._engine.share.rank == SPARE:
+            is_lost = "tables" not in replies[LEAD]["given"]  # The lead takes it for a member.
+            remedy = "start it with --peers and --rank in place of --spare, load a checkpoint"
+        else:
+            is_lost = not self._engine.catalog.tables.keys() >= set(step.locks)
+            remedy = "load a checkpoint"
+        if is_lost:
+            raise Refusal("table_not_found", f"it has lost its data; {remedy}, and resize again")
 
     async def _departure(self, id: str, taker: Share) -> Parts:
         catalog = self._engine.catalog

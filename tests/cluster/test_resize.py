@@ -207,3 +207,37 @@ def test_a_resize_waits_for_a_load_that_is_under_way(servers, tmp_path):
         loading.result()
         resizing.result()
         assert (client.table("rows").pull(IDS) == 1).all()
+
+
+@pytest.mark.parametrize(("rank", "as_spare"), [(1, False), (2, False), (2, True)])
+def test_a_resize_stops_at_a_server_that_has_lost_its_data(servers, tmp_path, rank, as_spare):
+    a, b, c, _ = servers
+
+    def has_stopped():
+        now = httpx.get(f"{a.url}/v1/resize").json()
+        return now.get("running") is False and (now["error"] or not now["target"])
+
+    def error_once_stopped():
+        until(has_stopped)
+        return httpx.get(f"{a.url}/v1/resize").json()["error"]
+
+    resize(a, b)
+    with ps.Client(a.url) as client:
+        client.sparse_table("rows", dim=64, **COUNTER).push(IDS, np.ones((len(IDS), 64)))
+        client.save_checkpoint("saved")
+        with c.full_disk(100_000):  # It can join, but cannot take b's rows.
+            ask(a, a, c).raise_for_status()
+            assert c.url in error_once_stopped()
+        lost = servers[rank]
+        member = {"peers": f"{a.url},{b.url},{c.url}", "rank": rank}
+        del lost.flags["spare"]
+        lost.flags |= {"data_dir": tmp_path / "empty", **({"spare": True} if as_spare else member)}
+        lost.restart()
+        if not as_spare:
+            until(lambda: httpx.get(f"{lost.url}/v1/info").json()["placement"])
+        a.restart()  # It takes the resize up again.
+        assert f"({lost.url}): it has lost its data" in error_once_stopped()
+        if not as_spare:
+            client.load_checkpoint("saved")
+            resize(a, c)
+            assert (client.table("rows").pull(IDS) == 1).all()
