@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from paramserver.protocol.errors import Error
 from paramserver.protocol.wire import Message
 from paramserver.transport.io import Blocking
-from paramserver.transport.routes import check_url
+from paramserver.transport.routes import address_of
 from paramserver.transport.sender import (
     CHECKPOINT_SECONDS,
     PreparedRequest,
@@ -37,10 +37,10 @@ class Pairs:
     @classmethod
     @contextmanager
     def at(cls, url: str, token: str | None) -> Iterator["Pairs"]:
-        check_url(url)
+        url = address_of(url)
         io = Blocking(None, os.environ.get("PARAMSERVER_CA") or None)
         try:
-            yield cls(url.rstrip("/"), RetryingSender(io, credentials(token), _RETRY_SECONDS))
+            yield cls(url, RetryingSender(io, credentials(token), _RETRY_SECONDS))
         finally:
             io.drive(io.close())
 

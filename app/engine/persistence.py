@@ -121,6 +121,8 @@ class Persistence:
                 await self.sweep()
                 logger.info("wrote a snapshot in %.1f s", time.monotonic() - start)
             except Refusal as refusal:
+                if self._waiting:  # It gave way to a load or a stop.
+                    continue
                 logger.warning(
                     "no snapshot could be written, so the log keeps growing: %s", refusal.detail
                 )
