@@ -63,6 +63,7 @@ nav:
       - reference/cli.md
       - protocol.md
       - errors.md
+      - combinations.md
       - glossary.md
   - Internals:
       - architecture.md
