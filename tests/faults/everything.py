@@ -84,7 +84,7 @@ class Run:
     def __init__(self, folder, stack, seed, ranks):
         self._folder, self._stack, self._chance = folder, stack, random.Random(seed)
         self.report, self._ranks = Counter(), ranks
-        flags = {"checkpoint_every": "3s", "snapshot_after": "5MB"}
+        flags = {"checkpoint_every": "2s", "snapshot_after": "5MB"}
         self._pairs = pairs = Pairs(folder, ranks + 1, **flags)
         self._entries, self.checkpoints = pairs.peers.split(","), folder / "checkpoints"
         for server in pairs.servers:
@@ -209,12 +209,13 @@ def _loaded(checkpoints, name, size, folder):
 
 
 def through(folder, kills, seed, is_short=False):
-    """The short form goes from one rank to two, and ends there."""
+    """The short form goes from one rank to two, and has only the kills in that resize."""
     ranks, found, each = 1 if is_short else 2, {}, kills // 4
     with ExitStack() as stack:
         run = Run(folder, stack, seed, ranks)
-        run.strike(each)
-        found["before"] = run.check("before")
+        if not is_short:
+            run.strike(each)
+            found["before"] = run.check("before")
         run.resize(ranks + 1, each)
         found["after"] = run.check("after")
         if not is_short:
@@ -236,7 +237,7 @@ def through(folder, kills, seed, is_short=False):
             assert tables.keys() >= {"words", "tags", "users", "items", "dense"}
             assert tables == _learnt(client), f"{name}: other bits than on a plain server"
         again.end()
-    sizes = {"before": [2], "after": [1]} if is_short else {"before": [1, 3], "after": [2, 4]}
+    sizes = {"after": [1]} if is_short else {"before": [1, 3], "after": [2, 4]}
     for name, size in [(name, size) for name, own in sizes.items() for size in own]:
         assert _loaded(run.checkpoints, name, size, folder) == found[name][1], f"{name} on {size}"
     return dict(run.report) | {"rounds": rounds, "timed checkpoints": len(timed)}

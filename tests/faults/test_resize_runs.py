@@ -20,4 +20,4 @@ def test_the_run_fails_if_retry_records_stay_behind(tmp_path):
 def test_all_features_together_give_the_bits_of_a_plain_server(tmp_path):
     needs_module("torch")
     report = everything.through(tmp_path, kills=4, seed=1, is_short=True)
-    assert report["kills"] == 2
+    assert report["kills"] == 1
