@@ -132,7 +132,8 @@ class Coordinator:
             await own.prepare(each[peers.rank], cluster)
             await self._settle_rounds(transaction)
             messages = {r: {"cluster": cluster, **each[r].model_dump()} for r in everyone[1:]}
-            peers.accepted(await peers.send("prepare", messages, wait_seconds=wait_seconds))
+            answers = await peers.send("prepare", messages, wait_seconds=wait_seconds)
+            peers.accepted(answers | {peers.rank: {}})  # A refusal by only some names its server.
             if is_staged:
                 ids = {rank: {"id": transaction.id} for rank in everyone}
                 answers = await peers.send(

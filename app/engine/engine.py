@@ -337,6 +337,8 @@ class Engine:
             self._next_warning = time.monotonic() + _WARNING_SECONDS
             logger.warning("refusing writes: %s", refusal.detail)
         largest = max(writes, key=lambda call: call.needs.growth)
+        if not largest.table:  # a step of a resize
+            return refusal
         return with_location(refusal, largest.table, largest.operation.op)
 
     async def _released(self, release: asyncio.Future[Result | Refusal]) -> Result:

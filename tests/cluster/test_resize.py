@@ -45,6 +45,15 @@ def resize(*target):
     assert (last["peers"], last["error"]) == ([server.url for server in target], None)
 
 
+def error_once_stopped(lead):
+    def has_stopped():
+        now = httpx.get(f"{lead.url}/v1/resize").json()
+        return now.get("running") is False and (now["error"] or not now["target"])
+
+    until(has_stopped)
+    return httpx.get(f"{lead.url}/v1/resize").json()["error"]
+
+
 def test_every_kind_of_table_through_growing_reordering_and_shrinking(servers):
     a, b, c, d = servers
     with ps.Client(a.url, direct=False, worker=0) as client:
@@ -212,22 +221,13 @@ def test_a_resize_waits_for_a_load_that_is_under_way(servers, tmp_path):
 @pytest.mark.parametrize(("rank", "as_spare"), [(1, False), (2, False), (2, True)])
 def test_a_resize_stops_at_a_server_that_has_lost_its_data(servers, tmp_path, rank, as_spare):
     a, b, c, _ = servers
-
-    def has_stopped():
-        now = httpx.get(f"{a.url}/v1/resize").json()
-        return now.get("running") is False and (now["error"] or not now["target"])
-
-    def error_once_stopped():
-        until(has_stopped)
-        return httpx.get(f"{a.url}/v1/resize").json()["error"]
-
     resize(a, b)
     with ps.Client(a.url) as client:
         client.sparse_table("rows", dim=64, **COUNTER).push(IDS, np.ones((len(IDS), 64)))
         client.save_checkpoint("saved")
         with c.full_disk(100_000):  # It can join, but cannot take b's rows.
             ask(a, a, c).raise_for_status()
-            assert c.url in error_once_stopped()
+            assert c.url in error_once_stopped(a)
         lost = servers[rank]
         member = {"peers": f"{a.url},{b.url},{c.url}", "rank": rank}
         del lost.flags["spare"]
@@ -236,8 +236,27 @@ def test_a_resize_stops_at_a_server_that_has_lost_its_data(servers, tmp_path, ra
         if not as_spare:
             until(lambda: httpx.get(f"{lost.url}/v1/info").json()["placement"])
         a.restart()  # It takes the resize up again.
-        assert f"({lost.url}): it has lost its data" in error_once_stopped()
+        assert f"({lost.url}): it has lost its data" in error_once_stopped(a)
         if not as_spare:
             client.load_checkpoint("saved")
             resize(a, c)
             assert (client.table("rows").pull(IDS) == 1).all()
+
+
+def test_a_resize_that_runs_out_of_memory_names_the_server_and_can_be_undone(tmp_path):
+    small, ids = {"spare": True, "max_memory": "4MiB"}, np.arange(40_000)
+    with (
+        Server(data_dir=tmp_path / "a") as a,
+        Server(data_dir=tmp_path / "b", **small) as b,
+        ps.Client(a.url) as client,
+    ):
+        rows = client.sparse_table("rows", dim=64, **COUNTER)
+        rows.assign(IDS, np.ones((len(IDS), 64)))
+        with b.full_disk(100_000):  # It joins, and the table then outgrows it.
+            ask(a, a, b).raise_for_status()
+            error_once_stopped(a)
+        rows.assign(ids, np.ones((len(ids), 64)))
+        a.restart()
+        assert error_once_stopped(a).startswith(f"server 1 ({b.url}): new rows would take")
+        resize(a)
+        assert (rows.pull(ids) == 1).all()
