@@ -12,6 +12,7 @@ from .engine import Engine
 T = TypeVar("T")
 
 _POLL_SECONDS = 0.005
+_REST_FACTOR = 1.6  # times the event loop's CPU time; with 1, training kept under half its speed
 # Writes wait while the rows copied for a cut take more than this, and this share of its tables.
 _LEAST_BACKLOG, _BACKLOG_SHARE = 32 << 20, 0.06
 # A store that takes nothing for so long has failed, and must not hold up training.
@@ -47,7 +48,8 @@ async def write_paced(
         while not writing.done():
             start = time.thread_time()
             await asyncio.wait([writing], timeout=_POLL_SECONDS)
-            cut.rest += time.thread_time() - start  # The busier the server, the slower the save.
+            # The busier the server, the slower the save.
+            cut.rest += _REST_FACTOR * (time.thread_time() - start)
             if cut.backlog > most or is_urgent():
                 async with engine.writes_paused(beside_rewrites=True):
                     await _wait(
