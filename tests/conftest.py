@@ -7,6 +7,7 @@ import pytest
 
 import paramserver as ps
 from paramserver import _local
+from paramserver.app.resources import usable_cpus
 from paramserver.transport.processes import as_arguments
 
 from .forking import Forked
@@ -34,6 +35,10 @@ SLOWEST_FILES = [
     "test_two_towers.py",
     "test_lightning_resume.py",
     "test_state_machine.py",
+    "test_failover.py",
+    "test_resize_runs.py",
+    "test_pair.py",
+    "test_clients.py",
     "test_modules.py",
     "test_reading.py",
     "test_site.py",
@@ -56,6 +61,11 @@ SLOWEST_FILES = [
 ]
 
 _numbers = itertools.count()
+
+
+def pytest_xdist_auto_num_workers():
+    """One more than the cores, since many tests wait for timeouts."""
+    return usable_cpus() + 1
 
 
 @pytest.hookimpl(trylast=True)

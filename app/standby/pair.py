@@ -304,6 +304,11 @@ class Pair:
 
     async def _lead(self, claim: Reading) -> None:
         assert claim.record is not None
+        # Before any write, since the term decides which copy goes on if the record is lost.
+        with suppress(OSError):  # A full disk must not keep reads from being served.
+            await self._register.remember(
+                job=claim.record.job, term=claim.record.term, was_primary=True
+            )
         service, engine = self.service, self.service.engine
         was_standby, self._standby = self._standby is not None, None
         primary = engine.log_writer.replication = Primary(engine, self._register, claim)
@@ -322,10 +327,6 @@ class Pair:
             self._set_primary(primary)
             level = logging.WARNING if claim.record.term > 1 else logging.INFO
             logger.log(level, "this copy is primary, in term %d", claim.record.term)
-            with suppress(OSError):  # A full disk must not keep reads from being served.
-                await self._register.remember(
-                    job=claim.record.job, term=claim.record.term, was_primary=True
-                )
             done, _ = await asyncio.wait([serving, *tasks[:2]], return_when=asyncio.FIRST_COMPLETED)
             for task in done:
                 task.result()

@@ -18,6 +18,7 @@ from ..helpers import BINARY, SUM, ZEROS, Cluster, document, refused, run
 FULL, READ = "full-sésame", "read-sesame"
 OPEN = {"/", "/healthz", "/readyz", "/docs", "/openapi.json"}
 READS = {
+    "prefetch",
     "pull_dense",
     "pull_sparse",
     "pull_geo_param",

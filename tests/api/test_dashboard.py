@@ -2,7 +2,6 @@
 
 import re
 import subprocess
-import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -15,7 +14,6 @@ import pytest
 import paramserver as ps
 
 from ..helpers import (
-    ROOT,
     SUM,
     ZEROS,
     Cluster,
@@ -26,6 +24,7 @@ from ..helpers import (
     until,
 )
 from ..standby.pairs import Pairs
+from ..storage.test_saves_under_load import with_held_store
 
 expect = needs_module("playwright.sync_api").expect
 
@@ -442,9 +441,7 @@ def test_a_standbys_page_shows_both_copies_through_a_failover(page, tmp_path):
 
 
 def test_a_table_on_disk_and_the_progress_of_its_save(page, tmp_path):
-    held_store = ROOT / "tests" / "storage" / "held_store.py"
-    server = Server(data_dir=tmp_path / "data")
-    server.command = [sys.executable, str(held_store), str(tmp_path)]
+    server = with_held_store(Server(data_dir=tmp_path / "data"), tmp_path)
     with server, ps.Client(server.url) as client, ThreadPoolExecutor() as pool:
         client.sparse_table("small", dim=2, optimizer=SUM)
         page.goto(client.url)

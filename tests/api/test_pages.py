@@ -88,7 +88,7 @@ def test_the_dashboard_and_the_docs_behind_a_path_prefix(page, url, tmp_path, na
         page.get_by_role("link", name="API").click()
         page.get_by_text("/readyz", exact=True).click()
         page.get_by_role("button", name="Try it out").click()
-        with page.expect_response(f"{proxied}/readyz") as tried:
+        with page.expect_response(f"{proxied}/readyz*") as tried:
             page.get_by_role("button", name="Execute").click()
         assert tried.value.json() == {"status": "ready"}
     assert strays == []

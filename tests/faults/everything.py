@@ -25,7 +25,7 @@ import httpx
 import paramserver as ps
 
 from .. import forking
-from ..helpers import Cluster, Server, contents, run
+from ..helpers import Cluster, Server, contents, run, until
 from ..replica.watching import assert_follows
 from ..standby.pairs import Pairs, info
 from . import resize_traps as traps
@@ -223,9 +223,12 @@ def through(folder, kills, seed, is_short=False):
             run.resize(ranks, each)
             found["again"] = run.check("again")
         run.job.end()
-        timed = [c["name"] for c in run.client.checkpoints() if c["name"] not in found]
-        assert timed, "the timer saved nothing"
-        run.client.verify_checkpoint(timed[-1])
+
+        def timed():
+            return [c["name"] for c in run.client.checkpoints() if c["name"] not in found]
+
+        until(timed)  # Until its first save, each failover starts the timer's wait again.
+        run.client.verify_checkpoint(timed()[-1])
     for log in folder.glob("*.log"):
         assert "Traceback" not in log.read_text(), f"{log} has a traceback"
 

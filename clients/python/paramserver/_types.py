@@ -35,6 +35,7 @@ class ServerInfo(TypedDict):
     while it cannot follow.
     `copies` has each rank's one or two URLs. In a pair, `copy` says which of the two this server
     is, and `pair` has the `term`, which copy is `primary`, and whether the standby is `in_sync`.
+    After a resize, `placement` says which slots and dense sections each rank holds.
     """
 
     version: str
@@ -53,6 +54,7 @@ class ServerInfo(TypedDict):
     copies: NotRequired[list[list[str]]]
     copy: NotRequired[int | None]
     pair: NotRequired[dict[str, Any] | None]
+    placement: NotRequired[dict[str, Any] | None]
 
 
 class CheckpointInfo(TypedDict):
