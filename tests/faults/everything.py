@@ -228,7 +228,8 @@ def through(folder, kills, seed, is_short=False):
             return [c["name"] for c in run.client.checkpoints() if c["name"] not in found]
 
         until(timed)  # Until its first save, each failover starts the timer's wait again.
-        run.client.verify_checkpoint(timed()[-1])
+        saved = timed()
+        run.client.verify_checkpoint(saved[-1])
     for log in folder.glob("*.log"):
         assert "Traceback" not in log.read_text(), f"{log} has a traceback"
 
@@ -243,7 +244,7 @@ def through(folder, kills, seed, is_short=False):
     sizes = {"after": [1]} if is_short else {"before": [1, 3], "after": [2, 4]}
     for name, size in [(name, size) for name, own in sizes.items() for size in own]:
         assert _loaded(run.checkpoints, name, size, folder) == found[name][1], f"{name} on {size}"
-    return dict(run.report) | {"rounds": rounds, "timed checkpoints": len(timed)}
+    return dict(run.report) | {"rounds": rounds, "timed checkpoints": len(saved)}
 
 
 def main():
