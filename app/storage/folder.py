@@ -10,6 +10,7 @@ from typing import Any, Self
 
 from paramserver.protocol.wire import Buffer
 
+from ..directories import sync_directory
 from . import files
 from .filesystems import Filesystem, locate
 
@@ -98,13 +99,7 @@ class Folder:
 
     def sync(self) -> None:
         """Force the names in this directory, and its own, to disk."""
-        for path in (self._path, posixpath.dirname(self._path)) if os.name == "posix" else ():
-            with suppress(PermissionError):
-                descriptor = os.open(path, os.O_RDONLY)
-                try:
-                    os.fsync(descriptor)
-                finally:
-                    os.close(descriptor)
+        sync_directory(Path(self._path))
 
     def remove(self, names: list[str]) -> None:
         """Remove these files in order, and the folder if that empties it."""

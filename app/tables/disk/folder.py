@@ -14,6 +14,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Protocol
 
+from ...directories import sync_directory
 from ...threads import started_pool
 from ..refusals import Refusal
 from .file import RowFile
@@ -173,12 +174,8 @@ class RowFolder:
 
     def sync(self) -> None:
         """Force the files' names to disk."""
-        for path in (self.path, self.path.parent) if self.path.exists() else ():
-            descriptor = os.open(path, os.O_RDONLY)
-            try:
-                os.fsync(descriptor)
-            finally:
-                os.close(descriptor)
+        if self.path.exists():
+            sync_directory(self.path)
 
     def remove_unused(self, surely: bool = False) -> None:
         with self._lock:
