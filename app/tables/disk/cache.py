@@ -26,9 +26,9 @@ class Cache(Records):
         self.line_size = self.record_size + _BYTES_OF_USE
         self.used = self.extent = self._hand = 0
         self.uses, self._free = np.zeros(0, kernels.USE), np.zeros(0, np.uint32)
-        self.resize(size)
+        self.set_size(size)
 
-    def resize(self, size: int) -> None:
+    def set_size(self, size: int) -> None:
         self.room = max(1, size // self.line_size)
         self._headroom = min(self.room // 32, _MOST_HEADROOM // self.line_size)
         free = np.flatnonzero(self.uses["row"][: min(self.room, self.extent)] < 0)

@@ -88,9 +88,9 @@ class DiskStore(RowStore):
     def next_mapping(self) -> int:
         return super().next_mapping() + self._cache.next_mapping()
 
-    def resize(self, memory: int) -> None:
+    def set_memory(self, memory: int) -> None:
         with self.lock:
-            self._cache.resize(memory)
+            self._cache.set_size(memory)
         self._start_making_room()
 
     def spans(self, *names: str) -> I64:

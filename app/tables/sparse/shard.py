@@ -81,10 +81,10 @@ class SparseShard(TrainableShard[list[Gradients]]):
         assert isinstance(storage, OnDisk)
         return storage.memory // self._on_server
 
-    def resize(self, storage: OnDisk) -> None:
+    def set_storage(self, storage: OnDisk) -> None:
         assert isinstance(self.rows, DiskStore)
         self._config = self._config.model_copy(update={"storage": storage})
-        self.rows.resize(self._memory())
+        self.rows.set_memory(self._memory())
 
     def nbytes(self, config: SparseConfig, new: int = 0) -> int:
         """Its memory, or what that would be with `new` more rows.

@@ -161,7 +161,7 @@ class SparseTable(Trainable[SparseConfig]):
     def reconfigure(self, config: SparseConfig) -> Plan:
         storage, tasks = config.storage, []
         if isinstance(storage, OnDisk) and storage != self.config.storage:
-            tasks = self.on_every_shard(lambda shard: shard.resize(storage))
+            tasks = self.on_every_shard(lambda shard: shard.set_storage(storage))
         return Plan.of_all([Plan(tasks), super().reconfigure(config)])
 
     def timed_operation(self, now: float) -> Operation[Any] | None:
