@@ -62,11 +62,9 @@ class Forwarder:
         self, calls: Sequence[Call], key: RetryKey | None, max_values: int, reserve: Reserve
     ) -> Execution:
         engine = self._engine
-        if engine.share.servers == 1 and engine.share.rank == LEAD:
+        if (share := engine.share).servers == 1 and share.rank == LEAD:
             try:
-                return await self._parts.run_here(
-                    calls, key, max_values, reserve, engine.share.version
-                )
+                return await self._parts.run_here(calls, key, max_values, reserve, share.version)
             except Refusal as error:
                 if error.code != "resized":
                     raise

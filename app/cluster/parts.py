@@ -17,6 +17,7 @@ from .peers import Answers, Peers
 from .rounds import RoundBroadcaster
 
 DRY_RUN = "rehearse"  # Released servers know it by this name, in a rolling upgrade.
+_DECIDING = {Barrier, Join, Leave, EndRun}  # `isinstance` is slow for abstract classes.
 
 
 class PartRunner:
@@ -50,7 +51,7 @@ class PartRunner:
             finally:
                 SPLIT_FOR.reset(token)
         # A worker hears of a decision only once every server has followed it.
-        if calls and isinstance(calls[0].operation, Barrier | Join | Leave | EndRun):
+        if calls and type(calls[0].operation) in _DECIDING:
             await self._broadcast(calls[0].table)
         return execution
 

@@ -81,7 +81,7 @@ class Engine:
 
     @property
     def share(self) -> Share:
-        return self.catalog.share
+        return self.catalog.context.share
 
     @property
     def replication(self) -> Replication:
@@ -140,7 +140,7 @@ class Engine:
         fetches: Fetches | None,
     ) -> Execution:
         writes = [call for call in calls if call.operation.writes]
-        if all(call.operation.repeatable for call in writes):
+        if key is not None and all(call.operation.repeatable for call in writes):
             key = None
         if self.rewrites.running or (writes and self._pauses):
             await self.wait_for_turn(calls, bool(writes))
@@ -193,7 +193,8 @@ class Engine:
         """Log and queue, without yielding. So every shard sees writes in the log's order."""
         writes = checked.writes
         # A repeat needs no record, so a full disk cannot deny what has already happened.
-        if not self.catalog.is_replaying and not all(call.needs.is_repeat for call in writes):
+        is_new = writes and not all(call.needs.is_repeat for call in writes)
+        if is_new and not self.catalog.is_replaying:
             self.log_writer.append(writes, key)
         on_fault = self.log_writer.exit_if_logged if writes else _ignore
         may_miss = fetches.may_miss(checked.calls) if fetches else ()

@@ -20,6 +20,7 @@ I64 = NDArray[np.int64]
 F32 = NDArray[np.float32]
 F64 = NDArray[np.float64]
 
+_ID_TYPES = np.dtype(np.uint64), np.dtype(np.int64)
 _DECIMAL = re.compile(r"-?[0-9]{1,20}")
 
 
@@ -37,7 +38,7 @@ def parse_id(value: object) -> int:
 
 def _ids(value: object) -> U64:
     if isinstance(value, np.ndarray):
-        if value.dtype not in (np.uint64, np.int64) or value.ndim != 1:
+        if value.dtype not in _ID_TYPES or value.ndim != 1:
             raise ValueError(f"send a flat U64 or I64 tensor, not {_describe(value)}")
         return value.view(np.uint64)
     if not isinstance(value, list):

@@ -49,7 +49,8 @@ class Model(BaseModel):
     @classmethod
     def parse(cls, fields: object) -> Self:
         try:
-            return cls.model_validate(fields)
+            parsed: Self = cls.__pydantic_validator__.validate_python(fields)
+            return parsed
         except ValidationError as error:
             raise explain(error) from None
 

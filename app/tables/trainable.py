@@ -25,8 +25,6 @@ from .refusals import Refusal
 AnyInitializer = Annotated[SerializeAsAny[Initializer], INITIALIZERS.validator()]
 AnyOptimizer = Annotated[SerializeAsAny[Optimizer], OPTIMIZERS.validator()]
 
-# Updates go through memory in blocks of this many values, whose temporaries stay in cache.
-BLOCK_VALUES = 65_536
 # The Python objects of a push that a shard holds, and of a table's note of a worker that pushed.
 HELD_OVERHEAD, PUSHER_OVERHEAD = 1024, 128
 

@@ -59,7 +59,7 @@ def test_every_optimizer_is_in_the_suite(client):
 
 @pytest.mark.parametrize("config", ALL_RULES, ids=label)
 def test_shards_and_blocks_do_not_change_the_bits(client, name, config):
-    size, dim = 200_000, 8
+    size, dim = 400_000, 16  # With one shard, the distinct rows fill two blocks.
     grads = np.random.default_rng(2).normal(size=(3, size)).astype(np.float32)
     ids = np.random.default_rng(3).integers(0, 20_000, size // dim)
     results = []

@@ -11,9 +11,12 @@ from ..arrays import F32, I64
 from ..initializers import Initializer
 from ..optimizers import Optimizer
 from ..plan import Result
-from ..trainable import BLOCK_VALUES, HELD_OVERHEAD, TrainableShard
+from ..trainable import HELD_OVERHEAD, TrainableShard
 from ..views import PART_BYTES
 from .view import DenseView
+
+# Updates go through memory in blocks of this many values, whose temporaries stay in cache.
+_BLOCK_VALUES = 65_536
 
 
 class Held(NamedTuple):
@@ -44,8 +47,8 @@ class DenseShard(TrainableShard[Held]):
 
     def reset(self, table: str, initializer: Initializer, optimizer: Optimizer) -> None:
         self.take_held([])
-        for first in range(self.start, self.stop, BLOCK_VALUES):
-            positions = np.arange(first, min(first + BLOCK_VALUES, self.stop), dtype=np.uint64)
+        for first in range(self.start, self.stop, _BLOCK_VALUES):
+            positions = np.arange(first, min(first + _BLOCK_VALUES, self.stop), dtype=np.uint64)
             seeds = np.full_like(positions, initializer.seed_of(table))
             self.write(first, optimizer.bound(initializer.rows(seeds, positions, 1)).reshape(-1))
         for name, slot in self.slots.items():
@@ -141,7 +144,7 @@ class DenseShard(TrainableShard[Held]):
 
     def _step_all(self, grads: F32, optimizer: Optimizer, factor: float) -> None:
         size = self.stop - self.start
-        block = size if optimizer.needs_whole_rows() else BLOCK_VALUES
+        block = size if optimizer.needs_whole_rows() else _BLOCK_VALUES
         for first in range(0, size, block):
             span, last = slice(first, first + block), first + block >= size
             # Every block starts from the same per-row state, and the last one's change is kept.

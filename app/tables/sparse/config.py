@@ -50,7 +50,7 @@ class SparseConfig(TrainableConfig):
 
     @property
     def is_on_disk(self) -> bool:
-        return isinstance(self.storage, OnDisk)
+        return type(self.storage) is OnDisk
 
     def check_storage(self, disk: RowFolder | None, size: int = 0) -> None:
         if self.is_on_disk:

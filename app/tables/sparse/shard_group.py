@@ -15,12 +15,14 @@ from ..plan import THREAD_COST
 from ..rows.lookup import NONE, find_rows, rows_of, store_rows
 from ..rows.records import RowBatch, Words
 from ..rows.segments import Segments, distinct, spans
-from ..trainable import BLOCK_VALUES
 from .accessors import Tallies
 from .config import SparseConfig
 from .gradients import Gradients, combine, combine_each, concatenate
 from .shard import SparseShard
 from .usage import WriteContext
+
+# Larger blocks leave the cache, and smaller ones pay more often for the calls on each.
+_BLOCK_VALUES = 131_072
 
 
 class ShardGroup:
@@ -38,7 +40,9 @@ class ShardGroup:
     def cuts(self, cost: int) -> list[tuple[int, int]]:
         """Ranges of shards, one for each task. Only costly work gains from several threads."""
         count = len(self.shards)
-        tasks = 1 if cost < THREAD_COST else min(count, self._config.shards)
+        if cost < THREAD_COST:
+            return [(0, count)]
+        tasks = min(count, self._config.shards)
         return [(count * n // tasks, count * (n + 1) // tasks) for n in range(tasks)]
 
     def between(self, first: int, stop: int) -> "ShardGroup":
@@ -209,7 +213,9 @@ class ShardGroup:
 
     def _blocks(self, count: int) -> list[slice]:
         """Slices of even size, since a small last block would cost as many calls as a full one."""
-        blocks = max(1, round(count / max(1, BLOCK_VALUES // self._config.dim))) if count else 0
+        if count == 0:
+            return []
+        blocks = max(1, round(count / max(1, _BLOCK_VALUES // self._config.dim)))
         return [slice(count * n // blocks, count * (n + 1) // blocks) for n in range(blocks)]
 
 

@@ -93,8 +93,8 @@ class OnTables(Bags, Operation[SparseTable]):
         return list(zip(tables, row_spans(self.lengths, None), strict=True))
 
     def check_dims(self, first: SparseTable, groups: Sequence[Alike]) -> None:
-        for table in (alike.tables[0] for alike in groups):
-            if table.dim != first.dim:
+        for alike in groups:
+            if (table := alike.tables[0]).dim != first.dim:
                 detail = f"its dim is {table.dim}, and that of {first.name!r} is {first.dim}"
                 raise at_fault(invalid(f"{detail}; make that two operations"), table.name)
 
