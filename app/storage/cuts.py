@@ -17,7 +17,7 @@ from . import manifest, snapshots
 from .folder import Folder
 from .manifest import Manifest, PartFile, SavedTable
 
-_LONGEST_REST = 0.05
+_LONGEST_REST = 0.1
 
 
 class Cut:

@@ -14,7 +14,9 @@ from paramserver.protocol.text_keys import Keys
 from ..arrays import I64
 from ..plan import Result
 from ..views import PART_BYTES, Abandoned
-from .records import RowBatch
+from .compiled import boolean, i64, kernel, load, reads, writes
+from .records import RowBatch, address, locator
+from .segments import Mask
 from .store import RowStore
 
 _CHUNKS_A_PART = 16  # Writes to the store wait while a chunk is read.
@@ -22,6 +24,19 @@ _BATCH_OVERHEAD = 1024
 # One write, such as a shrink, can change every row. Past this backlog, it waits for the reader.
 _LARGEST_BACKLOG = 16 * PART_BYTES
 _LONGEST_WAIT = 30.0
+
+
+@kernel(reads(i64), reads(i64), i64, i64, writes(boolean), writes(i64), allocates=False)
+def _claim(layout: I64, rows: I64, first: int, after: int, is_claimed: Mask, wanted: I64) -> int:
+    """Mark the rows from `first` on. Lists those that had no mark, and have a later stamp."""
+    where, count = locator(layout), 0
+    for row in rows:
+        if first <= row < len(is_claimed):
+            if not is_claimed[row] and np.int64(load(address(where, row) + 8)) > after:
+                wanted[count] = row
+                count += 1
+            is_claimed[row] = True
+    return count
 
 
 class Rows(NamedTuple):
@@ -40,7 +55,7 @@ class RowsView:
         """The rows written `after` this stamp, as parts of this kind. `names` are the columns'."""
         self._store, self._kind, self._names, self._after = store, kind, names, after
         self._swept, self._extent = 0, store.extent
-        self._is_copied = np.zeros(store.extent, bool)
+        self._is_claimed = np.zeros(store.extent, bool)
         self._copies: deque[Rows] = deque()
         self._chunk = max(1, PART_BYTES // _CHUNKS_A_PART // (store.row_size + store.longest_key))
         self._is_closed = False
@@ -56,11 +71,9 @@ class RowsView:
         if self._is_closed:
             return
         try:
-            rows = rows[(rows >= self._swept) & (rows < self._extent)]
-            wanted = self._wanted(rows)
+            wanted = self._claim(rows)
             for start in range(0, len(wanted), self._chunk):
                 self._keep_copy(self._read(wanted[start : start + self._chunk]))
-            self._is_copied[rows] = True
         except MemoryError:  # The write has been logged, so it is the save that must fail.
             self.close()
 
@@ -102,8 +115,9 @@ class RowsView:
             if room == 0 or self._swept == self._extent:
                 return None
             rows = np.arange(self._swept, min(self._swept + min(room, self._chunk), self._extent))
+            wanted = self._claim(rows)
             self._swept += len(rows)
-            return self._read(self._wanted(rows))
+            return self._read(wanted)
 
     def _keep_copy(self, rows: Rows) -> None:
         self._copies.append(rows)
@@ -113,9 +127,10 @@ class RowsView:
         batch, finish = self._store.read_later(rows, *self._names)
         return Rows(batch, self._store.keys(rows), finish)
 
-    def _wanted(self, rows: I64) -> I64:
-        rows = rows[~self._is_copied[rows]]
-        return rows[self._store.stamps(rows) > self._after]
+    def _claim(self, rows: I64) -> I64:
+        """Those of these rows that the view has yet to give. The caller must now read them."""
+        wanted, layout = np.empty(len(rows), np.int64), self._store.layout
+        return wanted[: _claim(layout, rows, self._swept, self._after, self._is_claimed, wanted)]
 
     def _has_room(self) -> bool:
         return self.backlog < _LARGEST_BACKLOG
