@@ -17,7 +17,7 @@ import paramserver as ps
 from .memory import CONFIG, push_range
 from .workloads import DENSE_SIZE, DIM, WORKLOADS, spread_ids
 
-_STEPS = {"S": 200, "L": 20, "D": 20}
+_STEPS = {"S": 800, "L": 80, "D": 80}  # CPU time is counted in ticks of 10 ms.
 
 
 class Measured:

@@ -159,7 +159,7 @@ def reads(turns: int) -> str:
 def main() -> None:
     parts = {"following": following, "reads": reads}
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--turns", type=int, default=5)
+    parser.add_argument("--turns", type=int, default=15)
     parser.add_argument("--only", nargs="+", choices=parts, default=list(parts))
     options = parser.parse_args()
     if "reads" in options.only and not shutil.which("valkey-server"):
