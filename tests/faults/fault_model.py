@@ -169,7 +169,7 @@ class Job:
 
     @contextmanager
     def dead_server(self):
-        """It dies at once, or a moment after some server has logged the operation's next step."""
+        """It dies first, or a moment after some server has logged the operation's next step."""
         victim, watched = self.random.choices(self.cluster.servers, k=2)
         growth, delay = self.random.choice([0, 1, 1, 500]), self.random.random() / 200
         size, deadline = log_size(watched) + growth, time.monotonic() + 0.5
@@ -177,11 +177,13 @@ class Job:
         def kill():
             while log_size(watched) < size and time.monotonic() < deadline:
                 time.sleep(0.0002)
-            time.sleep(delay * bool(growth))
+            time.sleep(delay)
             victim.kill()
 
         with ThreadPoolExecutor(1) as pool:
             killing = pool.submit(kill)
+            if not growth:  # On a busy machine, every operation could otherwise outrun its kill.
+                killing.result()
             yield
             killing.result()
         victim.start()
