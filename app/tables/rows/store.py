@@ -15,6 +15,7 @@ from .lookup import find_rows, header
 from .records import Column, Records, RowBatch, address, locator
 from .rehash import HEAD_START, IncrementalRehash
 
+STAMP_OFFSET = 8  # in a record, after its id
 _SWEEP = 65_536
 
 
@@ -34,7 +35,7 @@ def _label(layout: I64, rows: I64, ids: U64, stamp: int) -> None:
     for n in range(len(rows)):
         record = address(where, rows[n])
         store(record, ids[n])
-        store(record + 8, np.uint64(stamp))
+        store(record + STAMP_OFFSET, np.uint64(stamp))
 
 
 def nothing_left() -> None:

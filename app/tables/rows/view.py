@@ -17,7 +17,7 @@ from ..views import PART_BYTES, Abandoned
 from .compiled import boolean, i64, kernel, load, reads, writes
 from .records import RowBatch, address, locator
 from .segments import Mask
-from .store import RowStore
+from .store import STAMP_OFFSET, RowStore
 
 _CHUNKS_A_PART = 16  # Writes to the store wait while a chunk is read.
 _BATCH_OVERHEAD = 1024
@@ -32,7 +32,8 @@ def _claim(layout: I64, rows: I64, first: int, after: int, is_claimed: Mask, wan
     where, count = locator(layout), 0
     for row in rows:
         if first <= row < len(is_claimed):
-            if not is_claimed[row] and np.int64(load(address(where, row) + 8)) > after:
+            stamp = address(where, row) + STAMP_OFFSET
+            if not is_claimed[row] and np.int64(load(stamp)) > after:
                 wanted[count] = row
                 count += 1
             is_claimed[row] = True
