@@ -12,7 +12,7 @@ from .engine import Engine
 T = TypeVar("T")
 
 _POLL_SECONDS = 0.005
-_REST_FACTOR = 4.0  # times the event loop's CPU time, so that training keeps over half its speed
+_REST_FACTOR = 4.0  # times the event loop's CPU time, so that training keeps about half its speed
 # Writes wait while the rows copied for a cut take more than this, and this share of its tables.
 _LEAST_BACKLOG, _BACKLOG_SHARE = 32 << 20, 0.06
 # A store that takes nothing for so long has failed, and must not hold up training.
